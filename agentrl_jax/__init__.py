@@ -1,0 +1,30 @@
+"""Agentic reinforcement learning for language models, in JAX.
+
+Names load on first use, so that importing the package does not start JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+  from agentrl_jax.config import default_config, load_config
+  from agentrl_jax.errors import InputError
+  from agentrl_jax.training import train
+
+__all__ = ["InputError", "default_config", "load_config", "train"]
+
+_HOMES = {
+  "InputError": "errors",
+  "default_config": "config",
+  "load_config": "config",
+  "train": "training",
+}
+_PUBLIC_MODULES = ("algos", "envs", "records", "rewards", "tools")
+
+
+def __getattr__(name: str) -> Any:
+  if name in _HOMES:
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+  if name in _PUBLIC_MODULES:
+    return importlib.import_module(f"{__name__}.{name}")
+  raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Readers of tasks and demonstrations."""

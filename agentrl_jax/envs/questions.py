@@ -1,0 +1,53 @@
+"""Questions from files or TFDS, answered with any tools."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.plugins import name_of
+from agentrl_jax.records import Task
+from agentrl_jax.rewards import exact_match, math_equal
+from agentrl_jax.tools.toolbox import Tool
+
+Checker = Callable[[str, str], bool]  # (answer, one gold answer)
+CHECKERS: Mapping[str, Checker] = {"math": math_equal, "exact_match": exact_match}
+
+# GSM8K writes "48/2 = <<48/2=24>>24". The repeated result is left to the tool.
+_ANNOTATION = re.compile(r"\$?<<([^<>=]*)=[^<>]*>>(?:-?[\d,]*\.?\d+(?!/))?")
+
+
+class QuestionAnswering(ToolEnvironment):
+  def __init__(
+    self,
+    splits: Mapping[str, Sequence[Task]],
+    tools: Sequence[Tool] = (),
+    checker: Checker = math_equal,
+    syntax: str = "tags",
+    instructions: bool = True,
+  ) -> None:
+    self._splits, self._tools, self._checker = splits, tools, checker
+    self.syntax, self.instructions = syntax, instructions
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self._splits[split]
+
+  def question(self, task: Task) -> str:
+    return task.data["question"]
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    return self._tools
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    return any(self._checker(answer, gold) for gold in task.data["answers"])
+
+  def oracle(self, state: ToolState) -> str:
+    """Follows the task's worked solution, making a live call for each annotation in it."""
+    solution, answer = state.task.data["solution"], state.task.data["answers"][0]
+    if "calculator" not in map(name_of, self._tools):
+      solution = re.sub(r"<<[^<>]*>>", "", solution)
+    parts = _ANNOTATION.split(solution)  # text, expression, text, ..., text
+    texts, expressions = parts[::2], parts[1::2]
+    done = len(state.calls)
+    if done < len(expressions):
+      return texts[done] + self.write_call("calculator", expression=expressions[done])
+    return f"{texts[-1]}\n" * bool(solution) + self.write_answer(answer)

@@ -1,0 +1,86 @@
+"""Multi-hop questions over a knowledge graph that is new for every task."""
+
+import dataclasses
+import functools
+import random
+from collections.abc import Sequence
+
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Task
+from agentrl_jax.rewards import exact_match
+from agentrl_jax.tools.knowledge_graph import RELATIONS, KnowledgeGraph
+from agentrl_jax.tools.toolbox import Tool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Puzzle:
+  graph: KnowledgeGraph
+  relations: tuple[str, ...]  # [hops], in the order they are followed.
+  chain: tuple[str, ...]  # [hops + 1], from the person asked about to the answer.
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSearch(ToolEnvironment):
+  """Asks, say, "who is the boss of the rival of ada ?". Each hop takes one search."""
+
+  hops: int = 2
+  entities: int = 16
+  relations: int = 2
+  syntax: str = "tags"
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    if self.entities <= self.hops + self.relations:
+      raise InputError("env.search.entities must exceed env.search.hops + env.search.relations.")
+
+  def _puzzle(self, task: Task) -> _Puzzle:
+    return _generate(task.seed, self.hops, self.entities, self.relations)
+
+  def question(self, task: Task) -> str:
+    puzzle = self._puzzle(task)
+    steps = " ".join(f"the {relation} of" for relation in reversed(puzzle.relations))
+    return f"who is {steps} {puzzle.chain[0]} ?"
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    return [self._puzzle(task).graph.search]
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    return exact_match(answer, self._puzzle(task).chain[-1])
+
+  def fork(self, state: ToolState) -> ToolState:
+    return state
+
+  def oracle(self, state: ToolState) -> str:
+    *to_search, answer = self._puzzle(state.task).chain
+    searched = [call.arguments.get("name") for call in state.calls]
+    remaining = [name for name in to_search if name not in searched]
+    return self.write_call("search", name=remaining[0]) if remaining else self.write_answer(answer)
+
+  def random_action(self, state: ToolState, rng: random.Random) -> str:
+    """Searches as often as the oracle, but follows relations at random."""
+    puzzle = self._puzzle(state.task)
+    last = str(state.calls[-1].arguments.get("name")) if state.calls else ""
+    facts = puzzle.graph.facts.get(last)
+    name = rng.choice(list(facts.values())) if facts else puzzle.chain[0]
+    if len(state.calls) < self.hops:
+      return self.write_call("search", name=name)
+    return self.write_answer(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _generate(seed: int, hops: int, entities: int, relations: int) -> _Puzzle:
+  rng = random.Random(seed)
+  while True:
+    graph = KnowledgeGraph.generate(rng, entities, relations)
+    chain, followed = [rng.choice(list(graph.facts))], []
+    for _ in range(hops):
+      fresh = [r for r in RELATIONS[:relations] if graph.facts[chain[-1]][r] not in chain]
+      if not fresh:
+        break
+      followed.append(rng.choice(fresh))
+      chain.append(graph.facts[chain[-1]][followed[-1]])
+    else:
+      # The answer must not show in the results of an earlier search.
+      if all(chain[-1] not in graph.facts[name].values() for name in chain[:-2]):
+        return _Puzzle(graph, tuple(followed), tuple(chain))

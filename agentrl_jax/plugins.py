@@ -1,0 +1,36 @@
+"""Turns a config value into a part: a built-in name, "module:attribute", or the object itself."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from agentrl_jax.errors import InputError
+
+
+def resolve(key: str, value: Any, built_in: Mapping[str, Any]) -> Any:
+  if not isinstance(value, str):
+    return value
+  if value in built_in:
+    return built_in[value]
+  if ":" not in value:
+    choices = f"one of {', '.join(built_in)}, or " if built_in else ""
+    raise InputError(f"{key}: unknown name {value!r}. Use {choices}your own as module:attribute.")
+  try:
+    return pkgutil.resolve_name(value)
+  except (ImportError, AttributeError, ValueError) as error:
+    raise InputError(
+      f"{key}: cannot import {value!r} ({error}). Check its spelling and PYTHONPATH."
+    ) from error
+
+
+def resolve_function(key: str, value: Any, built_in: Mapping[str, Any]) -> Any:
+  function = resolve(key, value, built_in)
+  if not callable(function):
+    raise InputError(f"{key}: {value!r} is not a function.")
+  return function
+
+
+def name_of(part: Any) -> str:
+  """A name for a function, class or instance that is the same in every process."""
+  part = getattr(part, "func", part)  # functools.partial
+  return getattr(part, "__name__", type(part).__name__)

@@ -1,0 +1,139 @@
+"""The vocabulary that environments, the sampler and the learner share."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+  """One problem. The episodes of a group share a task, but not their luck."""
+
+  id: str  # Stable over training.
+  seed: int = 0  # What a simulator builds its world from.
+  data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Message:
+  role: str  # "system", "user" or "assistant".
+  content: str
+
+
+class CallStatus(enum.StrEnum):
+  OK = "ok"
+  MALFORMED = "malformed"
+  UNKNOWN_TOOL = "unknown_tool"
+  BAD_ARGUMENTS = "bad_arguments"
+  FAILED = "failed"  # The tool raised.
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+  name: str
+  arguments: Mapping[str, Any]
+  status: CallStatus
+  result: str  # What the policy is told, an error message included.
+
+
+@dataclasses.dataclass(frozen=True)
+class Feedback:
+  """An environment's answer to one action."""
+
+  observation: str = ""
+  reward: float | Mapping[str, float] = 0.0  # A mapping names parts that add up.
+  done: bool = False
+  success: bool = False  # The true outcome, whatever the reward. The last turn's counts.
+  valid: bool = True  # False if the action could not be understood.
+  calls: tuple[ToolCall, ...] = ()
+  inline: bool = False  # The observation continues the policy's message instead of opening one.
+
+  @property
+  def reward_parts(self) -> Mapping[str, float]:
+    return self.reward if isinstance(self.reward, Mapping) else {"env": self.reward}
+
+
+class Origin(enum.StrEnum):
+  PROMPT = "prompt"
+  OBSERVATION = "observation"  # Includes what the chat template puts between turns.
+  POLICY = "policy"
+  DEMONSTRATION = "demonstration"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segment:
+  """Token ids exactly as sampled or observed. Its ancestors are their whole context."""
+
+  tokens: tuple[int, ...]
+  origin: Origin
+  parent: "Segment | None" = dataclasses.field(default=None, repr=False)
+  logprobs: tuple[float, ...] = ()  # Per token, under the distribution that sampled it.
+  entropies: tuple[float, ...] = ()  # Per token, of that distribution.
+  version: int = 0  # RL steps behind the weights that sampled it.
+
+  def path(self) -> list["Segment"]:
+    """The segments from the root to this one."""
+    path = [self]
+    while path[-1].parent is not None:
+      path.append(path[-1].parent)
+    return path[::-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+  action: Segment  # The only tokens that are trained on.
+  text: str  # The action as the environment read it.
+  feedback: Feedback  # With the observation as the policy saw it, shortened or not.
+
+
+class StopReason(enum.StrEnum):
+  DONE = "done"  # The environment ended it.
+  MAX_TURNS = "max_turns"
+  MAX_TOKENS = "max_tokens"
+  MAX_TURN_TOKENS = "max_turn_tokens"
+  PROMPT_TOO_LONG = "prompt_too_long"
+  ERROR = "error"  # The environment or a reward failed. This is not a wrong answer.
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+  task: Task
+  prompt: tuple[Message, ...]
+  turns: tuple[Turn, ...]
+  stop: StopReason
+  final_rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)  # reward.terms
+  error: str = ""
+
+  @property
+  def failed(self) -> bool:
+    """True if the outcome says nothing about the policy, so that training leaves it out."""
+    return self.stop in (StopReason.ERROR, StopReason.PROMPT_TOO_LONG)
+
+  @property
+  def success(self) -> bool:
+    return not self.failed and bool(self.turns) and bool(self.turns[-1].feedback.success)
+
+  @property
+  def reward_parts(self) -> dict[str, float]:
+    totals = dict(self.final_rewards)
+    for turn in self.turns:
+      for name, value in turn.feedback.reward_parts.items():
+        totals[name] = totals.get(name, 0.0) + value
+    return totals
+
+  @property
+  def reward(self) -> float:
+    return sum(self.reward_parts.values())
+
+  @property
+  def policy_tokens(self) -> int:
+    return sum(len(turn.action.tokens) for turn in self.turns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+  """The episodes of one sampling of one task."""
+
+  task: Task
+  episodes: tuple[Episode, ...]

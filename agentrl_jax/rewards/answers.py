@@ -1,0 +1,54 @@
+"""Finds the answer in a reply, and compares text answers."""
+
+import re
+import string
+from collections.abc import Iterable
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def extract_answer(text: str) -> str | None:
+  r"""The answer marked by `<answer>` tags, else by `\boxed{}`, else by `####`.
+
+  None if there is no mark. Empty, and so wrong, if a mark is unclosed or marks disagree:
+  guessing twice must never beat answering once.
+  """
+  tagged = [_before(block, "</answer>") for block in text.split("<answer>")[1:]]
+  marked = tagged or boxes(text) or re.findall(r"#### *([^\n#]*)", text)
+  if not marked:
+    return None
+  answers = {answer.strip() for answer in marked}
+  return answers.pop() if len(answers) == 1 else ""
+
+
+def boxes(text: str) -> list[str]:
+  r"""The contents of each `\boxed{}`; empty for an unclosed one."""
+  return [_balanced(block) for block in re.split(r"\\boxed\s*\{", text)[1:]]
+
+
+def _before(text: str, closer: str) -> str:
+  body, closed, _ = text.partition(closer)
+  return body if closed else ""
+
+
+def _balanced(text: str) -> str:
+  depth = 1
+  for brace in re.finditer(r"\\.|[{}]", text):
+    depth += {"{": 1, "}": -1}.get(brace[0], 0)
+    if depth == 0:
+      return text[: brace.start()]
+  return ""
+
+
+def exact_match(answer: str | None, golds: str | Iterable[str]) -> bool:
+  """Equal to any gold but for case, ASCII punctuation, articles and spacing (as in SQuAD)."""
+  if answer is None or not answer.strip():
+    return False
+  golds = [golds] if isinstance(golds, str) else golds
+  return _normalize(answer) in {_normalize(gold) for gold in golds}
+
+
+def _normalize(text: str) -> str:
+  words = text.lower().translate(_NO_PUNCTUATION).split()
+  # A gold such as "The The" or "A" must not match everything that normalises to nothing.
+  return " ".join([word for word in words if word not in ("a", "an", "the")] or words or [text])

@@ -1,0 +1,108 @@
+"""Mathematical equality: plain numbers here, the rest by math-verify in a killable process."""
+
+import atexit
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import threading
+from fractions import Fraction
+from pathlib import Path
+
+from agentrl_jax.rewards.answers import extract_answer
+
+MAX_CHARACTERS = 1000
+DEADLINE_SECONDS = 3.0
+
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
+_NUMBER = re.compile(rf"([-+]?)(?:\\?\$)?({_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?:/(0*[1-9]\d*))?\.?")
+_TOLERANCE = Fraction(1, 10**6)
+
+
+def math_equal(answer: str | float | None, gold: str | float) -> bool:
+  r"""Whether two numbers or LaTeX expressions are equal. Either may be bare or in `\boxed{}`.
+
+  An answer that is over 1,000 characters, or undecided after three seconds, is wrong.
+  Safe to call from any thread.
+  """
+  if answer is None:
+    return False
+  answer, gold = _bare(str(answer)), _bare(str(gold))
+  if not answer or answer == gold:
+    return bool(answer)
+  if max(len(answer), len(gold)) > MAX_CHARACTERS:
+    return False
+  left, right = _number(answer), _number(gold)
+  if left is None or right is None:
+    return _SYMBOLIC.equal(answer, gold)
+  # A rounded decimal may stand for a fraction, but nothing stands in for an integer.
+  slack = 0 if right.denominator == 1 else _TOLERANCE * min(abs(right) * 10, 1)
+  return abs(left - right) <= slack
+
+
+def _bare(text: str) -> str:
+  for _ in range(2):  # A box may sit inside answer tags.
+    marked = extract_answer(text)
+    text = text if marked is None else marked
+  text = text.strip().replace("\u2212", "-").replace("{,}", ",")
+  return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text
+
+
+def _number(text: str) -> Fraction | None:
+  match = _NUMBER.fullmatch(text)
+  if match is None:
+    return None
+  return Fraction(match[1] + match[2].replace(",", "")) / int(match[3] or 1)
+
+
+class _SymbolicChecker:
+  """One worker process, started on first use and again after each kill."""
+
+  def __init__(self) -> None:
+    self._lock = threading.Lock()
+    self._worker: subprocess.Popen[str] | None = None
+
+  def equal(self, answer: str, gold: str) -> bool:
+    with self._lock:
+      worker = self._worker = self._worker or self._start()
+      deadline = threading.Timer(DEADLINE_SECONDS, worker.kill)
+      deadline.start()
+      verdict = ""
+      try:
+        with contextlib.suppress(BrokenPipeError):
+          print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
+          verdict = _read_line(worker)
+      finally:
+        late = deadline.finished.is_set()
+        deadline.cancel()
+        if late or not verdict:
+          self.close()
+      return verdict == "True"
+
+  def _start(self) -> subprocess.Popen[str]:
+    worker = subprocess.Popen(
+      [sys.executable, "-P", str(Path(__file__).with_name("symbolic_worker.py"))],
+      stdin=subprocess.PIPE,
+      stdout=subprocess.PIPE,
+      text=True,
+      start_new_session=True,  # Ctrl-C must not turn a right answer into a wrong one.
+    )
+    if _read_line(worker) != "ready":
+      raise RuntimeError("The math checker did not start. Try: pip install -U math-verify")
+    return worker
+
+  def close(self) -> None:
+    worker, self._worker = self._worker, None
+    if worker is not None:
+      worker.kill()
+      worker.communicate()
+
+
+def _read_line(worker: subprocess.Popen[str]) -> str:
+  assert worker.stdout is not None
+  return worker.stdout.readline().strip()
+
+
+_SYMBOLIC = _SymbolicChecker()
+atexit.register(_SYMBOLIC.close)

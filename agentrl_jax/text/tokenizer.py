@@ -1,0 +1,123 @@
+"""SentencePiece and Hugging Face tokenizers behind one interface."""
+
+import abc
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import sentencepiece
+import tokenizers
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer(abc.ABC):
+  pieces: Sequence[bytes]  # [vocabulary], the text of each id; empty for special tokens.
+  specials: Mapping[str, int]
+
+  @abc.abstractmethod
+  def encode(self, text: str) -> list[int]:
+    """Plain text in the middle of a sequence. It never gives a special token."""
+
+  @abc.abstractmethod
+  def encode_markup(self, text: str) -> list[int]:
+    """A chat template's output, in which special tokens stand for themselves."""
+
+  def decode(self, tokens: Iterable[int]) -> str:
+    return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+class SentencePieceTokenizer(Tokenizer):
+  def __init__(self, model: bytes) -> None:
+    self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    names = [processor.id_to_piece(i) for i in range(processor.vocab_size())]
+    self.specials = {
+      name: i for i, name in enumerate(names) if processor.is_control(i) or processor.is_unknown(i)
+    }
+    self.pieces = [b"" if name in self.specials else _metaspace_bytes(name) for name in names]
+    self._special = re.compile(f"({'|'.join(map(re.escape, self.specials))})")
+
+  def encode(self, text: str) -> list[int]:
+    return self._processor.encode(well_formed(text))
+
+  def encode_markup(self, text: str) -> list[int]:
+    tokens = []
+    for part in filter(None, self._special.split(text)):
+      tokens += [self.specials[part]] if part in self.specials else self.encode(part)
+    return tokens
+
+
+def train_sentencepiece(texts: Iterable[str], max_size: int, specials: Sequence[str]) -> bytes:
+  """A BPE model that merges up to whole words, splits digits and can spell any byte."""
+  model = io.BytesIO()
+  sentencepiece.SentencePieceTrainer.train(
+    sentence_iterator=(line for text in texts for line in well_formed(text).splitlines()),
+    model_writer=model,
+    model_type="bpe",
+    vocab_size=max_size,
+    hard_vocab_limit=False,
+    control_symbols=list(specials),
+    bos_id=-1,
+    eos_id=-1,
+    byte_fallback=True,
+    split_digits=True,
+    split_by_unicode_script=False,  # So that a tag such as <search> can be one token.
+    normalization_rule_name="identity",
+    remove_extra_whitespaces=False,
+    add_dummy_prefix=False,
+    max_sentence_length=1 << 16,
+    num_threads=1,
+    minloglevel=2,
+  )
+  return model.getvalue()
+
+
+class HuggingFaceTokenizer(Tokenizer):
+  def __init__(self, tokenizer_json: str) -> None:
+    self._markup = tokenizers.Tokenizer.from_str(tokenizer_json)
+    self._markup.no_truncation()
+    self._markup.no_padding()
+    self._plain = tokenizers.Tokenizer.from_str(self._markup.to_str())
+    self._plain.encode_special_tokens = True
+
+    added = self._markup.get_added_tokens_decoder()
+    self.specials = {token.content: i for i, token in added.items() if token.special}
+    byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer_json).get("decoder"))
+    to_bytes = _byte_level_bytes if byte_level else _metaspace_bytes
+    pieces = {i: to_bytes(name) for name, i in self._markup.get_vocab(False).items()}
+    pieces |= {i: b"" if token.special else token.content.encode() for i, token in added.items()}
+    self.pieces = [pieces.get(i, b"") for i in range(max(pieces) + 1)]
+
+    # Llama 2's tokenizer puts a space before any text. A newline in front absorbs it.
+    self._anchor = "\n" if self.decode(self._encode_plain("a")) == " a" else ""
+    self._anchor_length = len(self._encode_plain(self._anchor))
+
+  def _encode_plain(self, text: str) -> list[int]:
+    return self._plain.encode(well_formed(text), add_special_tokens=False).ids
+
+  def encode(self, text: str) -> list[int]:
+    return self._encode_plain(self._anchor + text)[self._anchor_length :]
+
+  def encode_markup(self, text: str) -> list[int]:
+    return self._markup.encode(well_formed(text), add_special_tokens=False).ids
+
+
+def well_formed(text: str) -> str:
+  """The text with lone surrogates, which UTF-8 cannot hold, replaced."""
+  return _SURROGATE.sub("\ufffd", text)
+
+
+def _metaspace_bytes(piece: str) -> bytes:
+  byte = _BYTE_PIECE.fullmatch(piece)
+  return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+
+
+# Byte-level BPE writes printable bytes as themselves and the others as U+0100 onwards.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_FROM_BYTE_LEVEL = {256 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+  return piece.translate(_FROM_BYTE_LEVEL).encode("latin-1", errors="replace")

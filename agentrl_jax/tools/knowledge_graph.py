@@ -1,0 +1,32 @@
+"""A small random knowledge graph, and a tool that searches it."""
+
+import dataclasses
+import random
+from collections.abc import Mapping
+
+NAMES = tuple(
+  "ada ben cai dev eli fay gus hal ivy jon kim lou max ned oda pia quin ray sam tom una val wes "
+  "xia yan zoe abe bea cal dot ed flo".split()
+)
+RELATIONS = ("boss", "friend", "rival", "tutor", "doctor", "lawyer")
+
+
+@dataclasses.dataclass(frozen=True)
+class KnowledgeGraph:
+  facts: Mapping[str, Mapping[str, str]]  # entity -> relation -> entity
+
+  @classmethod
+  def generate(cls, rng: random.Random, entities: int, relations: int) -> "KnowledgeGraph":
+    """Each relation leads from an entity to one other, and no two to the same."""
+    names, facts = NAMES[:entities], {}
+    for name in names:
+      others = rng.sample([other for other in names if other != name], relations)
+      facts[name] = dict(zip(RELATIONS, others, strict=False))
+    return cls(facts)
+
+  def search(self, name: str) -> str:
+    """Lists what is known about a person."""
+    facts = self.facts.get(name.strip().lower())
+    if facts is None:
+      return "nothing found"
+    return " ".join(f"{relation} {other}" for relation, other in facts.items())

@@ -1,0 +1,95 @@
+"""Describes functions to the policy, and runs its calls so that none of them raises."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pydantic
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.plugins import name_of
+from agentrl_jax.records import CallStatus, ToolCall
+from agentrl_jax.text import shorten
+from agentrl_jax.text.calls import Request, Schema
+
+Tool = Callable[..., Any]
+
+MAX_RESULT_CHARACTERS = 16_000
+MAX_ERROR_CHARACTERS = 200
+
+
+class ToolUnavailableError(RuntimeError):
+  """A tool's backend is down. The episode counts as failed, not as answered wrongly."""
+
+
+class Toolbox:
+  def __init__(self, tools: Sequence[Tool]) -> None:
+    self._tools = {name_of(tool): tool for tool in tools}
+    if len(self._tools) < len(tools):
+      raise InputError(f"Two tools share a name: {[name_of(t) for t in tools]}. Rename one.")
+    self.schemas = [_describe(tool)[1] for tool in tools]
+
+  def run(self, request: Request) -> ToolCall:
+    status, result = self._outcome(request)
+    if status is CallStatus.OK:
+      result = shorten.to_characters(result, MAX_RESULT_CHARACTERS)
+    else:
+      result = shorten.to_characters(f"Error: {result}", MAX_ERROR_CHARACTERS)
+    arguments = request.arguments if isinstance(request.arguments, dict) else {}
+    return ToolCall(request.name, arguments, status, result)
+
+  def _outcome(self, request: Request) -> tuple[CallStatus, str]:
+    if request.problem:
+      return CallStatus.MALFORMED, request.problem
+    if request.name not in self._tools:
+      return CallStatus.UNKNOWN_TOOL, f"no tool {request.name}; use {', '.join(self._tools)}"
+    if not isinstance(request.arguments, dict):
+      return CallStatus.BAD_ARGUMENTS, "the arguments must be a JSON object"
+    tool = self._tools[request.name]
+    model = _describe(tool)[0]
+    try:
+      checked = model.model_validate(request.arguments)
+    except pydantic.ValidationError as error:
+      problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+      return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
+    try:
+      result = tool(**{str(model.model_fields[field].alias): value for field, value in checked})
+      if not isinstance(result, str):
+        result = json.dumps(result, ensure_ascii=False, default=str)
+    except ToolUnavailableError:
+      raise
+    except (Exception, SystemExit) as error:
+      return CallStatus.FAILED, str(error) or type(error).__name__
+    return CallStatus.OK, result
+
+
+def _describe(tool: Tool) -> tuple[type[pydantic.BaseModel], Schema]:
+  # A method of a per-task object is described once, not once per task.
+  if inspect.ismethod(tool):
+    return _describe_function(tool.__func__, skip=1)
+  return _describe_function(tool, skip=0)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe_function(function: Tool, skip: int) -> tuple[type[pydantic.BaseModel], Schema]:
+  name, description = name_of(function), inspect.getdoc(getattr(function, "func", function))
+  if not description:
+    raise InputError(f"The tool {name} has no docstring. Add one: the policy reads it.")
+  fields: dict[str, Any] = {}
+  for p in list(inspect.signature(function, eval_str=True).parameters.values())[skip:]:
+    if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+      raise InputError(f"The tool {name} needs named, annotated parameters; {p} is not one.")
+    # Aliases let a parameter have a name that pydantic keeps for itself, such as `json`.
+    default = ... if p.default is p.empty else p.default
+    fields[f"argument_{p.name}"] = (p.annotation, pydantic.Field(default, alias=p.name))
+  try:
+    settings = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model = pydantic.create_model(name, __config__=settings, **fields)
+    parameters = model.model_json_schema()
+  except pydantic.PydanticUserError as error:
+    raise InputError(f"The tool {name} has a parameter that JSON cannot express.") from error
+  for schema in (parameters, *parameters["properties"].values()):
+    schema.pop("title", None)
+  return model, {"name": name, "description": description, "parameters": parameters}
