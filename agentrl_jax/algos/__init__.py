@@ -1,0 +1,8 @@
+"""Advantages and losses: arrays in, arrays out.
+
+Arrays are [E, L]: E episodes by L policy tokens, in the order they were sampled.
+"""
+
+from agentrl_jax.algos.advantages import Credit, Experience
+
+__all__ = ["Credit", "Experience"]

@@ -1,0 +1,63 @@
+"""Losses per token, [E, L] in and out. `aggregation.py` has the weights that sum them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+
+# (logprobs, old_logprobs, advantages, mask) -> loss. The first three are 0 where masked out.
+Objective = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+_MAX_LOG_RATIO = 20.0  # Applied before exp: clipping an infinity afterwards leaves a NaN gradient.
+
+
+def _bounded(log_ratio: jax.Array) -> jax.Array:
+  return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedSurrogate:
+  """max(-A r, -A clip(r, 1 - low, 1 + high)) for the ratio r (PPO, Schulman et al. 2017).
+
+  With `dual` above 1, the loss is at most -A dual where A < 0 (Ye et al. 2020).
+  """
+
+  low: float = 0.2
+  high: float = 0.2
+  dual: float = 0.0
+
+  def __call__(
+    self, logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array
+  ) -> jax.Array:
+    ratio = jnp.exp(_bounded(logprobs - old_logprobs))
+    ceiling = jnp.where(advantages >= 0, 1 + self.high, self.dual or jnp.inf)
+    floor = jnp.where(advantages >= 0, 0, 1 - self.low)
+    return -advantages * jnp.where(ratio > ceiling, ceiling, jnp.where(ratio < floor, floor, ratio))
+
+
+def negative_log_likelihood(
+  logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array
+) -> jax.Array:
+  return -logprobs
+
+
+def clipped_value_loss(
+  values: jax.Array, old_values: jax.Array, targets: jax.Array, clip: float
+) -> jax.Array:
+  """max((V - Y)^2, (clip(V, V_old - c, V_old + c) - Y)^2) / 2"""
+  clipped = jnp.clip(values, old_values - clip, old_values + clip)
+  return jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2) / 2
+
+
+def _k3(log_ratio: jax.Array) -> jax.Array:
+  log_ratio = _bounded(log_ratio)
+  return jnp.minimum(jnp.expm1(-log_ratio) + log_ratio, 10)  # verl's cap.
+
+
+# Estimators of KL(policy || reference), from log policy - log reference at a sampled token.
+KL_ESTIMATORS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+  "k1": lambda log_ratio: log_ratio,
+  "k2": lambda log_ratio: log_ratio**2 / 2,
+  "k3": _k3,
+}

@@ -1,0 +1,1 @@
+"""Tree packing, scoring passes and the sharded update."""

@@ -1,0 +1,119 @@
+"""The loss of one micro-batch, and the jitted step that adds its gradient to a running sum."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agentrl_jax.algos import losses
+from agentrl_jax.learner.packing import MicroBatch
+from agentrl_jax.learner.scoring import score
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.models.sharding import shard_like
+from agentrl_jax.models.transformer import Decoder, Params, abstract_params
+
+Statistics = dict[str, jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loss:
+  """objective + kl_coef KL - entropy_coef entropy + value_coef value loss.
+
+  Coefficients are traced, so changing one compiles nothing. None leaves a term out.
+  """
+
+  objective: losses.Objective = dataclasses.field(metadata={"static": True})
+  kl_estimator: str = dataclasses.field(default="k3", metadata={"static": True})
+  kl_coef: float | None = None
+  entropy_coef: float | None = None
+  value_coef: float | None = None
+  value_clip: float = 0.5
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Targets:
+  """What is fixed before an update: [E, L] float32 each, and 0 past an episode's end."""
+
+  advantages: np.ndarray
+  sampler_logprobs: np.ndarray | None = None  # None for demonstrations.
+  old_logprobs: np.ndarray | None = None  # None while the weights are still those that sampled.
+  reference_logprobs: np.ndarray | None = None
+  old_values: np.ndarray | None = None
+  value_targets: np.ndarray | None = None
+
+
+def micro_batch_loss(
+  params: Params,
+  decoder: Decoder,
+  loss: Loss,
+  sampling: Sampling,
+  batch: MicroBatch,
+  targets: Targets,
+  weights: jax.Array,
+) -> tuple[jax.Array, Statistics]:
+  """This micro-batch's share of the loss and of the statistics. `weights` is [E, L]."""
+  mask = jnp.asarray(batch.slots >= 0)
+
+  def here(array: jax.Array | np.ndarray | None) -> jax.Array:
+    assert array is not None
+    return jnp.where(mask, array, 0)
+
+  def weighted(token_loss: jax.Array) -> jax.Array:
+    return here(weights * token_loss).sum()
+
+  scores = score(decoder, loss.entropy_coef is not None, params, batch, sampling)
+  current, advantages = jax.lax.stop_gradient(scores.logprobs), here(targets.advantages)
+  old = current if targets.old_logprobs is None else here(targets.old_logprobs)
+
+  def policy_loss(logprobs: jax.Array) -> jax.Array:
+    return weighted(loss.objective(logprobs, old, advantages, mask))
+
+  total = policy_loss(scores.logprobs)
+  statistics = {"loss/policy": total}
+  if loss.kl_coef is not None:
+    log_ratio = scores.logprobs - here(targets.reference_logprobs)
+    statistics["kl"] = weighted(losses.KL_ESTIMATORS[loss.kl_estimator](log_ratio))
+    total += loss.kl_coef * statistics["kl"]
+  if loss.entropy_coef is not None:
+    total -= loss.entropy_coef * weighted(scores.entropies)
+  if loss.value_coef is not None:
+    statistics["loss/value"] = weighted(
+      losses.clipped_value_loss(
+        scores.values, here(targets.old_values), here(targets.value_targets), loss.value_clip
+      )
+    )
+    total += loss.value_coef * statistics["loss/value"]
+
+  if targets.sampler_logprobs is not None:
+    tokens = (weights != 0).sum()
+    # Whatever the objective, a token is clipped if it has an advantage and yet no gradient.
+    clipped = (jax.grad(policy_loss)(current) == 0) & (advantages != 0)
+    statistics["clip_fraction"] = clipped.sum() / tokens
+    statistics["logprob_gap"] = here(jnp.abs(old - targets.sampler_logprobs)).sum() / tokens
+  return total, {"loss": total, **statistics}
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def accumulate(
+  decoder: Decoder,
+  gradient: Params,
+  params: Params,
+  loss: Loss,
+  sampling: Sampling,
+  batch: MicroBatch,
+  targets: Targets,
+  weights: jax.Array,
+) -> tuple[Params, Statistics]:
+  share, statistics = jax.grad(micro_batch_loss, has_aux=True)(
+    params, decoder, loss, sampling, batch, targets, weights
+  )
+  return shard_like(abstract_params(decoder), jax.tree.map(jnp.add, gradient, share)), statistics
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def zero_gradient(decoder: Decoder, params: Params) -> Params:
+  return shard_like(abstract_params(decoder), jax.tree.map(jnp.zeros_like, params))

@@ -1,0 +1,150 @@
+"""Packs episodes into rows in which a shared prefix appears once.
+
+Sorting token sequences puts their prefix tree in depth-first order. So sharing is found from the
+tokens themselves: a group's prompt, a system message common to all groups, and whatever siblings
+happened to sample alike.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from agentrl_jax.models.attention import BLOCK
+from agentrl_jax.records import Episode, Segment
+
+ROW_MULTIPLE = 4 * BLOCK
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MicroBatch:
+  """R rows of T tokens that hold some of E episodes, each of them whole. All int32."""
+
+  tokens: np.ndarray  # [R, T]
+  positions: np.ndarray  # [R, T] depth in the tree.
+  subtree_end: np.ndarray  # [R, T] token j sees token i when i <= j < subtree_end[i].
+  targets: np.ndarray  # [R, T] the row's distinct policy tokens, then padding.
+  predictors: np.ndarray  # [R, T] where in the row the output that predicts each target is.
+  target_count: np.ndarray  # [] the most targets in a row.
+  slots: np.ndarray  # [E, L] each policy token's index in targets.ravel(); -1 if not here.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Path:
+  tokens: np.ndarray  # [length] from a root to the end of an action.
+  acted: np.ndarray  # [n] indices of the policy tokens that are trained through this path.
+  columns: np.ndarray  # [n] their indices among the episode's policy tokens.
+
+
+def _paths(episode: Episode) -> list[_Path]:
+  """One path, unless some turn's context does not extend the turn before."""
+  columns: dict[Segment, range] = {}
+  count = 0
+  for turn in episode.turns:
+    columns[turn.action] = range(count, count := count + len(turn.action.tokens))
+  paths = []
+  while columns:
+    tokens: list[int] = []
+    acted: list[int] = []
+    taken: list[int] = []
+    for segment in next(reversed(columns)).path():
+      if segment in columns:
+        acted += range(len(tokens), len(tokens) + len(segment.tokens))
+        taken += columns.pop(segment)
+      tokens += segment.tokens
+    paths.append(_Path(*(np.array(x, np.int32) for x in (tokens, acted, taken))))
+  return paths
+
+
+def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
+  length = min(len(a), len(b))
+  [differences] = np.nonzero(a[:length] != b[:length])
+  return int(differences[0]) if len(differences) else length
+
+
+_NOTHING = np.zeros(0, np.int32)
+
+
+@dataclasses.dataclass
+class _Row:
+  entries: list[tuple[int, _Path, int]] = dataclasses.field(default_factory=list)
+  length: int = 0
+
+  def try_add(self, episode: int, paths: Sequence[_Path], limit: int) -> bool:
+    """Adds all of an episode's paths or none. An empty row takes any episode."""
+    previous = self.entries[-1][1].tokens if self.entries else _NOTHING
+    entries, length = [], self.length
+    for path in paths:
+      shared = _shared_length(previous, path.tokens)
+      entries.append((episode, path, shared))
+      previous, length = path.tokens, length + len(path.tokens) - shared
+    if self.entries and length > limit:
+      return False
+    self.entries += entries
+    self.length = length
+    return True
+
+
+def row_length(needed: int, limit: int) -> int:
+  """The bucket for a row: quarters of the limit, or doublings for an episode that exceeds it."""
+  if needed > limit:
+    return limit << ((needed - 1) // limit).bit_length()
+  return needed + -needed % (limit // 4)
+
+
+def pack(
+  episodes: Sequence[Episode], shape: tuple[int, int], rows: int, limit: int
+) -> list[MicroBatch]:
+  """Micro-batches of `rows` rows, of up to `limit` tokens each. `shape` is (E, L)."""
+  paths = {index: _paths(episode) for index, episode in enumerate(episodes) if episode.turns}
+  order = sorted(paths, key=lambda index: paths[index][0].tokens.tobytes())
+
+  def fill(limit: int) -> list[_Row]:
+    filled = [_Row()]
+    for index in order:
+      while not filled[-1].try_add(index, paths[index], limit):
+        filled.append(_Row())
+    return filled if order else []
+
+  filled = fill(limit)
+  if len(filled) < rows:  # Shorter rows, so that every device has one.
+    attempts = (fill(limit * quarters // 4) for quarters in (1, 2, 3))
+    filled = next((attempt for attempt in attempts if len(attempt) <= rows), filled)
+  filled.sort(key=lambda row: -row.length)
+  return [
+    _micro_batch(filled[start : start + rows], shape, rows, row_length(filled[start].length, limit))
+    for start in range(0, len(filled), rows)
+  ]
+
+
+def _place(row: _Row) -> Iterator[tuple[int, _Path, np.ndarray, int]]:
+  """For each path: its episode, where its tokens lie in the row, and the row's length so far."""
+  places, end = _NOTHING, 0
+  for episode, path, shared in row.entries:
+    start, end = end, end + len(path.tokens) - shared
+    places = np.concatenate([places[:shared], np.arange(start, end)])
+    yield episode, path, places, end
+
+
+def _micro_batch(
+  filled: Sequence[_Row], shape: tuple[int, int], rows: int, length: int
+) -> MicroBatch:
+  tokens, positions, targets, predictors = np.zeros((4, rows, length), np.int32)
+  subtree_end = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))
+  slots, most = np.full(shape, -1, np.int32), 0
+  for r, row in enumerate(filled):
+    placed = list(_place(row))
+    parent, is_target = np.zeros(length, np.int32), np.zeros(length, bool)
+    for _, path, places, end in placed:
+      tokens[r, places], positions[r, places] = path.tokens, np.arange(len(places))
+      subtree_end[r, places] = end
+      parent[places[1:]] = places[:-1]
+      is_target[places[path.acted]] = True
+    rank, count = np.cumsum(is_target) - 1, is_target.sum()
+    targets[r, :count], predictors[r, :count] = tokens[r, is_target], parent[is_target]
+    most = max(most, count)
+    for episode, path, places, _ in placed:
+      slots[episode, path.columns] = r * length + rank[places[path.acted]]
+  return MicroBatch(tokens, positions, subtree_end, targets, predictors, np.array(most, "i"), slots)

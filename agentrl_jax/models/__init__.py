@@ -1,0 +1,1 @@
+"""The transformer, its heads, its sharding, and Hugging Face checkpoints."""

@@ -1,0 +1,146 @@
+"""The next-token distribution. The sampler and the learner share it, so their ratio starts at 1."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.transformer import project
+
+_EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
+_CHUNK = 256  # Tokens of a row whose logits exist at once.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+  temperature: float = 1.0  # 0 is greedy.
+  top_k: int = dataclasses.field(default=0, metadata={"static": True})  # 0 is off.
+  top_p: float = dataclasses.field(default=1.0, metadata={"static": True})
+
+
+def log_distribution(
+  hidden: jax.Array,
+  table: jax.Array,
+  token_count: int,
+  sampling: Sampling,
+  keep: jax.Array | None = None,
+) -> jax.Array:
+  """hidden [..., width] and table [V, width] -> log-probabilities [..., V].
+
+  `keep` [...] names a token that truncation spares: it was sampled, so it must stay possible
+  although the weights have moved since.
+  """
+  ids = jnp.arange(len(table))
+  logits = project(hidden, table) / jnp.where(sampling.temperature > 0, sampling.temperature, 1)
+  if token_count < len(table):
+    logits = jnp.where(ids < token_count, logits, _EXCLUDED)
+  if sampling.top_k or sampling.top_p < 1:
+    kept = _nucleus(jax.lax.stop_gradient(logits), sampling.top_k, sampling.top_p)
+    logits = jnp.where(kept if keep is None else kept | (ids == keep[..., None]), logits, _EXCLUDED)
+  return jax.nn.log_softmax(logits)
+
+
+def _nucleus(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
+  """[..., V] bool: the fewest of the top k tokens that hold top_p of their mass, and any ties."""
+  kept = logits > _EXCLUDED
+  if 0 < top_k < logits.shape[-1]:
+    kept &= logits >= jax.lax.top_k(logits, top_k)[0].min(-1, keepdims=True)
+  if top_p == 1:
+    return kept
+  probabilities = jax.nn.softmax(jnp.where(kept, logits, _EXCLUDED))
+  # Positive floats order like their bits, so the threshold is found bit by bit, without a sort.
+  bits = jax.lax.bitcast_convert_type(probabilities, jnp.int32)
+
+  def refine(step: jax.Array, threshold: jax.Array) -> jax.Array:
+    higher = threshold | (1 << (29 - step))
+    mass = jnp.where(bits >= higher, probabilities, 0).sum(-1, keepdims=True)
+    return jnp.where(mass >= top_p, higher, threshold)
+
+  return kept & (bits >= jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1])))
+
+
+def entropy(logprobs: jax.Array) -> jax.Array:
+  """[..., V] -> [...]"""
+  return -(jnp.exp(logprobs) * logprobs).sum(-1)
+
+
+def draw(key: jax.Array, logprobs: jax.Array) -> jax.Array:
+  """One token from [V]: a block, then a token in it, which takes about 2 sqrt(V) random numbers."""
+  size = 1 << (len(logprobs).bit_length() // 2)
+  blocks = jnp.pad(logprobs, (0, -len(logprobs) % size), constant_values=_EXCLUDED)
+  blocks = blocks.reshape(-1, size)
+  noise = jax.random.gumbel(key, (len(blocks) + size,))
+  block = jnp.argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[size:])
+  return block * size + jnp.argmax(blocks[block] + noise[:size])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def score_targets(
+  token_count: int,
+  with_entropy: bool,
+  hidden: jax.Array,
+  table: jax.Array,
+  targets: jax.Array,
+  count: jax.Array,
+  sampling: Sampling,
+) -> jax.Array:
+  """hidden [B, T, width] and targets [B, T] -> [B, T, 2]: log-probability and entropy (or 0).
+
+  Only the first `count` tokens of each row are scored. Neither pass holds more than a chunk
+  of logits.
+  """
+  size = math.gcd(targets.shape[1], _CHUNK)
+
+  def score(index: jax.Array, out: jax.Array) -> jax.Array:
+    h, t = (_chunk(x, index, size) for x in (hidden, targets))
+    scores = _score_chunk(token_count, with_entropy, sampling, t, h, table)
+    return jax.lax.dynamic_update_slice_in_dim(out, scores, index * size, axis=1)
+
+  return jax.lax.fori_loop(0, -(-count // size), score, jnp.zeros((*targets.shape, 2)))
+
+
+def _chunk(array: jax.Array, index: jax.Array, size: int) -> jax.Array:
+  return jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=1)
+
+
+def _score_chunk(
+  token_count: int,
+  with_entropy: bool,
+  sampling: Sampling,
+  targets: jax.Array,
+  hidden: jax.Array,
+  table: jax.Array,
+) -> jax.Array:
+  logprobs = log_distribution(hidden, table, token_count, sampling, keep=targets)
+  chosen = jnp.where(jnp.arange(len(table)) == targets[..., None], logprobs, 0).sum(-1)
+  return jnp.stack([chosen, entropy(logprobs) if with_entropy else jnp.zeros_like(chosen)], -1)
+
+
+_Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array, Sampling]
+
+
+def _forward(token_count: int, with_entropy: bool, *inputs: object) -> tuple[jax.Array, object]:
+  return score_targets(token_count, with_entropy, *inputs), inputs
+
+
+def _backward(
+  token_count: int, with_entropy: bool, inputs: _Inputs, d_out: jax.Array
+) -> tuple[jax.Array | None, ...]:
+  hidden, table, targets, count, sampling = inputs
+  size = math.gcd(targets.shape[1], _CHUNK)
+
+  def pull_back(index: jax.Array, grads: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    h, t, d = (_chunk(x, index, size) for x in (hidden, targets, d_out))
+    score = functools.partial(_score_chunk, token_count, with_entropy, sampling, t)
+    d_hidden, d_table = jax.vjp(score, h, table)[1](d)
+    d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_hidden, index * size, axis=1)
+    return d_hidden, grads[1] + d_table
+
+  zeros = jnp.zeros_like(hidden), jnp.zeros_like(table)
+  return (*jax.lax.fori_loop(0, -(-count // size), pull_back, zeros), None, None, None)
+
+
+score_targets.defvjp(_forward, _backward)

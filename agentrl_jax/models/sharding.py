@@ -1,0 +1,67 @@
+"""The one table from logical axes to the (data, fsdp, tensor) mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.models.architecture import Architecture
+
+Tree = TypeVar("Tree")
+
+MESH_AXES = ("data", "fsdp", "tensor")
+RULES: dict[str, tuple[str, ...]] = {
+  "batch": ("data", "fsdp"),
+  "width": ("fsdp",),
+  "heads": ("tensor",),
+  "mlp": ("tensor",),
+  "vocab": ("tensor",),
+}
+
+
+def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
+  """A mesh of the first devices. One axis may be -1, to take all that are left."""
+  devices, sizes = jax.devices(), (data, fsdp, tensor)
+  rest = max(len(devices) // abs(math.prod(sizes)), 1)
+  shape = tuple(rest if size == -1 else size for size in sizes)
+  needed = math.prod(shape)
+  if needed > len(devices):
+    raise InputError(
+      f"mesh.data x mesh.fsdp x mesh.tensor needs {needed} devices, but JAX sees {len(devices)}. "
+      f"Use a smaller mesh, or set JAX_NUM_CPU_DEVICES={needed} to try it on a CPU."
+    )
+  return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=devices[:needed])
+
+
+def check_divides(mesh: Mesh, architecture: Architecture) -> None:
+  for axis, what, size in (
+    ("fsdp", "width", architecture.width),
+    ("tensor", "key-value heads", architecture.kv_heads),
+    ("tensor", "MLP width", architecture.mlp_width),
+  ):
+    if size % mesh.shape[axis]:
+      raise InputError(f"mesh.{axis}={mesh.shape[axis]} must divide the model's {what} ({size}).")
+
+
+def shard_count(mesh: Mesh, axis: str) -> int:
+  return math.prod(mesh.shape[name] for name in RULES[axis])
+
+
+def sharding_for(mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
+  """Leading dimensions follow `axes`. One that its devices do not divide is replicated."""
+  spec = [
+    RULES[axis] if axis is not None and size % shard_count(mesh, axis) == 0 else None
+    for size, axis in zip(shape, axes, strict=False)
+  ]
+  return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+  return jax.lax.with_sharding_constraint(array, sharding_for(mesh, array.shape, axes))
+
+
+def shard_like(example: Tree, tree: Tree) -> Tree:
+  return jax.lax.with_sharding_constraint(tree, jax.tree.map(lambda x: x.sharding, example))

@@ -1,0 +1,156 @@
+"""A Llama-style decoder with a value head. Sampling and training both run these layers."""
+
+import functools
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.models.attention import KVCache, TreeMask
+from agentrl_jax.models.sharding import constrain, shard_like, sharding_for
+
+Params = dict[str, Any]  # Float32. Those under "layers" are stacked on a leading axis.
+Context = TypeVar("Context", KVCache, TreeMask)
+
+
+def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+  return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+  """Rotates pairs (i, i + D/2), the convention of Hugging Face's Llama. x is [B, T, heads, D]."""
+  first, second = jnp.split(x, 2, axis=-1)
+  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+  """[..., in] and [out, in] -> [..., out] in float32."""
+  return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
+
+
+class _Layer(nn.Module):
+  architecture: Architecture
+  dtype: str
+  mesh: Mesh
+
+  def _linear(self, name: str, x: jax.Array, size: int, axes: tuple[str, str]) -> jax.Array:
+    # Layers that write to the residual stream start smaller, so that depth keeps its scale.
+    scale = 1 / (2 * self.architecture.layers) if axes[0] == "width" else 1.0
+    init = nn.initializers.normal((scale / x.shape[-1]) ** 0.5)
+    weight = self.param(name, nn.with_partitioning(init, axes), (size, x.shape[-1]))
+    return project(x.astype(self.dtype), weight.astype(self.dtype))
+
+  def _norm(self, name: str, x: jax.Array) -> jax.Array:
+    scale = self.param(name, nn.with_partitioning(nn.initializers.ones, (None,)), x.shape[-1:])
+    return _rms_norm(x, scale, self.architecture.norm_eps)
+
+  @nn.compact
+  def __call__(
+    self,
+    carry: tuple[jax.Array, Context],
+    layer: jax.Array,
+    positions: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+  ) -> tuple[tuple[jax.Array, Context], None]:
+    a, (x, context) = self.architecture, carry
+    h = self._norm("attention_norm", x)
+    q, k, v = (
+      self._linear(name, h, heads * a.head_dim, ("heads", "width")).reshape(*x.shape[:2], heads, -1)
+      for name, heads in (("query", a.heads), ("key", a.kv_heads), ("value", a.kv_heads))
+    )
+    q, k = _rotate(q, *rotation) * a.head_dim**-0.5, _rotate(k, *rotation)
+    q = q.reshape(*x.shape[:2], a.kv_heads, -1, a.head_dim)
+    q, k, v = (
+      constrain(y.astype(self.dtype), self.mesh, "batch", None, "heads") for y in (q, k, v)
+    )
+    h, context = context.attend(layer, q, k, v, positions)
+    x += self._linear("output", h.reshape(*x.shape[:2], -1), a.width, ("width", "heads"))
+
+    h = self._norm("mlp_norm", x)
+    gate, up = (self._linear(name, h, a.mlp_width, ("mlp", "width")) for name in ("gate", "up"))
+    x += self._linear("down", jax.nn.silu(gate) * up, a.width, ("width", "mlp"))
+    return (constrain(x, self.mesh, "batch"), context), None
+
+
+class Decoder(nn.Module):
+  """Holds no weights and is hashable, so jitted functions take it as a static argument.
+
+  Matrix products in the layers run in `dtype`. The residual stream, norms, rotary angles,
+  softmaxes and heads stay in float32.
+  """
+
+  architecture: Architecture
+  dtype: str
+  mesh: Mesh
+
+  @nn.compact
+  def __call__(
+    self, tokens: jax.Array, positions: jax.Array, context: Context
+  ) -> tuple[jax.Array, Context]:
+    """tokens and positions [B, T] -> hidden states [B, T, width], and the updated context."""
+    a, boxed = self.architecture, nn.with_partitioning
+    table = boxed(nn.initializers.normal(a.width**-0.5), ("vocab", "width"))
+    embedding = self.param("embedding", table, (a.vocab_size, a.width))
+    if not a.tied_embeddings:
+      self.param("unembedding", table, (a.vocab_size, a.width))
+    self.param("value_head", boxed(nn.initializers.zeros, (None,)), (a.width,))
+    self.param("value_bias", boxed(nn.initializers.zeros, (None,)), (1,))
+    final_norm = self.param("final_norm", boxed(nn.initializers.ones, (None,)), (a.width,))
+
+    angles = positions[..., None, None] * a.rotary.frequencies(a.head_dim)
+    layers = nn.scan(
+      _Layer,
+      variable_axes={"params": 0},
+      split_rngs={"params": True},
+      in_axes=(0, nn.broadcast, nn.broadcast),
+      metadata_params={nn.PARTITION_NAME: None},
+      check_constancy_invariants=False,
+    )(a, self.dtype, self.mesh, name="layers")
+    x = constrain(embedding[tokens], self.mesh, "batch")
+    (x, context), _ = layers(
+      (x, context), jnp.arange(a.layers), positions, (jnp.cos(angles), jnp.sin(angles))
+    )
+    return _rms_norm(x, final_norm, a.norm_eps), context
+
+
+def forward(
+  decoder: Decoder, params: Params, tokens: jax.Array, positions: jax.Array, context: Context
+) -> tuple[jax.Array, Context]:
+  """The decoder as a pure function. tokens and positions are [B, T]."""
+  result: Any = decoder.apply({"params": params}, tokens, positions, context)
+  return result
+
+
+def output_table(params: Params) -> jax.Array:
+  """[vocab_size, width]"""
+  return params.get("unembedding", params["embedding"])
+
+
+def values(params: Params, hidden: jax.Array) -> jax.Array:
+  """[..., width] -> [...]"""
+  return hidden @ params["value_head"] + params["value_bias"][0]
+
+
+def _boxed_params(decoder: Decoder, key: jax.Array) -> Params:
+  tokens = jnp.zeros((1, 1), jnp.int32)
+  return dict(decoder.init(key, tokens, tokens, TreeMask(tokens + 1))["params"])
+
+
+@functools.cache
+def abstract_params(decoder: Decoder) -> Params:
+  """Each weight's shape and sharding, as `jax.ShapeDtypeStruct`."""
+
+  def describe(box: nn.Partitioned) -> jax.ShapeDtypeStruct:
+    sharding = sharding_for(decoder.mesh, box.value.shape, box.names)
+    return jax.ShapeDtypeStruct(box.value.shape, box.value.dtype, sharding=sharding)
+
+  boxes = jax.eval_shape(lambda: _boxed_params(decoder, jax.random.key(0)))
+  return jax.tree.map(describe, boxes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init_params(decoder: Decoder, key: jax.Array) -> Params:
+  return shard_like(abstract_params(decoder), nn.unbox(_boxed_params(decoder, key)))

@@ -1,0 +1,1 @@
+"""The jitted sampler, and the host loop that plays episodes with it."""

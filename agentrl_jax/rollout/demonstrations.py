@@ -1,0 +1,46 @@
+"""Demonstrations: played as text by an environment's teacher, then tokenized as episodes."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentrl_jax.data.conversations import Conversation
+from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, as_messages, prompt_segment
+from agentrl_jax.text.chat import ChatFormat
+
+Player = Callable[[Any, random.Random], str]  # An action for an environment's state.
+
+
+def demonstrate(
+  env: Environment[Any], task: Task, player: Player, rng: random.Random, max_turns: int
+) -> Conversation:
+  state, prompt = env.reset(task)
+  exchanges = []
+  try:
+    for _ in range(max_turns):
+      action = player(state, rng)
+      state, feedback = env.step(state, action, rng)
+      exchanges.append((action, feedback))
+      if feedback.done:
+        break
+  finally:
+    env.close(state)
+  return Conversation(task.id, as_messages(prompt), tuple(exchanges))
+
+
+def tokenize(
+  conversation: Conversation, chat: ChatFormat, budgets: Budgets, stop_strings: Sequence[str]
+) -> Episode:
+  """The episode that would result had the policy sampled these replies, as far as it fits."""
+  task, root = Task(conversation.place), prompt_segment(chat, conversation.prompt)
+  builder = EpisodeBuilder(chat, budgets, task, conversation.prompt, root)
+  for text, feedback in conversation.exchanges:
+    tokens = chat.tokenizer.encode(text)
+    if not text.rstrip().endswith(tuple(stop_strings)):
+      tokens.append(chat.end_token)
+    if builder.stop or len(tokens) > builder.room:
+      break
+    builder.add_turn(Segment(tuple(tokens), Origin.DEMONSTRATION, builder.context), text, feedback)
+  return builder.build(builder.stop or StopReason.MAX_TOKENS)
