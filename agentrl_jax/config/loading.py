@@ -1,0 +1,119 @@
+"""Builds configs: the defaults, a config file, and overrides from the command line."""
+
+import ast
+import copy
+import difflib
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+from agentrl_jax.config.settings import METHOD_SECTIONS, SETTINGS
+from agentrl_jax.errors import InputError
+
+_PACKAGE = Path(__file__).parents[1]
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+def default_config() -> ConfigDict:
+  """A locked ConfigDict with every key. Those that the method decides are None."""
+  return nest(
+    {
+      key: None if key.startswith(METHOD_SECTIONS) else copy.copy(setting.default)
+      for key, setting in SETTINGS.items()
+    }
+  )
+
+
+def nest(values: Mapping[str, Any]) -> ConfigDict:
+  config = ConfigDict()
+  for key, value in values.items():
+    # Untyped, so that a mistake is reported by `resolve`, under its whole key.
+    _parent(config, key)[key.rpartition(".")[2]] = FieldReference(value, field_type=object)
+  return config.lock()
+
+
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+  values = {}
+  for name, value in config.items():
+    key = f"{prefix}{name}"
+    if isinstance(value, Mapping | ConfigDict) and key not in SETTINGS:
+      values |= flatten(value, f"{key}.")
+    else:
+      values[key] = value.to_dict() if isinstance(value, ConfigDict) else value
+  return values
+
+
+def unknown_key(key: str) -> InputError:
+  inside = [known for known in SETTINGS if known.startswith(f"{key}.")]
+  same_name = [known for known in SETTINGS if known.endswith(f".{key.rpartition('.')[2]}")]
+  close = inside[:3] or same_name or difflib.get_close_matches(key, SETTINGS, n=2)
+  hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
+  return InputError(f"Unknown config key {key}. {hint}")
+
+
+def bundled_configs() -> dict[str, Path]:
+  # Inside the package once installed, and beside it in a checkout.
+  folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+  return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def load_config(source: str | Path) -> ConfigDict:
+  """The `get_config()` of a Python file, or of a bundled config such as "quickstart"."""
+  bundled = bundled_configs()
+  path = bundled.get(str(source), Path(source).expanduser())
+  if not path.is_file():
+    raise InputError(f"No config {source}. Give a Python file, or one of {', '.join(bundled)}.")
+  try:
+    get_config = runpy.run_path(str(path)).get("get_config")
+    config = get_config() if get_config else None
+  except (AttributeError, KeyError) as error:
+    if "config is locked" not in str(error):
+      raise
+    raise InputError(f"{path}: {error.args[0]}") from error
+  if not isinstance(config, ConfigDict):
+    raise InputError(f"{path} must define get_config(), returning a ConfigDict.")
+  return config
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+  """Sets a key in place, so that values derived from it through `config.get_ref` follow."""
+  section, _, name = key.rpartition(".")
+  if section == "env.options":
+    key, value = section, {**flatten(config).get(section, {}), name: _literal(text)}
+  elif key in SETTINGS:
+    value = _parse(text, SETTINGS[key].rule.type)
+  else:
+    raise unknown_key(key)
+  with config.unlocked(), config.ignore_type():
+    _parent(config, key)[key.rpartition(".")[2]] = value
+
+
+def _parent(config: ConfigDict, key: str) -> ConfigDict:
+  """The section that holds a key, made if it is missing."""
+  for section in key.split(".")[:-1]:
+    if section not in config:
+      config[section] = ConfigDict(type_safe=False)
+    config = config[section]
+  return config
+
+
+def _parse(text: str, kind: type) -> Any:
+  """Text that does not parse stays text, for validation to report."""
+  if kind in (str, object):
+    return text
+  if kind is bool:
+    return _TRUTH.get(text.lower(), text)
+  value = _literal(text)
+  if kind is list and isinstance(value, str):
+    return [name.strip() for name in value.strip("[]").split(",") if name.strip()]
+  return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
+
+
+def _literal(text: str) -> Any:
+  try:
+    return ast.literal_eval(text)
+  except (ValueError, SyntaxError):
+    return text

@@ -1,0 +1,139 @@
+"""Every config key, with its default, its rule and its meaning."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from agentrl_jax.config import rules
+from agentrl_jax.config.rules import (
+  FRACTION,
+  NON_NEGATIVE,
+  PART,
+  POSITIVE,
+  TEXT,
+  Rule,
+  integer,
+  one_of,
+)
+from agentrl_jax.envs import Bandit, GraphSearch, Gridworld
+from agentrl_jax.methods import METHODS
+from agentrl_jax.text.calls import SYNTAXES
+from agentrl_jax.tools.knowledge_graph import NAMES, RELATIONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+  default: Any
+  rule: Rule
+  meaning: str
+
+
+# These are None until a method or the user sets them, which is how an explicit value wins.
+METHOD_SECTIONS = ("advantage.", "loss.")
+
+# These may differ when a run is resumed. The others define the run.
+RESUMABLE = ("steps", "eval.every", "checkpoint.", "log.", "mesh.", "learner.micro_batch_tokens")
+
+SETTINGS: Mapping[str, Setting] = {
+  "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
+  "steps": Setting(100, integer(0), "RL steps. Each samples one batch and learns from it."),
+  "method": Setting("grpo", one_of(*METHODS), "Fills the `advantage` and `loss` keys left unset."),
+  "model.source": Setting("scratch", TEXT, "`scratch`, or a Hugging Face name or folder."),
+  "model.dtype": Setting(
+    "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
+  ),
+  "model.layers": Setting(3, integer(1), "From scratch only, as are the keys below."),
+  "model.width": Setting(64, integer(2), "Size of the residual stream."),
+  "model.heads": Setting(4, integer(1), "Query heads."),
+  "model.kv_heads": Setting(2, integer(1), "Key-value heads."),
+  "model.mlp_width": Setting(128, integer(1), "Hidden size of the gated MLP."),
+  "model.vocab_size": Setting(1024, integer(400), "The most pieces that the tokenizer learns."),
+  "env.name": Setting("search", PART, "`search`, `qa`, `bandit`, `gridworld`, or your own."),
+  "env.options": Setting({}, rules.OPTIONS, "Keyword arguments for your own environment class."),
+  "env.syntax": Setting("tags", one_of(*SYNTAXES), "Of tool calls in `search`, `qa`, chat data."),
+  "env.instructions": Setting(
+    None, rules.FLAG, "Explain the task in a system message. Unset: only to pretrained models."
+  ),
+  "env.search.hops": Setting(GraphSearch.hops, integer(1, 8), "Searches that a question needs."),
+  "env.search.entities": Setting(
+    GraphSearch.entities, integer(3, len(NAMES)), "People in a graph."
+  ),
+  "env.search.relations": Setting(
+    GraphSearch.relations, integer(2, len(RELATIONS)), "Facts about each person."
+  ),
+  "env.qa.tools": Setting(["calculator"], rules.PARTS, "The tools on offer."),
+  "env.qa.checker": Setting("math", PART, "`math`, `exact_match`, or a function (answer, gold)."),
+  "env.bandit.arms": Setting(Bandit.arms, integer(2, 26), "Number of arms."),
+  "env.bandit.pulls": Setting(Bandit.pulls, integer(1), "Turns in an episode."),
+  "env.gridworld.size": Setting(Gridworld.size, integer(3, 100), "Cells along a side."),
+  "env.gridworld.walls": Setting(Gridworld.walls, integer(0), "Blocked cells."),
+  "data.train": Setting("", TEXT, "Questions for `qa`: a file, or `tfds:NAME:SPLIT`."),
+  "data.eval": Setting("", TEXT, "Held-out questions, likewise."),
+  "reward.terms": Setting([], rules.PARTS, "Functions of an `Episode`, added to its reward."),
+  "rollout.tasks": Setting(32, integer(1), "Tasks in a step."),
+  "rollout.group_size": Setting(8, integer(1), "Episodes for each task."),
+  "rollout.slots": Setting(0, integer(0), "Episodes decoded at once. 0: a whole step's."),
+  "rollout.max_turns": Setting(8, integer(1), "Actions in an episode."),
+  "rollout.max_tokens": Setting(256, integer(2), "In an episode, with prompt and observations."),
+  "rollout.max_turn_tokens": Setting(32, integer(1), "In one action."),
+  "rollout.max_observation_tokens": Setting(128, integer(16), "Longer ones lose their middle."),
+  "rollout.temperature": Setting(1.0, POSITIVE, "The learner scores at the same temperature."),
+  "rollout.top_k": Setting(0, integer(0), "0 is off. The learner truncates in the same way."),
+  "rollout.top_p": Setting(1.0, rules.MASS, "1 is off. The learner truncates in the same way."),
+  "cold_start.steps": Setting(0, integer(0), "Supervised updates before RL."),
+  "cold_start.batch_size": Setting(32, integer(1), "Demonstrations in an update."),
+  "cold_start.learning_rate": Setting(3e-3, POSITIVE, "The peak of a warm-up and a cosine decay."),
+  "cold_start.expert_rate": Setting(
+    1.0, FRACTION, "Share of demonstrations by the oracle. The rest take random actions."
+  ),
+  "cold_start.data": Setting("", TEXT, "Chat-format demonstrations, to use in place of those."),
+  "advantage.name": Setting("grpo", PART, "`grpo`, `gae`, or your own estimator."),
+  "advantage.gamma": Setting(1.0, FRACTION, "GAE's discount, per policy token."),
+  "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, per policy token."),
+  "loss.objective": Setting("clip", PART, "`clip`, or your own token loss."),
+  "loss.aggregation": Setting(
+    "token-mean", PART, "`token-mean`, `seq-mean-token-mean` or `seq-mean-token-sum`."
+  ),
+  "loss.clip_low": Setting(0.2, FRACTION, "The ratio is clipped below at 1 - this."),
+  "loss.clip_high": Setting(0.2, NON_NEGATIVE, "The ratio is clipped above at 1 + this."),
+  "loss.dual_clip": Setting(
+    3.0,
+    Rule(float, "0 or a number above 1", lambda value: value == 0 or value > 1),
+    "Caps the ratio where the advantage is negative. 0 is off.",
+  ),
+  "loss.kl_coef": Setting(0.0, NON_NEGATIVE, "Of the KL to the policy that RL started from."),
+  "loss.kl_estimator": Setting("k3", one_of("k1", "k2", "k3"), "k1 has no expected gradient."),
+  "loss.entropy_coef": Setting(0.0, NON_NEGATIVE, "Of the entropy bonus."),
+  "loss.value_coef": Setting(0.0, NON_NEGATIVE, "Of the value loss. 0: no critic."),
+  "loss.value_clip": Setting(0.5, POSITIVE, "How far a value may move in one step."),
+  "learner.epochs": Setting(1, integer(1), "Passes over each batch."),
+  "learner.minibatches": Setting(1, integer(1), "Optimizer updates in a pass."),
+  "learner.micro_batch_tokens": Setting(
+    1024,
+    Rule(int, "a positive multiple of 256", lambda value: value > 0 and value % 256 == 0),
+    "Tokens on a device at once. It changes memory and speed, but not the gradient.",
+  ),
+  "optimizer.learning_rate": Setting(5e-4, NON_NEGATIVE, "AdamW's peak rate in RL."),
+  "optimizer.schedule": Setting(
+    "constant", PART, "`constant`, `linear`, `cosine`, or an Optax schedule of the rate by step."
+  ),
+  "optimizer.warmup_steps": Setting(0, integer(0), "RL steps of linear warm-up."),
+  "optimizer.decay_steps": Setting(0, integer(0), "The step at which a decay ends. 0: `steps`."),
+  "optimizer.b1": Setting(0.9, rules.DECAY, "Adam's first-moment decay."),
+  "optimizer.b2": Setting(0.99, rules.DECAY, "Adam's second-moment decay."),
+  "optimizer.weight_decay": Setting(0.0, NON_NEGATIVE, "Not applied to norms or biases."),
+  "optimizer.max_grad_norm": Setting(1.0, NON_NEGATIVE, "Gradient clipping. 0 is off."),
+  "mesh.data": Setting(1, rules.MESH_SIZE, "Splits the batch. -1: all devices that are left."),
+  "mesh.fsdp": Setting(1, rules.MESH_SIZE, "Splits the batch, the weights and Adam's state."),
+  "mesh.tensor": Setting(1, rules.MESH_SIZE, "Splits heads, MLP and vocabulary."),
+  "eval.tasks": Setting(512, integer(1), "The first held-out tasks, each played once."),
+  "eval.every": Setting(0, integer(0), "Steps between evaluations. 0: before and after RL only."),
+  "eval.temperature": Setting(1.0, NON_NEGATIVE, "0 is greedy."),
+  "eval.top_k": Setting(0, integer(0), "0 is off."),
+  "eval.top_p": Setting(1.0, rules.MASS, "1 is off."),
+  "checkpoint.every": Setting(100, integer(0), "Steps between saves. 0: start and end only."),
+  "checkpoint.keep": Setting(2, integer(1), "Newest checkpoints to keep, besides step 0."),
+  "log.episodes_every": Setting(10, integer(0), "Steps between saved transcripts. 0: none."),
+  "log.episodes": Setting(16, integer(1), "Transcripts saved each time."),
+  "log.progress": Setting(True, rules.FLAG, "Print progress bars and the final result."),
+}

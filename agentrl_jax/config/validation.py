@@ -1,0 +1,102 @@
+"""Fills in a config from its method and the defaults, and refuses impossible ones."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax.config.loading import flatten, nest, unknown_key
+from agentrl_jax.config.settings import RESUMABLE, SETTINGS
+from agentrl_jax.errors import InputError
+from agentrl_jax.methods import METHODS
+from agentrl_jax.plugins import name_of
+
+
+def resolve(config: ConfigDict) -> ConfigDict:
+  """A checked copy in which every key has its final value."""
+  given = {key: _checked(key, value) for key, value in flatten(config).items() if value is not None}
+  defaults = {key: setting.default for key, setting in SETTINGS.items()}
+  values = defaults | dict(METHODS[given.get("method", defaults["method"])].settings) | given
+  if values["env.instructions"] is None:
+    values["env.instructions"] = values["model.source"] != "scratch"
+  resolved = nest(values)
+  if problems := list(_conflicts(resolved)):
+    raise InputError("\n".join(problems))
+  return resolved
+
+
+def _checked(key: str, value: Any) -> Any:
+  if key not in SETTINGS:
+    raise unknown_key(key)
+  rule = SETTINGS[key].rule
+  if isinstance(value, os.PathLike):
+    value = os.fspath(value)
+  elif isinstance(value, tuple) and rule.type is list:
+    value = list(value)
+  elif getattr(value, "shape", None) == ():  # A NumPy scalar, as a sweep gives.
+    value = value.item()
+  if not rule.allows(value):
+    raise InputError(f"{key} must be {rule.description}, not {value!r}.")
+  return float(value) if rule.type is float else value
+
+
+def _conflicts(config: ConfigDict) -> Iterator[str]:
+  model, rollout, env = config.model, config.rollout, config.env
+  if model.source == "scratch":
+    if model.width % (2 * model.heads):
+      yield f"model.width={model.width} must be a multiple of twice model.heads={model.heads}."
+    if model.heads % model.kv_heads:
+      yield f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}."
+
+  episodes = rollout.tasks * rollout.group_size
+  if episodes % config.learner.minibatches:
+    yield (
+      f"learner.minibatches={config.learner.minibatches} must divide the {episodes} episodes of a "
+      "step (rollout.tasks x rollout.group_size)."
+    )
+  if rollout.slots % rollout.group_size:
+    yield f"rollout.slots must be a multiple of rollout.group_size={rollout.group_size}."
+  if config.advantage.name == "grpo" and rollout.group_size < 2:
+    yield "rollout.group_size must be 2 or more: GRPO compares the episodes of a group."
+  if config.advantage.name == "grpo" and config.loss.value_coef:
+    yield "loss.value_coef must be 0 with advantage.name=grpo, which trains no critic."
+  if config.advantage.name == "gae" and not config.loss.value_coef:
+    yield "loss.value_coef must be above 0 with advantage.name=gae, or the critic never learns."
+  if list(config.mesh.values()).count(-1) > 1:
+    yield "Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1."
+
+  for key in ("train", "eval"):
+    if env.name == "qa" and not config.data[key]:
+      yield f"data.{key} is needed with env.name=qa. Give a JSON Lines file or tfds:NAME:SPLIT."
+    if env.name != "qa" and config.data[key]:
+      yield f"data.{key} is only read by env.name=qa. Choose that, or leave data.{key} empty."
+  if env.name == "search" and rollout.max_turns <= env.search.hops:
+    yield f"rollout.max_turns must exceed env.search.hops={env.search.hops}, to allow an answer."
+  if env.name == "bandit" and rollout.max_turns < env.bandit.pulls:
+    yield f"rollout.max_turns must be at least env.bandit.pulls={env.bandit.pulls}."
+  if config.cold_start.data and not config.cold_start.steps:
+    yield "cold_start.data is set, so cold_start.steps must be above 0."
+
+
+def as_json(config: ConfigDict) -> dict[str, Any]:
+  """Nested plain values. A function or an object is recorded by its name."""
+  return json.loads(json.dumps(config.to_dict(), default=_describe))
+
+
+def _describe(part: Any) -> Any:
+  if isinstance(part, functools.partial):
+    return {"name": name_of(part), "args": part.args, "keywords": part.keywords}
+  return os.fspath(part) if isinstance(part, os.PathLike) else name_of(part)
+
+
+def identity(recorded: dict[str, Any]) -> dict[str, Any]:
+  """What makes a run this run: the keys that resuming may not change, from `as_json`."""
+  values = flatten(recorded)
+  return {
+    key: values.get(key, setting.default)
+    for key, setting in SETTINGS.items()
+    if not key.startswith(RESUMABLE)
+  }

@@ -1,0 +1,20 @@
+"""A method is a choice of parts: values for the config keys that the user left unset."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+  paper: str
+  settings: Mapping[str, Any]
+
+
+METHODS: Mapping[str, Method] = {
+  "grpo": Method("DeepSeekMath (Shao et al. 2024)", {"advantage.name": "grpo"}),
+  "ppo": Method(
+    "Proximal Policy Optimization Algorithms (Schulman et al. 2017)",
+    {"advantage.name": "gae", "loss.value_coef": 0.5},
+  ),
+}

@@ -1,0 +1,85 @@
+"""Supervised learning on demonstrations, before RL."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+
+from agentrl_jax.algos.aggregation import token_mean
+from agentrl_jax.algos.losses import negative_log_likelihood
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner.gradients import Loss, Targets
+from agentrl_jax.learner.optimizer import abstract_state, init_state
+from agentrl_jax.learner.update import Batch, Learner
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.models.transformer import Params
+from agentrl_jax.records import StopReason
+from agentrl_jax.rollout.demonstrations import tokenize
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.interrupts import Interrupted
+from agentrl_jax.training.logs import MetricsLog, progress_bar
+from agentrl_jax.training.parts import with_warmup
+from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.teacher import Teacher
+
+
+def cold_start(
+  config: ConfigDict,
+  workdir: Path,
+  checkpoints: Checkpoints,
+  policy: Policy,
+  teacher: Teacher,
+  driver: Driver,
+  learner: Learner,
+) -> Params:
+  """Trains on the teacher's actions alone, with the tokens that `driver` would put around them."""
+  steps, size = config.cold_start.steps, config.cold_start.batch_size
+  if not steps:
+    return policy.initial_params()
+  learner = dataclasses.replace(
+    learner,
+    loss=Loss(negative_log_likelihood),
+    aggregation=token_mean,
+    sampling=Sampling(),
+    batch_size=size,
+    max_policy_tokens=driver.budgets.max_tokens,
+    epochs=1,
+    minibatches=1,
+  )
+  decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
+  schedule, stop_strings = with_warmup(decay, steps // 20), driver.env.stop_strings
+  done, state = checkpoints.restore_newest(abstract_state(policy.decoder, learner.optimizer)) or (
+    0,
+    init_state(policy.decoder, learner.optimizer, policy.initial_params()),
+  )
+  with (
+    contextlib.closing(MetricsLog(workdir, "cold_start", done)) as log,
+    progress_bar("cold start", done, steps, show=config.log.progress) as bar,
+  ):
+    for step in range(done + 1, steps + 1):
+      episodes = [
+        tokenize(c, policy.chat, driver.budgets, stop_strings) for c in teacher(step, size)
+      ]
+      if not any(episode.turns for episode in episodes) and step == 1:
+        raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
+      usable = [episode for episode in episodes if episode.turns]
+      targets = Targets(np.zeros((len(usable), learner.max_policy_tokens), np.float32))
+      state, statistics = learner.update(
+        state, Batch(usable, targets), float(schedule(step - 1)), 0
+      )
+      cut = sum(e.stop in (StopReason.MAX_TOKENS, StopReason.PROMPT_TOO_LONG) for e in episodes)
+      log.write(step, {**statistics, "too_long": cut / size})
+      bar.set_postfix(loss=f"{statistics.get('loss', np.nan):.3f}", refresh=False)
+      bar.update()
+      try:
+        driver.between_turns()
+      except Interrupted:
+        checkpoints.save(step, state)
+        raise
+      if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
+        checkpoints.save(step, state)
+  return state.params

@@ -1,0 +1,38 @@
+"""Turns Ctrl-C and SIGTERM into an exception at the next point where the run can be saved."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+
+class Interrupted(KeyboardInterrupt):
+  """Raised once the run has been saved."""
+
+  def __init__(self, signal_number: int) -> None:
+    super().__init__(signal.Signals(signal_number).name)
+    self.exit_code = 128 + signal_number
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[Callable[[], None]]:
+  """Gives a function that raises `Interrupted` after a signal. A second Ctrl-C acts at once."""
+  received: list[int] = []
+
+  def note(number: int, frame: object) -> None:
+    if number == signal.SIGINT and number in received:
+      raise KeyboardInterrupt
+    received.append(number)
+    with contextlib.suppress(RuntimeError, OSError):  # Mid-write, or the terminal is gone.
+      print("\nSaving, then stopping. Press Ctrl-C again to stop without saving.", file=sys.stderr)
+
+  def check() -> None:
+    if received:
+      raise Interrupted(received[0])
+
+  with contextlib.ExitStack() as stack:
+    if threading.current_thread() is threading.main_thread():
+      for number in (signal.SIGINT, signal.SIGTERM):
+        stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+    yield check

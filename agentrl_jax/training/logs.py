@@ -1,0 +1,82 @@
+"""Writes metrics, transcripts and progress bars."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorboardX
+import tqdm
+
+from agentrl_jax.records import Episode
+from agentrl_jax.training import transcripts
+from agentrl_jax.training.directory import write_whole
+
+
+class MetricsLog:
+  """A JSON Lines file and its TensorBoard twin, cut back to the step that a run resumes from."""
+
+  def __init__(self, workdir: Path, name: str, resumed_step: int) -> None:
+    self._path = workdir / f"{name}.jsonl"
+    self.by_step = {row["step"]: row for row in _read(self._path) if row["step"] <= resumed_step}
+    write_whole(self._path, b"".join(map(_line, self.by_step.values())))
+    self._board = tensorboardX.SummaryWriter(
+      str(workdir / "tensorboard" / name),
+      purge_step=resumed_step + 1,
+      filename_suffix=f".{resumed_step}",
+      flush_secs=10,
+    )
+
+  def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    self.by_step[step] = {"step": step, **{name: finite.get(name) for name in metrics}}
+    with self._path.open("ab") as file:
+      file.write(_line(self.by_step[step]))
+    for name, value in finite.items():
+      self._board.add_scalar(name, value, step)
+
+  def close(self) -> None:
+    self._board.close()
+
+
+class EpisodeLog:
+  def __init__(self, workdir: Path, resumed_step: int) -> None:
+    self._folder = workdir / "episodes"
+    self._folder.mkdir(exist_ok=True)
+    for path in self._folder.glob(f"*-{'[0-9]' * 8}.jsonl"):
+      if int(path.stem[-8:]) > resumed_step:
+        path.unlink()
+
+  def write(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
+    lines = (_line(transcripts.to_json(episode)) for episode in episodes)
+    write_whole(self._path(split, step), b"".join(lines))
+
+  def read(self, split: str, step: int) -> list[dict[str, Any]]:
+    return _read(self._path(split, step))
+
+  def _path(self, split: str, step: int) -> Path:
+    return self._folder / f"{split}-{step:08d}.jsonl"
+
+
+def progress_bar(label: str, done: int, total: int, *, show: bool, unit: str = "step") -> Any:
+  return tqdm.tqdm(
+    desc=label,
+    initial=done,
+    total=total,
+    unit=unit,
+    disable=not show or done == total,
+    leave=unit == "step",
+    dynamic_ncols=True,
+    mininterval=0.2 if sys.stderr.isatty() else 5,
+  )
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+  return json.dumps(row).encode() + b"\n"
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+  lines = path.read_bytes().split(b"\n") if path.exists() else []
+  return [json.loads(line) for line in lines[:-1] if line.strip()]  # A kill can tear the last.

@@ -1,0 +1,56 @@
+"""Statistics of a batch of episodes."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from agentrl_jax.records import CallStatus, Episode, Group, StopReason
+
+
+def episodes_of(groups: Sequence[Group]) -> list[Episode]:
+  return [episode for group in groups for episode in group.episodes]
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+  """Means over the episodes that did not fail. `stop/` shares are of all episodes."""
+  scored = [episode for episode in episodes if not episode.failed]
+  turns = [turn for episode in scored for turn in episode.turns]
+  parts = [episode.reward_parts for episode in scored]
+  stops = collections.Counter(episode.stop for episode in episodes)
+  calls = collections.Counter(call.status for turn in turns for call in turn.feedback.calls)
+  count = max(len(scored), 1)
+  return {
+    "episodes": len(scored),
+    "success": _mean(episode.success for episode in scored),
+    "reward": _mean(episode.reward for episode in scored),
+    **{
+      f"reward/{name}": _mean(part.get(name, 0) for part in parts)
+      for name in sorted({name for part in parts for name in part})
+    },
+    "entropy": _mean(entropy for turn in turns for entropy in turn.action.entropies),
+    "turns": len(turns) / count,
+    "invalid_turns": _mean(not turn.feedback.valid for turn in turns),
+    "policy_tokens": _mean(episode.policy_tokens for episode in scored),
+    "tool_calls": calls.total() / count,
+    **{f"tool_calls/{status}": calls[status] / count for status in CallStatus},
+    **{f"stop/{reason}": stops[reason] / len(episodes) for reason in StopReason},
+  }
+
+
+def tied_groups(groups: Sequence[Group]) -> float:
+  """The share of groups whose episodes all earned the same, and so teach GRPO nothing."""
+  return _mean(len({e.reward for e in group.episodes if not e.failed}) <= 1 for group in groups)
+
+
+def why_most_failed(episodes: Sequence[Episode]) -> str | None:
+  """An explanation, if more than half of the episodes failed."""
+  failed = [episode for episode in episodes if episode.failed]
+  if 2 * len(failed) <= len(episodes):
+    return None
+  too_long = "the prompt leaves no room to reply; raise rollout.max_tokens"
+  [(reason, _)] = collections.Counter(e.error or too_long for e in failed).most_common(1)
+  return f"{len(failed)} of {len(episodes)} episodes failed, most often because: {reason}"
+
+
+def _mean(values: Iterable[float]) -> float:
+  values = list(values)
+  return sum(values) / len(values) if values else float("nan")

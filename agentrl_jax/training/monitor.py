@@ -1,0 +1,97 @@
+"""What happens between RL steps: logging, evaluation and checkpoints."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner.optimizer import TrainState
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.models.transformer import Params
+from agentrl_jax.records import Episode, Group
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.training import metrics
+from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
+from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
+
+_log = logging.getLogger(__name__)
+_FAILING_STEPS_ALLOWED = 3
+
+
+class Monitor(contextlib.ExitStack):
+  def __init__(
+    self, config: ConfigDict, workdir: Path, checkpoints: Checkpoints, driver: Driver, step: int
+  ) -> None:
+    super().__init__()
+    self._config, self._checkpoints, self._driver = config, checkpoints, driver
+    self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
+    self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
+    self.episodes = EpisodeLog(workdir, step)
+    self._bar = self.enter_context(progress_bar("RL", step, config.steps, show=config.log.progress))
+    self._failing_steps, self._warned = 0, False
+
+  def record(self, step: int, groups: Sequence[Group], statistics: Mapping[str, float]) -> None:
+    episodes, log = metrics.episodes_of(groups), self._config.log
+    row = metrics.episode_metrics(episodes) | {"tied_groups": metrics.tied_groups(groups)}
+    self._metrics.write(step, row | dict(statistics))
+    if _is_due(step, log.episodes_every):
+      self.episodes.write("train", step, episodes[: log.episodes])
+    self._bar.set_postfix(success=f"{row['success']:.0%}", refresh=False)
+    self._bar.update()
+
+    self._warn_of_first_error(episodes)
+    reason = metrics.why_most_failed(episodes)
+    self._failing_steps = self._failing_steps + 1 if reason else 0
+    if self._failing_steps == _FAILING_STEPS_ALLOWED:
+      raise InputError(f"Stopped after {self._failing_steps} steps in which {reason}")
+
+  def attend_to(self, step: int, state: TrainState) -> None:
+    """Saves and evaluates if either is due and not yet done."""
+    config = self._config
+    at_an_end = step in (0, config.steps)
+    if at_an_end or _is_due(step, config.checkpoint.every):
+      self._checkpoints.save(step, state)
+    if (at_an_end or _is_due(step, config.eval.every)) and step not in self._evals.by_step:
+      self._evaluate(step, state.params)
+
+  def summary(self, params: Params) -> dict[str, Any]:
+    steps, evaluations = self._config.steps, self._evals.by_step
+    return {
+      "steps": steps,
+      "success_before": evaluations.get(0, {}).get("success"),
+      "success_after": evaluations[steps]["success"],
+      "eval_episodes": evaluations[steps]["episodes"],
+      "params_sha256": params_sha256(params),
+    }
+
+  def _evaluate(self, step: int, params: Params) -> None:
+    config, settings = self._config, self._config.eval
+    tasks = self._driver.env.tasks("eval")[: settings.tasks]
+    sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+    episodes: list[Episode] = []
+    with progress_bar("evaluation", 0, len(tasks), show=config.log.progress, unit="task") as bar:
+      for group in self._driver.roll_out(params, tasks, 1, sampling, (config.seed, "eval"), step):
+        episodes += group.episodes
+        bar.update()
+    if reason := metrics.why_most_failed(episodes):
+      raise InputError(f"In evaluation, {reason}")
+    self._warn_of_first_error(episodes)
+    self.episodes.write("eval", step, episodes[: config.log.episodes])
+    self._evals.write(step, metrics.episode_metrics(episodes))
+
+  def _warn_of_first_error(self, episodes: Sequence[Episode]) -> None:
+    failed = next((episode for episode in episodes if episode.failed), None)
+    if failed and not self._warned:
+      self._warned = True
+      _log.warning(
+        f"An episode of task {failed.task.id} is left out: {failed.error or failed.stop}. "
+        f"The metric stop/{failed.stop} counts these."
+      )
+
+
+def _is_due(step: int, every: int) -> bool:
+  return every > 0 and step % every == 0

@@ -1,0 +1,122 @@
+"""Turns the names in a resolved config into the parts that the loop runs."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+from ml_collections import ConfigDict
+
+from agentrl_jax import plugins
+from agentrl_jax.algos import advantages, losses
+from agentrl_jax.algos.aggregation import AGGREGATIONS, Aggregation
+from agentrl_jax.data.questions import read_questions
+from agentrl_jax.envs import ENVIRONMENTS, Environment, ToolEnvironment
+from agentrl_jax.envs.questions import CHECKERS
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner.gradients import Loss
+from agentrl_jax.records import Task
+from agentrl_jax.rollout.driver import RewardTerm
+from agentrl_jax.tools import TOOLS
+
+Schedule = Callable[[int], Any]  # The learning rate after this many steps.
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+  env: Environment[Any]
+  reward_terms: Mapping[str, RewardTerm]
+  estimator: advantages.Estimator
+  loss: Loss
+  aggregation: Aggregation
+  schedule: Schedule
+
+
+def choose_parts(config: ConfigDict) -> Parts:
+  advantage, loss = config.advantage, config.loss
+  estimators = {
+    "grpo": advantages.grpo,
+    "gae": functools.partial(advantages.gae, gamma=advantage.gamma, lam=advantage.lam),
+  }
+  objectives = {"clip": losses.ClippedSurrogate(loss.clip_low, loss.clip_high, loss.dual_clip)}
+  terms = [plugins.resolve_function("reward.terms", term, {}) for term in config.reward.terms]
+  named_terms = {plugins.name_of(term): term for term in terms}
+  if len(named_terms) < len(terms):
+    raise InputError("reward.terms are logged by name, so each needs a name of its own.")
+  return Parts(
+    reward_terms=named_terms,
+    estimator=plugins.resolve_function("advantage.name", advantage.name, estimators),
+    loss=Loss(
+      objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
+      kl_estimator=loss.kl_estimator,
+      kl_coef=loss.kl_coef or None,
+      entropy_coef=loss.entropy_coef or None,
+      value_coef=loss.value_coef or None,
+      value_clip=loss.value_clip,
+    ),
+    aggregation=plugins.resolve_function("loss.aggregation", loss.aggregation, AGGREGATIONS),
+    schedule=_schedule(config.optimizer, config.steps),
+    env=_environment(config.env, config.data),
+  )
+
+
+def with_warmup(schedule: Schedule, steps: int) -> Schedule:
+  return lambda step: schedule(step) * min(1, (step + 1) / max(steps, 1))
+
+
+def _schedule(optimizer: ConfigDict, steps: int) -> Schedule:
+  peak, end = optimizer.learning_rate, optimizer.decay_steps or max(steps, 1)
+  schedules = {
+    "constant": optax.constant_schedule(peak),
+    "linear": optax.linear_schedule(peak, 0, end),
+    "cosine": optax.cosine_decay_schedule(peak, end),
+  }
+  schedule = plugins.resolve_function("optimizer.schedule", optimizer.schedule, schedules)
+  return with_warmup(schedule, optimizer.warmup_steps)
+
+
+def _environment(settings: ConfigDict, data: ConfigDict) -> Environment[Any]:
+  factory = plugins.resolve("env.name", settings.name, ENVIRONMENTS)
+  built_in = isinstance(settings.name, str) and settings.name in ENVIRONMENTS
+  if settings.options and (built_in or not callable(factory)):
+    raise InputError(
+      "env.options is for an environment class of your own. The built-in ones have their own "
+      "keys, such as env.search.hops."
+    )
+  options = _built_in_options(settings, data) if built_in else settings.options
+  if callable(factory):
+    try:
+      inspect.signature(factory).bind(**options)
+    except TypeError as error:
+      raise InputError(f"env.options do not suit {plugins.name_of(factory)}: {error}.") from None
+  env = factory(**options) if callable(factory) else factory
+  if not isinstance(env, Environment):
+    raise InputError(f"env.name must give a subclass of agentrl_jax.envs.Environment, not {env!r}.")
+  if isinstance(env.stop_strings, str) or not all(env.stop_strings):
+    raise InputError("env.name: `stop_strings` must be a tuple of non-empty strings.")
+  for split in ("train", "eval"):
+    if not env.tasks(split):
+      raise InputError(f"env.name: the environment has no {split} tasks.")
+  return env
+
+
+def _built_in_options(settings: ConfigDict, data: ConfigDict) -> dict[str, Any]:
+  options = {**settings[settings.name].to_dict(), "instructions": settings.instructions}
+  if issubclass(ENVIRONMENTS[settings.name], ToolEnvironment):
+    options["syntax"] = settings.syntax
+  if settings.name == "qa":
+    options["tools"] = [
+      plugins.resolve_function("env.qa.tools", t, TOOLS) for t in options["tools"]
+    ]
+    options["checker"] = plugins.resolve_function("env.qa.checker", options["checker"], CHECKERS)
+    options["splits"] = {split: _questions(split, data[split]) for split in ("train", "eval")}
+  return options
+
+
+def _questions(split: str, source: str) -> list[Task]:
+  try:
+    return read_questions(source)
+  except InputError as error:
+    raise InputError(f"data.{split}: {error}") from error

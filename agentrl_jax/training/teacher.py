@@ -1,0 +1,64 @@
+"""Where demonstrations come from: a chat-format file, or the environment."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax.data.conversations import Conversation, read_conversations
+from agentrl_jax.envs.protocol import Environment, implements
+from agentrl_jax.errors import InputError
+from agentrl_jax.rollout.demonstrations import Player, demonstrate
+from agentrl_jax.seeding import rng_at
+from agentrl_jax.text.calls import SYNTAXES
+from agentrl_jax.training.order import batch_at
+
+Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
+
+_TOKENIZER_EPISODES = 1000
+
+
+def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
+  cold_start, address = config.cold_start, (config.seed, "cold start")
+  if cold_start.data:
+    syntax = SYNTAXES[getattr(env, "syntax", config.env.syntax)]
+    try:
+      conversations = read_conversations(cold_start.data, syntax)
+    except InputError as error:
+      raise InputError(f"cold_start.data: {error}") from error
+    return lambda step, size: batch_at(conversations, step, size, address)
+
+  rate = cold_start.expert_rate
+  for method, needed, other_rate in (("oracle", rate > 0, 0), ("random_action", rate < 1, 1)):
+    if cold_start.steps and needed and not implements(env, method):
+      raise InputError(
+        f"cold_start.expert_rate={rate} needs the environment's `{method}` method. Write it, or "
+        f"set cold_start.expert_rate={other_rate}, cold_start.data or cold_start.steps=0."
+      )
+
+  def teach(step: int, size: int) -> list[Conversation]:
+    rng = rng_at(*address, "luck", step)
+    return [
+      demonstrate(env, task, _player(env, rng.random() < rate), rng, config.rollout.max_turns)
+      for task in batch_at(env.tasks("train"), step, size, address)
+    ]
+
+  return teach
+
+
+def _player(env: Environment[Any], expert: bool) -> Player:
+  return (lambda state, _: env.oracle(state)) if expert else env.random_action
+
+
+def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> Iterator[str]:
+  """Text to train a tokenizer on: training tasks, played by whoever can play them."""
+  experts = [e for e in (True, False) if implements(env, "oracle" if e else "random_action")]
+  players = [_player(env, expert) for expert in experts] or [lambda state, rng: ""]
+  rng, turns = rng_at("tokenizer"), config.rollout.max_turns
+  conversations = teacher(1, _TOKENIZER_EPISODES) if config.cold_start.data else []
+  for index, task in enumerate(env.tasks("train")[:_TOKENIZER_EPISODES]):
+    conversations.append(demonstrate(env, task, players[index % len(players)], rng, turns))
+  for conversation in conversations:
+    yield from (message.content for message in conversation.prompt)
+    for action, feedback in conversation.exchanges:
+      yield from (action, feedback.observation)

@@ -1,0 +1,18 @@
+"""A small policy, trained from scratch, learns to answer two-hop questions by searching."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import default_config
+
+
+def get_config() -> ConfigDict:
+  config = default_config()
+  config.steps = 150
+  config.env.name = "search"
+  config.cold_start.steps = 400
+  config.cold_start.expert_rate = 0.0
+  config.rollout.max_turns = 4
+  config.rollout.max_tokens = 64
+  config.rollout.max_turn_tokens = 8
+  config.checkpoint.every = 200
+  return config
