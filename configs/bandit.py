@@ -18,5 +18,7 @@ def get_config() -> ConfigDict:
   config.rollout.max_tokens = 64
   config.rollout.max_turn_tokens = 4
   config.advantage.lam = 0.9
-  config.optimizer.learning_rate = 1e-3
+  config.loss.entropy_coef = 0.03
+  config.optimizer.learning_rate = 5e-4
+  config.optimizer.warmup_steps = 10
   return config

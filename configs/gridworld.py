@@ -8,16 +8,19 @@ from agentrl_jax import default_config
 def get_config() -> ConfigDict:
   config = default_config()
   config.method = "ppo"
-  config.steps = 200
+  config.steps = 150
   config.env.name = "gridworld"
   config.model.layers = 2
   config.cold_start.steps = 40
   config.cold_start.expert_rate = 0.0  # Random moves teach the format and nothing else.
   config.rollout.tasks = 128
   config.rollout.group_size = 1
-  config.rollout.max_tokens = 128
+  config.rollout.max_turns = 7
+  config.rollout.max_tokens = 64
   config.rollout.max_turn_tokens = 4
   config.advantage.gamma = 0.95
   config.advantage.lam = 0.9
+  config.loss.entropy_coef = 0.01
   config.optimizer.learning_rate = 1e-3
+  config.optimizer.warmup_steps = 10
   return config

@@ -4,6 +4,7 @@ import ast
 import copy
 import difflib
 import runpy
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,18 @@ def load_config(source: str | Path) -> ConfigDict:
     get_config = runpy.run_path(str(path)).get("get_config")
     config = get_config() if get_config else None
   except (AttributeError, KeyError) as error:
-    if "config is locked" not in str(error):
+    # A ConfigDict raises these itself for a key that it does not have.
+    if "ml_collections" not in traceback.extract_tb(error.__traceback__)[-1].filename:
       raise
-    raise InputError(f"{path}: {error.args[0]}") from error
+    raise InputError(f"{path}: unknown config key: {_unwrapped(error)}") from error
   if not isinstance(config, ConfigDict):
     raise InputError(f"{path} must define get_config(), returning a ConfigDict.")
   return config
+
+
+def _unwrapped(error: BaseException) -> str:
+  [cause] = error.args
+  return _unwrapped(cause) if isinstance(cause, BaseException) else " ".join(cause.split())
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:

@@ -65,7 +65,7 @@ SETTINGS: Mapping[str, Setting] = {
   "env.qa.checker": Setting("math", PART, "`math`, `exact_match`, or a function (answer, gold)."),
   "env.bandit.arms": Setting(Bandit.arms, integer(2, 26), "Number of arms."),
   "env.bandit.pulls": Setting(Bandit.pulls, integer(1), "Turns in an episode."),
-  "env.gridworld.size": Setting(Gridworld.size, integer(3, 100), "Cells along a side."),
+  "env.gridworld.size": Setting(Gridworld.size, integer(3, 26), "Cells along a side."),
   "env.gridworld.walls": Setting(Gridworld.walls, integer(0), "Blocked cells."),
   "data.train": Setting("", TEXT, "Questions for `qa`: a file, or `tfds:NAME:SPLIT`."),
   "data.eval": Setting("", TEXT, "Held-out questions, likewise."),

@@ -1,8 +1,11 @@
 """Rows of a JSON Lines file, a JSON array or a TFDS split, each with its place for messages."""
 
 import codecs
+import contextlib
+import importlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -81,10 +84,14 @@ def _tfds_rows(source: str) -> Iterator[tuple[str, Any]]:
   # Otherwise TFDS asks Google Cloud Storage for metadata, even about a prepared dataset.
   tfds.core.utils.gcs_utils._is_gcs_disabled = True
   try:
-    examples = tfds.data_source(name, split=split)
+    # TFDS 4.9.10 does not find its older builders, gsm8k among them, until they are imported.
+    for collection in ("text", "question_answering"):
+      importlib.import_module(f"tensorflow_datasets.{collection}")
+    with contextlib.redirect_stdout(sys.stderr):  # It prints its progress.
+      examples = tfds.data_source(name, split=split)
   except Exception as error:
     raise InputError(
-      f"Cannot load {source}: {str(error)[:400]}\nIts first use needs the network. "
+      f"Cannot load {source}: {str(error).partition(chr(10))[0]:.300} Its first use needs the network. "
       "Without one, give JSON Lines files instead."
     ) from error
   for index in range(len(examples)):

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import string
 
 from agentrl_jax.envs.protocol import Environment, Prompt, belongs_to, opening
 from agentrl_jax.errors import InputError
@@ -11,7 +12,7 @@ from agentrl_jax.records import Feedback, Task
 Cell = tuple[int, int]  # (row, column), from the top left.
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _RULES = (
-  "Walk to the goal. A cell is a row and a column, counted from 0 at the top left. "
+  "Walk to the goal. Columns are letters and rows are numbers, from a1 at the top left. "
   "Reply with up, down, left or right and nothing else."
 )
 
@@ -73,7 +74,7 @@ class Gridworld(Environment[GridState]):
 
 
 def _describe(name: str, cell: Cell) -> str:
-  return f"{name} {cell[0]},{cell[1]}"
+  return f"{name} {string.ascii_lowercase[cell[1]]}{cell[0] + 1}"
 
 
 def _moved(cell: Cell, move: str) -> Cell:

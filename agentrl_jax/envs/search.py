@@ -26,7 +26,7 @@ class GraphSearch(ToolEnvironment):
 
   hops: int = 2
   entities: int = 16
-  relations: int = 2
+  relations: int = 3
   syntax: str = "tags"
   instructions: bool = True
 
@@ -52,20 +52,21 @@ class GraphSearch(ToolEnvironment):
     return state
 
   def oracle(self, state: ToolState) -> str:
-    *to_search, answer = self._puzzle(state.task).chain
-    searched = [call.arguments.get("name") for call in state.calls]
-    remaining = [name for name in to_search if name not in searched]
-    return self.write_call("search", name=remaining[0]) if remaining else self.write_answer(answer)
+    puzzle = self._puzzle(state.task)
+    asked = [call.arguments.get("query") for call in state.calls]
+    for name, relation in zip(puzzle.chain, puzzle.relations, strict=False):
+      if (query := f"{name} {relation}") not in asked:
+        return self.write_call("search", query=query)
+    return self.write_answer(puzzle.chain[-1])
 
   def random_action(self, state: ToolState, rng: random.Random) -> str:
-    """Searches as often as the oracle, but follows relations at random."""
+    """Searches once a hop and answers with what it found last, but follows random relations."""
     puzzle = self._puzzle(state.task)
-    last = str(state.calls[-1].arguments.get("name")) if state.calls else ""
-    facts = puzzle.graph.facts.get(last)
-    name = rng.choice(list(facts.values())) if facts else puzzle.chain[0]
-    if len(state.calls) < self.hops:
-      return self.write_call("search", name=name)
-    return self.write_answer(name)
+    found = [call.result for call in state.calls if call.result in puzzle.graph.facts]
+    name = found[-1] if found else puzzle.chain[0]
+    if len(found) >= self.hops:
+      return self.write_answer(name)
+    return self.write_call("search", query=f"{name} {rng.choice(RELATIONS[: self.relations])}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +82,6 @@ def _generate(seed: int, hops: int, entities: int, relations: int) -> _Puzzle:
       followed.append(rng.choice(fresh))
       chain.append(graph.facts[chain[-1]][followed[-1]])
     else:
-      # The answer must not show in the results of an earlier search.
+      # The answer must not be a fact about an earlier person.
       if all(chain[-1] not in graph.facts[name].values() for name in chain[:-2]):
         return _Puzzle(graph, tuple(followed), tuple(chain))

@@ -14,7 +14,7 @@ import numpy as np
 from agentrl_jax.models.attention import BLOCK
 from agentrl_jax.records import Episode, Segment
 
-ROW_MULTIPLE = 4 * BLOCK
+_SMALLEST_BUCKET = 4 * BLOCK  # Less padding than this is not worth a compilation.
 
 
 @jax.tree_util.register_dataclass
@@ -91,7 +91,7 @@ def row_length(needed: int, limit: int) -> int:
   """The bucket for a row: quarters of the limit, or doublings for an episode that exceeds it."""
   if needed > limit:
     return limit << ((needed - 1) // limit).bit_length()
-  return needed + -needed % (limit // 4)
+  return min(needed + -needed % max(limit // 4, _SMALLEST_BUCKET), limit)
 
 
 def pack(

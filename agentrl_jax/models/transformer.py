@@ -109,7 +109,7 @@ class Decoder(nn.Module):
       metadata_params={nn.PARTITION_NAME: None},
       check_constancy_invariants=False,
     )(a, self.dtype, self.mesh, name="layers")
-    x = constrain(embedding[tokens], self.mesh, "batch")
+    x = constrain(constrain(embedding, self.mesh, "vocab")[tokens], self.mesh, "batch")
     (x, context), _ = layers(
       (x, context), jnp.arange(a.layers), positions, (jnp.cos(angles), jnp.sin(angles))
     )

@@ -10,7 +10,7 @@ import threading
 from fractions import Fraction
 from pathlib import Path
 
-from agentrl_jax.rewards.answers import extract_answer
+from agentrl_jax.rewards.answers import boxes, extract_answer
 
 MAX_CHARACTERS = 1000
 DEADLINE_SECONDS = 3.0
@@ -35,7 +35,7 @@ def math_equal(answer: str | float | None, gold: str | float) -> bool:
     return False
   left, right = _number(answer), _number(gold)
   if left is None or right is None:
-    return _SYMBOLIC.equal(answer, gold)
+    return _is_one_expression(answer) and _SYMBOLIC.equal(answer, gold)
   # A rounded decimal may stand for a fraction, but nothing stands in for an integer.
   slack = 0 if right.denominator == 1 else _TOLERANCE * min(abs(right) * 10, 1)
   return abs(left - right) <= slack
@@ -47,6 +47,13 @@ def _bare(text: str) -> str:
     text = text if marked is None else marked
   text = text.strip().replace("\u2212", "-").replace("{,}", ",")
   return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text
+
+
+def _is_one_expression(text: str) -> bool:
+  """math-verify would add up "3 4", and stop reading at the brace in "3} 4"."""
+  return boxes(rf"\boxed{{{text}}}") == [text] and not re.search(
+    r"(?<![\^_])\d\s+\d+(?![\d/])", text
+  )
 
 
 def _number(text: str) -> Fraction | None:

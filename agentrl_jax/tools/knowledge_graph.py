@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 from collections.abc import Mapping
 
 NAMES = tuple(
@@ -24,9 +25,11 @@ class KnowledgeGraph:
       facts[name] = dict(zip(RELATIONS, others, strict=False))
     return cls(facts)
 
-  def search(self, name: str) -> str:
-    """Lists what is known about a person."""
-    facts = self.facts.get(name.strip().lower())
+  def search(self, query: str) -> str:
+    """Looks up a fact. "ada boss" gives the name of ada's boss; "ada" gives all about her."""
+    words = re.findall(r"[a-z]+", query.lower())
+    facts = next((self.facts[word] for word in words if word in self.facts), None)
     if facts is None:
       return "nothing found"
-    return " ".join(f"{relation} {other}" for relation, other in facts.items())
+    asked = next((word for word in words if word in facts), None)
+    return facts[asked] if asked else ", ".join(f"{key} {name}" for key, name in facts.items())

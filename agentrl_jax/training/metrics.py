@@ -37,8 +37,9 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def tied_groups(groups: Sequence[Group]) -> float:
-  """The share of groups whose episodes all earned the same, and so teach GRPO nothing."""
-  return _mean(len({e.reward for e in group.episodes if not e.failed}) <= 1 for group in groups)
+  """Of groups with several episodes, the share whose equal rewards teach GRPO nothing."""
+  rewards = ([e.reward for e in group.episodes if not e.failed] for group in groups)
+  return _mean(len(set(group)) == 1 for group in rewards if len(group) > 1)
 
 
 def why_most_failed(episodes: Sequence[Episode]) -> str | None:

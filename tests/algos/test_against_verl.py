@@ -1,0 +1,55 @@
+"""Numbers computed by verl 0.9.1 in float64; the fixture's `about` field says how."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax.algos import Experience, advantages, losses
+from agentrl_jax.algos.aggregation import AGGREGATIONS
+
+VERL = json.loads((Path(__file__).parents[1] / "fixtures" / "verl_reference.json").read_text())
+X = {name: np.float32(value) for name, value in VERL["inputs"].items()}
+MASK = X["mask"] > 0
+EXPERIENCE = Experience(
+  MASK, X["token_reward"], X["episode_reward"], np.int32(X["group"]), MASK * 0, X["old_values"]
+)
+
+
+def close(actual, expected):
+  np.testing.assert_allclose(actual, expected, atol=3e-6)
+
+
+def test_grpo():
+  expected = np.array(VERL["episode_advantages"]["grpo"])[:, None] * MASK
+  close(advantages.grpo(EXPERIENCE).advantages, expected)
+
+
+def test_gae():
+  credit = advantages.gae(EXPERIENCE, VERL["gae"]["gamma"], VERL["gae"]["lam"])
+  close(credit.advantages, VERL["gae"]["whitened_advantages"])
+  close(credit.value_targets, VERL["gae"]["targets"])
+
+
+@pytest.mark.parametrize("case", VERL["objectives"], ids=lambda case: case["aggregation"])
+def test_clipped_loss_and_gradient(case):
+  objective = losses.ClippedSurrogate(case["clip_low"], case["clip_high"], case["dual_clip"])
+  weights, advantage = AGGREGATIONS[case["aggregation"]](MASK), X["episode_advantage"][:, None]
+  loss, gradient = jax.value_and_grad(
+    lambda logprobs: (objective(logprobs, X["old_logprobs"], advantage, MASK) * weights).sum()
+  )(X["logprobs"])
+  close(loss, case["loss"])
+  close(gradient, case["grad_logprobs"])
+
+
+def test_value_loss():
+  case = VERL["value_loss"]
+  loss = losses.clipped_value_loss(X["values"], X["old_values"], X["value_targets"], case["clip"])
+  close((loss * AGGREGATIONS[case["aggregation"]](MASK)).sum(), case["loss"])
+
+
+@pytest.mark.parametrize("name", ["k1", "k2", "k3"])
+def test_kl(name):
+  close(losses.KL_ESTIMATORS[name](X["logprobs"] - X["ref_logprobs"]) * MASK, VERL["kl"][name])

@@ -1,0 +1,73 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from agentrl_jax import cli, load_config
+from agentrl_jax.config.validation import resolve
+from agentrl_jax.training import transcripts
+from agentrl_jax.training.directory import default_workdir
+from tests import support
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_sigterm_saves_and_another_process_ends_like_an_unbroken_run(tmp_path, monkeypatch):
+  monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+  monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+  def launch(name, steps):
+    command = [sys.executable, "-m", "experiments.launch", "--config=configs/smoke.py"]
+    command += [f"--workdir={tmp_path / name}", "--config.steps", str(steps)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+
+  with launch("broken", 10**6) as process:
+    log, deadline = tmp_path / "broken" / "metrics.jsonl", time.monotonic() + 300
+    while not (log.exists() and log.read_text()) and time.monotonic() < deadline:
+      assert process.poll() is None
+      time.sleep(0.05)
+    process.send_signal(signal.SIGTERM)
+  reached = len(support.read_rows(log))
+  assert process.returncode == 143 and (tmp_path / "broken/checkpoints" / str(reached)).is_dir()
+
+  processes = [launch(name, reached + 2) for name in ("broken", "whole")]
+  resumed, whole = (process.communicate()[0] for process in processes)
+  assert resumed == whole and "agent |" in whole and "before RL" in whole
+  summaries = [(tmp_path / name / "summary.json").read_text() for name in ("broken", "whole")]
+  assert summaries[0] == summaries[1]
+
+
+def test_host_code_and_a_misspelt_key_do_not_start_jax():
+  script = (
+    "import sys, agentrl_jax, agentrl_jax.cli\n"
+    "assert agentrl_jax.rewards.math_equal('1', '1') and agentrl_jax.envs and agentrl_jax.tools\n"
+    "assert agentrl_jax.cli.main(['launch', '--config=smoke', '--config.sede=1']) == 2\n"
+    "assert 'jax' not in sys.modules"
+  )
+  done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+  assert (done.returncode, done.stderr) == (
+    0,
+    "error: Unknown config key sede. Did you mean seed?\n",
+  )
+
+
+def test_list_and_data(tmp_path, capsys):
+  assert cli.main(["list", "--json"]) == 0
+  assert json.loads(capsys.readouterr().out)["methods"] == ["grpo", "ppo"]
+  assert cli.main(["data", support.write_rows(tmp_path / "f", [{"prompt": "q", "answer": 2}])]) == 0
+  assert json.loads(capsys.readouterr().out)["answers"] == ["2"]
+
+
+def test_the_default_workdir_follows_the_settings_that_define_a_run():
+  configs = [load_config("smoke") for _ in range(3)]
+  configs[1].steps, configs[2].method = 99, "ppo"
+  plain, longer, other = (default_workdir("smoke", resolve(config)) for config in configs)
+  assert plain == longer != other
+
+
+def test_model_text_cannot_steer_the_terminal():
+  episode = transcripts.to_json(support.episode([1], [2]))
+  episode["turns"][0]["action"] = "a\x1b[2J\ud800"
+  assert r"agent | a\x1b[2J\ud800" in transcripts.to_text(episode)

@@ -1,0 +1,101 @@
+import ml_collections
+import numpy as np
+import pytest
+
+from agentrl_jax import InputError, default_config, load_config
+from agentrl_jax.config.loading import bundled_configs, override
+from agentrl_jax.config.validation import as_json, resolve
+
+
+def resolved(*overrides, config=None):
+  config = config or default_config()
+  for text in overrides:
+    override(config, *text.split("=", 1))
+  return resolve(config)
+
+
+def test_a_method_fills_what_is_unset_and_an_explicit_value_wins():
+  assert resolved().advantage.name == "grpo"
+  ppo = resolved("method=ppo")
+  assert (ppo.advantage.name, ppo.loss.value_coef) == ("gae", 0.5)
+  grpo_again = resolved("advantage.name=grpo", "loss.value_coef=0", "method=ppo")
+  assert (grpo_again.advantage.name, grpo_again.loss.value_coef) == ("grpo", 0)
+
+
+def test_overrides_are_read_by_their_keys_type():
+  config = resolved(
+    "steps=1e3",
+    "loss.kl_coef=1",
+    "log.progress=False",
+    "model.source=123",
+    "env.qa.tools=calculator,my:tool",
+    "reward.terms=['a:b']",
+    "env.options.size=3",
+    "env.options.word=hi",
+  )
+  assert (config.steps, config.loss.kl_coef, config.log.progress) == (1000, 1.0, False)
+  assert (config.model.source, config.env.instructions) == ("123", True)
+  assert (config.env.qa.tools, config.reward.terms) == (["calculator", "my:tool"], ["a:b"])
+  assert as_json(config)["env"]["options"] == {"size": 3, "word": "hi"}
+
+
+def test_derived_values_follow_overrides():
+  config = default_config()
+  config.eval.every = config.get_ref("steps") // 10
+  assert resolved("steps=70", config=config).eval.every == 7
+
+
+def test_a_partial_config_with_numpy_values_and_paths(tmp_path):
+  config = ml_collections.ConfigDict({"seed": np.int64(3), "model": {"source": tmp_path}})
+  config = resolved("rollout.tasks=2", config=config)
+  assert (config.seed, config.model.source, config.rollout.tasks) == (3, str(tmp_path), 2)
+  with pytest.raises(InputError, match=r"model\.widht.*model\.width"):
+    resolve(ml_collections.ConfigDict({"model": {"widht": 3}}))
+
+
+@pytest.mark.parametrize(
+  ("text", "message"),
+  [
+    ("stepz=3", "stepz. Did you mean steps"),
+    ("learning_rate=1", "optimizer.learning_rate"),
+    ("rollout=3", "rollout.tasks"),
+    ("steps=-1", "steps must be"),
+    ("steps=many", "steps must be"),
+    ("seed=True", "seed must be"),
+    ("method=grpoo", "method must be one of grpo, ppo"),
+    ("optimizer.learning_rate=1e999", "optimizer.learning_rate must be"),
+    ("rollout.temperature=0", "rollout.temperature must be"),
+    ("learner.minibatches=3", "learner.minibatches=3 must divide"),
+    ("rollout.group_size=1", "rollout.group_size must be 2"),
+    ("rollout.slots=3", "rollout.slots"),
+    ("rollout.max_turns=2", "env.search.hops"),
+    ("model.heads=5", "model.heads"),
+    ("advantage.name=gae", "loss.value_coef"),
+    ("env.name=qa", "data.train is needed"),
+    ("data.eval=file", "data.eval is only read"),
+    ("mesh.data=0", "mesh.data must be"),
+  ],
+)
+def test_mistakes_name_their_key(text, message):
+  with pytest.raises(InputError, match=message):
+    resolved(text)
+
+
+@pytest.mark.parametrize("name", bundled_configs())
+def test_bundled_configs_are_valid_and_survive_resolving_twice(name):
+  once = resolve(load_config(name))
+  assert as_json(resolve(once)) == as_json(once)
+
+
+@pytest.mark.parametrize(
+  ("body", "message"),
+  [
+    ("x = 1", "must define get_config"),
+    ("def get_config():\n  c = default_config()\n  c.rollout.taskz = 1", "taskz"),
+    ("def get_config():\n  c = default_config()\n  c.rolout.tasks = 1", "rolout"),
+  ],
+)
+def test_mistakes_in_a_config_file(tmp_path, body, message):
+  (tmp_path / "mine.py").write_text(f"from agentrl_jax import default_config\n{body}")
+  with pytest.raises(InputError, match=message):
+    load_config(tmp_path / "mine.py")

@@ -1,0 +1,36 @@
+import jax
+import pytest
+
+from agentrl_jax.text.chat import ChatFormat
+from tests import support
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+# The models here are so small that compiling takes far longer than running.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="session")
+def chatml():
+  return ChatFormat(support.byte_level_tokenizer(), support.CHATML)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+  """The name of a real checkpoint, once its files are at hand."""
+  import huggingface_hub
+
+  name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  try:
+    huggingface_hub.snapshot_download(
+      name, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
+    )
+  except Exception as error:
+    pytest.skip(f"cannot download {name}: {type(error).__name__}")
+  return name
+
+
+@pytest.fixture(scope="session")
+def transformers():
+  pytest.importorskip("torch", reason="needs the parity extra")
+  return pytest.importorskip("transformers", reason="needs the parity extra")

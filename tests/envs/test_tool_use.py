@@ -1,0 +1,143 @@
+import json
+import random
+import sys
+
+import pytest
+
+from agentrl_jax.envs import Task
+from agentrl_jax.envs.questions import QuestionAnswering
+from agentrl_jax.errors import InputError
+from agentrl_jax.tools import ToolUnavailableError, calculator
+from agentrl_jax.tools.toolbox import Toolbox
+
+SOLUTION = "Half is 48/2 = $<<48/2=24>>24 now.\nIn all <<48+24=72>>72."
+TASK = Task("t", data={"question": "<answer>72</answer>?", "answers": ["72"], "solution": SOLUTION})
+
+
+def repeat(text: str, json: int = 2) -> str:
+  """Repeats a<é."""
+  return text * json
+
+
+def leave() -> None:
+  """Exits."""
+  sys.exit(3)
+
+
+def offline(query: str) -> str:
+  """Has no backend."""
+  raise ToolUnavailableError("down")
+
+
+def environment(syntax="tags", tools=(calculator, repeat, leave, offline)):
+  return QuestionAnswering({"train": [TASK]}, tools, syntax=syntax)
+
+
+def play(action, syntax="tags"):
+  env = environment(syntax)
+  return env.step(env.reset(TASK)[0], action, random.Random(0))[1]
+
+
+def hermes(name, arguments):
+  return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+@pytest.mark.parametrize(
+  ("call", "status"),
+  [
+    ("<tool_call>{broken</tool_call>", "malformed"),
+    ("<tool_call>[1]</tool_call>", "malformed"),
+    ("<tool_call>{}", "malformed"),
+    pytest.param(f"<tool_call>{'[' * 10**5}</tool_call>", "malformed", id="deep"),
+    pytest.param(hermes("x" * 10**5, {}), "unknown_tool", id="long name"),
+    (hermes("calculator", None), "bad_arguments"),
+    (hermes("calculator", [1]), "bad_arguments"),
+    (hermes("calculator", {}), "bad_arguments"),
+    (hermes("repeat", {"text": "a", "json": "many"}), "bad_arguments"),
+    (hermes("repeat", {"text": "a", "other": 1}), "bad_arguments"),
+    (hermes("calculator", {"expression": "1/0"}), "failed"),
+    (hermes("leave", {}), "failed"),
+  ],
+)
+def test_a_bad_call_is_a_bounded_observation_and_its_sibling_runs(call, status):
+  feedback = play(call + hermes("repeat", {"text": "ab", "json": 3}), "hermes")
+  assert [call.status for call in feedback.calls] == [status, "ok"]
+  assert feedback.observation.endswith(
+    "</tool_response>\n<tool_response>\nababab\n</tool_response>"
+  )
+  assert "Error: " in feedback.observation and len(feedback.observation) < 400
+  assert not feedback.done and not feedback.inline
+
+
+@pytest.mark.parametrize(
+  ("action", "statuses"),
+  [
+    ("<think>a < b</think> <b>So</b> <calculator>2*3</calculator>.", ["ok"]),
+    ('<repeat>{"text": "a"}</repeat>', ["ok"]),
+    ("<repeat>a</repeat>", ["malformed"]),
+    ("<calculator>2*3", ["malformed"]),
+    ("2*3</calculator>", ["malformed"]),
+    ("<google>2*3</google>", ["unknown_tool"]),
+    ("<b>So</b> <answer>1</answer>", []),
+    ("<calculator>1</calculator>" * 20, ["ok"] * 8 + ["malformed"]),
+  ],
+)
+def test_tag_calls(action, statuses):
+  assert [call.status for call in play(action).calls] == statuses
+
+
+def test_a_huge_result_is_cut_inside_its_tags():
+  observation = play('<repeat>{"text": "a", "json": 1000000}</repeat>').observation
+  assert (
+    observation.endswith("a </result>") and "[...]" in observation and len(observation) < 17_000
+  )
+
+
+def test_an_unavailable_backend_is_not_an_observation():
+  with pytest.raises(ToolUnavailableError):
+    play("<offline>x</offline>")
+
+
+def test_only_the_policys_own_answer_counts():
+  assert play("<answer> 72.0 </answer>").success
+  assert not play("<answer>1</answer><answer>72</answer>").success
+  from_tool = play('<repeat>{"text": "#### 72", "json": 1}</repeat>')
+  assert "#### 72" in from_tool.observation and not from_tool.success
+  silent = play("As the question says.")
+  assert (silent.success, silent.valid, silent.done) == (False, False, False)
+
+
+def test_the_system_message_describes_the_tools():
+  system, _ = environment("hermes", [repeat]).reset(TASK)[1]
+  tool = json.loads(system.content.splitlines()[2])["function"]
+  assert "a<é" in system.content
+  assert (tool["name"], tool["parameters"]["required"]) == ("repeat", ["text"])
+  assert tool["parameters"]["properties"]["json"] == {"default": 2, "type": "integer"}
+
+
+def test_tools_that_cannot_be_described_are_refused():
+  def untyped(x):
+    """Does nothing."""
+
+  def silent(x: int):
+    pass
+
+  for tools, message in [([untyped], "annotated"), ([silent], "docstring"), ([leave] * 2, "share")]:
+    with pytest.raises(InputError, match=message):
+      Toolbox(tools)
+
+
+def test_the_oracle_turns_annotations_into_live_calls():
+  env, text = environment(), ""
+  state, _ = env.reset(TASK)
+  for _ in range(3):
+    action = env.oracle(state)
+    state, feedback = env.step(state, action, random.Random(0))
+    text += action + feedback.observation
+  assert feedback.success
+  assert text == (
+    "Half is 48/2 = <calculator> 48/2 </calculator> <result> 24 </result> now.\n"
+    "In all <calculator> 48+24 </calculator> <result> 72 </result>.\n<answer> 72 </answer>"
+  )
+  plain = environment(tools=[])
+  assert plain.oracle(plain.reset(TASK)[0]).startswith("Half is 48/2 = $24 now.")

@@ -1,0 +1,197 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from agentrl_jax.algos import Credit, advantages, losses
+from agentrl_jax.algos.aggregation import AGGREGATIONS, token_mean
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner import gradients, packing
+from agentrl_jax.learner.gradients import Loss, Targets
+from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
+from agentrl_jax.learner.update import Batch, Learner
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.records import Group, StopReason
+from tests import support
+
+E, L, TEMPERATURE = 8, 104, 0.8
+LOSS = Loss(losses.ClippedSurrogate(0.2, 0.3, 2.0), "k3", 0.3, 0.2, 0.5, 0.1)
+EVERYTHING = np.arange(E)
+
+
+def make_learner(mesh=(1, 1, 1), **changes):
+  parts = (support.decoder(mesh), Optimizer(), LOSS, token_mean, Sampling(TEMPERATURE), E, L, 256)
+  return dataclasses.replace(Learner(*parts), **changes)
+
+
+@pytest.fixture(scope="module")
+def params():
+  return support.random_params(support.decoder())
+
+
+@pytest.fixture(scope="module")
+def batch():
+  """Two groups, with a fork, a twin, and episodes of 1 and of 100 policy tokens."""
+  rng = np.random.default_rng(0)
+
+  def t(count):
+    return rng.integers(0, 300, count).tolist()
+
+  first, second, action, observation = t(70), t(9), t(12), t(20)
+  episodes = [
+    support.episode(first, t(1)),
+    support.episode(first, t(100)),
+    support.episode(first, action, observation, t(15), t(5), t(8)),
+    support.episode(first, action, observation, t(30)),
+    support.episode(second, t(40), t(60), t(20)),
+    support.episode(second, action),
+    support.episode(second, action),
+    support.episode(second, t(3), t(1), t(50)),
+  ]
+  advantage, *noise = rng.normal(size=(6, E, L)).astype(np.float32)
+  return Batch(episodes, Targets(advantage, *(x - 6 for x in noise[:3]), *noise[3:]))
+
+
+@jax.jit
+@jax.value_and_grad
+def flat_loss(params, tokens, places, targets, weights):
+  """Each episode on its own, with dense attention and the whole vocabulary at every position."""
+  logits, values = jax.vmap(support.plain_forward, (None, 0))(params, tokens)
+  rows = jnp.arange(E)[:, None]
+  everything = jax.nn.log_softmax(logits[rows, places - 1] / TEMPERATURE)
+  logprobs = jnp.take_along_axis(everything, tokens[rows, places][..., None], -1)[..., 0]
+  value_loss = losses.clipped_value_loss(
+    values[rows, places - 1], targets.old_values, targets.value_targets, LOSS.value_clip
+  )
+  token_loss = (
+    LOSS.objective(logprobs, targets.old_logprobs, targets.advantages, None)
+    + LOSS.kl_coef * losses.KL_ESTIMATORS["k3"](logprobs - targets.reference_logprobs)
+    + LOSS.entropy_coef * (jnp.exp(everything) * everything).sum(-1)
+    + LOSS.value_coef * value_loss
+  )
+  return (token_loss * weights).sum()
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS.values())
+def test_tree_packed_loss_and_gradient_equal_flat_ones(params, batch, aggregation):
+  tokens, places = np.zeros((E, 170), int), np.zeros((E, L), int)
+  for row, episode in enumerate(batch.episodes):
+    whole = support.context_of(episode.turns[-1]) + list(episode.turns[-1].action.tokens)
+    spans = [len(support.context_of(t)) + np.arange(len(t.action.tokens)) for t in episode.turns]
+    tokens[row, : len(whole)], places[row, : episode.policy_tokens] = whole, np.concatenate(spans)
+  loss, expected = flat_loss(params, tokens, places, batch.targets, aggregation(places > 0))
+  gradient, statistics = make_learner(aggregation=aggregation).gradient(params, batch, EVERYTHING)
+  assert statistics["loss"] == pytest.approx(float(loss), rel=1e-5)
+  assert 0.1 < statistics["clip_fraction"] < 0.9
+  support.assert_trees_close(gradient, expected, rtol=1e-4, atol=1e-5 * statistics["loss"])
+
+
+def test_any_micro_batch_split_gives_the_same_gradient(params, batch, monkeypatch):
+  assert [len(packing.pack(batch.episodes, (E, L), 1, limit)) for limit in (512, 256)] == [1, 3]
+  whole, expected = make_learner(micro_batch_tokens=512).gradient(params, batch, EVERYTHING)
+  results = [make_learner().gradient(params, batch, EVERYTHING)]
+
+  pack = packing.pack
+  for labels in [EVERYTHING, *np.random.default_rng(0).integers(0, 3, (3, E))]:
+
+    def pack_by_label(episodes, *settings, labels=labels):
+      for label in set(labels):
+        pairs = zip(episodes, labels, strict=True)
+        yield from pack([e if n == label else support.episode([]) for e, n in pairs], *settings)
+
+    monkeypatch.setattr(packing, "pack", pack_by_label)
+    results.append(make_learner().gradient(params, batch, EVERYTHING))
+  for gradient, statistics in results:
+    support.assert_trees_close(gradient, whole, rtol=1e-4, atol=1e-6)
+    assert statistics == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_mesh_equals_one_device_and_splits_the_state(batch):
+  results = []
+  for learner in (make_learner(), make_learner((2, 2, 2))):
+    state = init_state(learner.decoder, learner.optimizer, support.random_params(learner.decoder))
+    for _ in range(2):
+      state, statistics = learner.update(state, batch, 1e-3, seed=0)
+    results.append((state, statistics))
+  (single, single_statistics), (sharded, statistics) = results
+  assert statistics == pytest.approx(single_statistics, rel=1e-4)
+  support.assert_trees_close(sharded.params, single.params, atol=2e-5)
+  support.assert_trees_close(sharded.optimizer_state, single.optimizer_state, atol=1e-6)
+
+  adam = sharded.optimizer_state[1]
+  for tree in (sharded.params, adam.mu, adam.nu):
+    matrices = [tree["embedding"], *(x for x in tree["layers"].values() if x.ndim == 3)]
+    assert len(matrices) == 8
+    for matrix in matrices:
+      assert [shard.data.size for shard in matrix.addressable_shards] == [matrix.size // 4] * 8
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_update_is_skipped_and_counted(batch, poison):
+  learner = make_learner()
+  state = init_state(learner.decoder, learner.optimizer, support.random_params(learner.decoder))
+  state, _ = learner.update(state, batch, 1e-3, seed=0)
+  before = jax.tree.map(np.array, state)
+  bad = dataclasses.replace(batch.targets, value_targets=batch.targets.value_targets + poison)
+  state, statistics = learner.update(state, Batch(batch.episodes, bad), 1e-3, seed=0)
+  assert statistics["skipped_updates"] == 1
+  support.assert_trees_close(dataclasses.replace(state, skipped=before.skipped), before, rtol=0)
+
+
+def test_values_past_an_episodes_end_change_nothing(params, batch):
+  past = np.arange(L) >= np.array([e.policy_tokens for e in batch.episodes])[:, None]
+  spoilt = jax.tree.map(lambda x: np.where(past, np.nan, x), batch.targets)
+  clean, dirty = (
+    make_learner().gradient(params, Batch(batch.episodes, targets), EVERYTHING)
+    for targets in (batch.targets, spoilt)
+  )
+  support.assert_trees_close(dirty, clean, rtol=0)
+
+
+def test_new_coefficients_and_lengths_compile_nothing(params, batch):
+  make_learner().gradient(params, batch, EVERYTHING)
+  compiled = gradients.accumulate._cache_size()
+  for count in range(1, E):
+    loss = dataclasses.replace(LOSS, kl_coef=0.1 * count, entropy_coef=0.01 * count)
+    learner = make_learner(loss=loss, sampling=Sampling(count / 4))
+    learner.gradient(params, batch, EVERYTHING[:count])
+  assert gradients.accumulate._cache_size() == compiled
+
+
+def test_the_first_adam_step_by_hand():
+  decoder, optimizer = support.decoder(), Optimizer(weight_decay=0.5)
+  before = jax.tree.map(np.array, support.random_params(decoder))
+  gradient = support.random_params(decoder, seed=1)
+  state = init_state(decoder, optimizer, support.random_params(decoder))
+  state, _ = apply_gradient(decoder, optimizer, state, gradient, 0.1)
+  for name, decay in [("value_head", 0.5), ("final_norm", 0)]:
+    expected = before[name] - 0.1 * (np.sign(gradient[name]) + decay * before[name])
+    np.testing.assert_allclose(state.params[name], expected, atol=1e-4)
+
+
+def test_failed_episodes_are_left_out_of_their_group(params):
+  won, lost, broken = (support.episode([1], [2 + r], rewards=[float(r)]) for r in (1, 0, 0))
+  broken = dataclasses.replace(broken, stop=StopReason.ERROR)
+  learner = make_learner(loss=Loss(LOSS.objective))
+  groups = [Group(won.task, (won, broken, lost)), Group(won.task, (won, broken))]
+  result = learner.estimate(params, None, groups, advantages.grpo)
+  np.testing.assert_allclose(result.targets.advantages[:, 0], [0.7071, -0.7071, 0], atol=1e-4)
+  assert result.targets.old_logprobs is None and result.targets.reference_logprobs is None
+  with pytest.raises(InputError, match="shaped like the mask"):
+    learner.estimate(params, None, groups, lambda experience: Credit(experience.returns))
+
+
+def test_epochs_and_minibatches_visit_each_episode_once_a_pass(batch, monkeypatch):
+  learner, visits = make_learner(epochs=3, minibatches=2), []
+  state = init_state(learner.decoder, learner.optimizer, support.random_params(learner.decoder))
+
+  def record(self, params, batch, chosen):
+    visits.append(chosen.tolist())
+    return gradients.zero_gradient(self.decoder, params), {}
+
+  monkeypatch.setattr(Learner, "gradient", record)
+  state, _ = learner.update(state, batch, 1e-3, seed=0)
+  assert int(state.optimizer_state[1].count) == 6 and visits[0] != visits[2]
+  assert [sorted(visits[i] + visits[i + 1]) for i in (0, 2, 4)] == [list(range(E))] * 3

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from agentrl_jax.models.distribution import Sampling, draw, log_distribution, score_targets
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.8), (9, 0.5), (99, 1e-9)])
+def test_truncation_agrees_with_sorting(top_k, top_p):
+  logits = np.random.default_rng(0).normal(0, 2, (50, 40)).astype(np.float32)
+  actual = np.exp(log_distribution(logits, np.eye(40), 37, Sampling(0.7, top_k, top_p)))
+  for row, probabilities in zip(logits, actual, strict=True):
+    order = np.argsort(-row[:37])[: top_k or None]
+    weights = np.exp(row[order] / 0.7, dtype=float)
+    kept = (np.cumsum(weights) - weights) / weights.sum() < top_p
+    expected = np.zeros(40)
+    expected[order[kept]] = weights[kept] / weights[kept].sum()
+    np.testing.assert_allclose(probabilities, expected, atol=1e-5)
+
+
+def test_truncation_spares_the_sampled_token():
+  logits, keep = np.log(np.float32([0.6, 0.3, 0.1])), np.array(2)
+  result = np.exp(log_distribution(logits, np.eye(3), 3, Sampling(1.0, top_k=1), keep))
+  np.testing.assert_allclose(result, [6 / 7, 0, 1 / 7], atol=1e-6)
+
+
+def test_draws_follow_the_distribution():
+  p = np.random.default_rng(0).dirichlet(np.ones(37)) * (np.arange(37) // 8 != 1)
+  p, count = p / p.sum(), 40_000
+  logprobs = np.where(p > 0, np.log(p + 1e-300), -1e30).astype(np.float32)
+  keys = jax.random.split(jax.random.key(0), count)
+  seen = np.bincount(jax.jit(jax.vmap(draw, (0, None)))(keys, logprobs), minlength=37)
+  assert (np.abs(seen - count * p) <= 4.5 * np.sqrt(count * p)).all()
+
+
+def test_the_chunked_head_equals_the_whole_one():
+  rng = np.random.default_rng(0)
+  hidden, table = (rng.normal(size=shape).astype(np.float32) for shape in [(2, 192, 8), (20, 8)])
+  targets, count = rng.integers(0, 18, (2, 192)), 100
+  weights = rng.normal(size=(2, 192, 2)) * (np.arange(192) < count)[:, None]
+
+  def chunked(hidden, table):
+    return (score_targets(18, True, hidden, table, targets, count, Sampling(0.6)) * weights).sum()
+
+  def whole(hidden, table):
+    logprobs = jax.nn.log_softmax(hidden @ table[:18].T / 0.6)
+    chosen = jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0]
+    return (jnp.stack([chosen, -(jnp.exp(logprobs) * logprobs).sum(-1)], -1) * weights).sum()
+
+  results = [jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole)]
+  for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_head_never_holds_all_the_logits():
+  def loss(hidden, table, targets):
+    return score_targets(152_000, True, hidden, table, targets, 4096, Sampling()).sum()
+
+  shapes = [((1, 4096, 8), "float32"), ((152_000, 8), "float32"), ((1, 4096), "int32")]
+  compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))
+  assert compiled.compile().memory_analysis().temp_size_in_bytes < 4096 * 152_000 * 4 / 3

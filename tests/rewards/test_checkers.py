@@ -1,0 +1,85 @@
+import concurrent.futures
+
+import pytest
+
+from agentrl_jax.rewards import exact_match, extract_answer, math_equal
+
+
+@pytest.mark.parametrize(
+  ("answer", "gold"),
+  [
+    ("1,000", "1000"),
+    ("29.00", "29"),
+    ("$18", "18"),
+    ("18.", 18),
+    ("\u22123", "-3"),
+    ("0.333333", "1/3"),
+    (r"\boxed{9/7}", r"\dfrac{9}{7}"),
+    (r"\boxed{4} so \boxed{4}", "4"),
+    (r"\frac{1}{2}", "0.5"),
+    (r"2\sqrt{2}", r"\sqrt{8}"),
+    ("x+1", "1+x"),
+    (r"3 \frac{1}{2}", "3.5"),
+    (r"18 \text{ dollars}", "18"),
+    ("(1, 2)", "(1,2)"),
+  ],
+)
+def test_equal(answer, gold):
+  assert math_equal(answer, gold) and math_equal(gold, gold)
+
+
+@pytest.mark.parametrize(
+  ("answer", "gold"),
+  [
+    ("-3", "3"),
+    ("21", "1"),
+    ("1000001", "1000000"),
+    ("0.0000002", "0.0000001"),
+    ("0.33", "1/3"),
+    ("1/0", "1"),
+    ("", ""),
+    (None, "0"),
+    (r"\boxed{4} no, \boxed{4", "4"),
+    (r"\boxed{3} \boxed{4}", "4"),
+    ("1", "(1, 2)"),
+    ("1, 2", "2"),
+    ("3 or 4", "4"),
+    ("3 4", "4"),
+    ("3 4", "7"),
+    ("3} 4", "3"),
+    ("maybe 3, maybe 4", "4"),
+  ],
+)
+def test_different(answer, gold):
+  assert not math_equal(answer, gold)
+
+
+def test_runaway_answers_are_wrong_and_the_next_check_works():
+  with concurrent.futures.ThreadPoolExecutor(1) as thread:
+    for answer in ("9^{9^{9^9}}", "7" * 8000):
+      assert not thread.submit(math_equal, answer, "3").result(timeout=60)
+    assert thread.submit(math_equal, r"\sqrt{9}", "3").result(timeout=60)
+
+
+@pytest.mark.parametrize(
+  ("text", "answer"),
+  [
+    ("so <answer> Paris </answer>", "Paris"),
+    (r"\boxed{\frac{1}{2}}", r"\frac{1}{2}"),
+    (r"\boxed{\{1\}}", r"\{1\}"),
+    ("work\n#### 72\n", "72"),
+    ("<answer>a</answer><answer>a</answer>", "a"),
+    ("<answer>a</answer><answer>b</answer>", ""),
+    ("<answer>a", ""),
+    ("no mark", None),
+  ],
+)
+def test_extract_answer(text, answer):
+  assert extract_answer(text) == answer
+
+
+def test_exact_match():
+  assert exact_match(" The  U.S.A. ", ["america", "usa"])
+  assert exact_match("paris", "Paris") and not exact_match("p", "Paris")
+  assert not exact_match("london or paris", ["paris"])
+  assert exact_match("a", ["A"]) and not exact_match("the", ["A"]) and not exact_match("", ["The"])

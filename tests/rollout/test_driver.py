@@ -1,0 +1,155 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from agentrl_jax.algos.aggregation import token_mean
+from agentrl_jax.data.conversations import Conversation
+from agentrl_jax.envs import Environment, Feedback, Message, Task
+from agentrl_jax.learner import batches
+from agentrl_jax.learner.update import Learner
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.rollout.demonstrations import tokenize
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.training import metrics
+from tests import support
+
+BUDGETS = Budgets(max_turns=3, max_tokens=320, max_turn_tokens=12, max_observation_tokens=32)
+OFTEN = range(0, 300, 2)  # End tokens, so that a random model ends its turns.
+
+
+class Endless(Environment):
+  """Never done. A task's data says how it misbehaves."""
+
+  def __init__(self):
+    self.opened, self.closed, self.luck = 0, 0, []
+
+  def reset(self, task):
+    if task.data.get("raises") == "reset":
+      raise KeyError("no such world")
+    self.opened += 1
+    return task, task.data.get("prompt", "ab").format(self.opened)
+
+  def step(self, task, action, rng):
+    if task.data.get("raises") == "step":
+      raise ConnectionError("backend down")
+    self.luck.append(rng.random())
+    return task, Feedback(task.data.get("observation", "a"), task.data.get("reward", 1.0))
+
+  def close(self, state):
+    self.closed += 1
+
+
+@pytest.fixture(scope="module")
+def params():
+  return support.random_params(support.decoder())
+
+
+@pytest.fixture
+def roll(chatml, params):
+  def roll(*data, size=2, sampling=None, ends=OFTEN, env=None, terms=None, step=1, **budgets):
+    automaton = stop_automaton(chatml.tokenizer.pieces, [], ends)
+    sampler = Sampler(support.decoder(), automaton, BUDGETS.max_tokens, BUDGETS.max_turn_tokens)
+    budgets = dataclasses.replace(BUDGETS, **budgets)
+    driver = Driver(env or Endless(), chatml, sampler, budgets, 4, terms or {})
+    tasks = [Task(str(index), data=entry) for index, entry in enumerate(data)]
+    return list(driver.roll_out(params, tasks, size, sampling or Sampling(), (0, step)))
+
+  return roll
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(0.6, top_k=50, top_p=0.8)])
+def test_the_learner_scores_what_was_sampled_with_ratio_one(roll, params, chatml, sampling):
+  episodes = metrics.episodes_of(roll({}, {"prompt": "the result"}, sampling=sampling))
+  learner = Learner(support.decoder(), None, None, token_mean, sampling, 4, 36, 256)
+  sampled = batches.per_token(episodes, 36, lambda _, turn: turn.action.logprobs)
+  np.testing.assert_allclose(learner.score(params, episodes).logprobs, sampled, atol=2e-5)
+  # Encoding the text again would have given other ids.
+  turns = [turn for episode in episodes for turn in episode.turns]
+  assert any(tuple(chatml.tokenizer.encode(turn.text)) != turn.action.tokens for turn in turns)
+
+
+def test_every_episode_and_turn_has_its_own_randomness(roll):
+  env = Endless()
+  first, again, later = (roll({}, {}, {}, env=env, step=step) for step in (1, 1, 2))
+
+  def actions(groups):
+    return [tuple(t.action.tokens for t in e.turns) for e in metrics.episodes_of(groups)]
+
+  assert actions(first) == actions(again) and len(set(actions(first) + actions(later))) == 12
+  assert len(env.luck) == 54 and len(set(env.luck)) == 36
+  left, right = first[0].episodes
+  assert left.turns[0].action.parent is right.turns[0].action.parent
+
+
+def test_siblings_with_different_prompts_are_still_one_group(roll, chatml):
+  groups = roll({"prompt": "scratch/{}"}, {"prompt": "scratch/{}"})
+  assert [[e.prompt[0].content[-1] for e in g.episodes] for g in groups] == [["1", "2"], ["3", "4"]]
+
+
+def test_ten_tasks_in_four_slots_are_each_played_once(roll):
+  groups = roll(*[{}] * 10, size=1)
+  assert [e.task.id for e in metrics.episodes_of(groups)] == list(map(str, range(10)))
+
+
+def test_each_ending_has_its_reason(roll, chatml):
+  def ending(*data, **settings):
+    [episode] = roll(*data, size=1, **settings)[0].episodes
+    return episode.stop, len(episode.turns)
+
+  prompt = len(chatml.prompt([Message("user", "ab")]))
+  between = len(chatml.follow_up("a", closed=False))
+  assert ending({}) == ("max_turns", 3)
+  assert ending({}, ends=()) == ("max_turn_tokens", 1)
+  assert ending({}, ends=(), max_tokens=prompt + 2) == ("max_tokens", 1)
+  assert ending({}, ends=range(300), max_tokens=prompt + 1 + between) == ("max_tokens", 1)
+  assert ending({}, ends=range(300), max_tokens=prompt + 2 + between) == ("max_tokens", 2)
+  assert ending({}, max_tokens=prompt) == ("prompt_too_long", 0)
+
+
+def test_a_huge_observation_is_shortened(roll):
+  [episode] = roll({"observation": "x" * 2**20}, size=1)[0].episodes
+  assert len(episode.turns) == 3 and "[...]" in episode.turns[0].feedback.observation
+
+
+@pytest.mark.parametrize(
+  ("fault", "message"),
+  [
+    ({"raises": "reset"}, "no such world"),
+    ({"raises": "step"}, "backend down"),
+    ({"reward": float("nan")}, "is nan"),
+    ({"reward": None}, "is None"),
+    ({"observation": None}, "text as the observation"),
+    ({"bonus": None}, "'bonus' is None"),
+  ],
+)
+def test_a_fault_costs_its_episode_and_is_not_a_wrong_answer(roll, fault, message):
+  env, terms = Endless(), {"bonus": lambda episode: episode.task.data.get("bonus", 0.5)}
+  broken, sound = roll(fault, {}, env=env, terms=terms)
+  assert all(e.stop == "error" and message in e.error for e in broken.episodes)
+  row = metrics.episode_metrics(broken.episodes + sound.episodes)
+  assert (row["stop/error"], row["reward"], row["reward/bonus"]) == (0.5, 3.5, 0.5)
+  assert env.closed == env.opened
+
+
+def test_a_demonstration_trains_on_actions_and_their_end_tokens_alone(chatml):
+  exchanges = (
+    ("<s1>q</s1>", Feedback(" r ", inline=True)),
+    ("first", Feedback("more")),
+    ("last", Feedback(done=True)),
+  )
+  conversation = Conversation("here", (Message("user", "ab"),), exchanges)
+  episode = tokenize(conversation, chatml, BUDGETS, ["</s1>"])
+  encode, end = chatml.tokenizer.encode, chatml.end_token
+  actions = [list(turn.action.tokens) for turn in episode.turns]
+  assert actions == [encode("<s1>q</s1>"), [*encode("first"), end], [*encode("last"), end]]
+  whole = [("user", "ab"), ("assistant", "<s1>q</s1> r first"), ("user", "more")]
+  expected = chatml.prompt([Message(*message) for message in whole])
+  assert support.context_of(episode.turns[-1]) == expected
+
+  short = dataclasses.replace(BUDGETS, max_tokens=len(expected) + 1)
+  cut = tokenize(conversation, chatml, short, ["</s1>"])
+  assert (len(cut.turns), cut.stop) == (2, "max_tokens")

@@ -1,0 +1,172 @@
+"""Small models and episodes, and a plain NumPy-style decoder to check the fast paths against."""
+
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.models.sharding import make_mesh
+from agentrl_jax.models.transformer import Decoder, abstract_params
+from agentrl_jax.records import Episode, Feedback, Origin, Segment, StopReason, Task, Turn
+from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
+
+TINY = Architecture(
+  vocab_size=320, token_count=300, layers=2, width=16, heads=4, kv_heads=2, head_dim=8, mlp_width=24
+)
+CHATML = (
+  "{{ '<s>' }}{% if messages[0].role != 'system' %}<|im_start|>system\nBe brief.<|im_end|>\n"
+  "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+  "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@functools.cache
+def byte_level_json():
+  """A byte-level BPE with TINY.token_count tokens."""
+  tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+  tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+  tokenizer.decoder = tokenizers.decoders.ByteLevel()
+  trainer = tokenizers.trainers.BpeTrainer(
+    vocab_size=TINY.token_count,
+    special_tokens=["<s>", "<|im_start|>", "<|im_end|>"],
+    initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+    show_progress=False,
+  )
+  text = "ab system user assistant Be brief. <search> the result of a question </answer> calculator"
+  tokenizer.train_from_iterator([text], trainer)
+  return tokenizer.to_str()
+
+
+def byte_level_tokenizer():
+  return HuggingFaceTokenizer(byte_level_json())
+
+
+def decoder(mesh=(1, 1, 1), dtype="float32", architecture=TINY):
+  return Decoder(architecture, dtype, make_mesh(*mesh))
+
+
+def random_params(model, seed=0):
+  """Every weight is random, also those that start at 0 or 1."""
+  rng = np.random.default_rng(seed)
+
+  def make(path, weight):
+    values = rng.normal(path[-1].key.endswith("norm"), 0.3, weight.shape).astype(np.float32)
+    return jax.device_put(values, weight.sharding)
+
+  return jax.tree.map_with_path(make, abstract_params(model))
+
+
+def plain_forward(params, tokens, architecture=TINY):
+  """One sequence with dense causal attention: logits [T, token_count] and values [T]."""
+  a, length = architecture, len(tokens)
+
+  def norm(x, scale):
+    return scale * x / jnp.sqrt((x**2).mean(-1, keepdims=True) + a.norm_eps)
+
+  def rotate(x):
+    half = a.head_dim // 2
+    turn = jnp.exp(
+      1j * jnp.arange(length)[:, None, None] / a.rotary.theta ** (jnp.arange(half) / half)
+    )
+    z = (x[..., :half] + 1j * x[..., half:]) * turn
+    return jnp.concatenate([z.real, z.imag], -1)
+
+  x = params["embedding"][tokens]
+  for index in range(a.layers):
+    w = {name: stacked[index] for name, stacked in params["layers"].items()}
+    h = norm(x, w["attention_norm"])
+    q, k, v = ((h @ w[n].T).reshape(length, -1, a.head_dim) for n in ("query", "key", "value"))
+    k, v = (jnp.repeat(y, a.heads // a.kv_heads, axis=1) for y in (k, v))
+    scores = jnp.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / a.head_dim**0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+    x = x + jnp.einsum("hqk,khd->qhd", weights, v).reshape(length, -1) @ w["output"].T
+    h = norm(x, w["mlp_norm"])
+    x = x + (jax.nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T
+  x = norm(x, params["final_norm"])
+  return x @ params["embedding"][: a.token_count].T, x @ params["value_head"] + params["value_bias"]
+
+
+_plain_forward = jax.jit(plain_forward)
+
+
+def plain_logprobs(params, context, tokens, temperature=1.0):
+  """log p(tokens | context), by a full forward pass."""
+  padded = np.zeros(512, np.int32)
+  padded[: len(context) + len(tokens)] = [*context, *tokens]
+  logits = np.asarray(_plain_forward(params, padded)[0], np.float64) / temperature
+  logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+  return logprobs[len(context) - 1 + np.arange(len(tokens)), list(tokens)]
+
+
+def context_of(turn):
+  return [token for segment in turn.action.path()[:-1] for token in segment.tokens]
+
+
+def episode(prompt, *parts, rewards=None):
+  """An episode from token lists: a prompt, then an action, an observation, an action..."""
+  segment, turns = Segment(tuple(prompt), Origin.PROMPT), []
+  for index, tokens in enumerate(parts):
+    if index % 2:
+      segment = Segment(tuple(tokens), Origin.OBSERVATION, segment)
+    else:
+      segment = Segment(tuple(tokens), Origin.POLICY, segment, (-1.0,) * len(tokens))
+      turns.append(Turn(segment, "", Feedback(reward=rewards[index // 2] if rewards else 0.0)))
+  return Episode(Task("task"), (), tuple(turns), StopReason.DONE)
+
+
+def assert_trees_close(actual, expected, **tolerances):
+  assert jax.tree.structure(actual) == jax.tree.structure(expected)
+  for (path, a), e in zip(
+    jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+  ):
+    np.testing.assert_allclose(a, e, err_msg=jax.tree_util.keystr(path), **tolerances)
+
+
+def write_rows(path, rows):
+  path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+  return str(path)
+
+
+def read_rows(path):
+  return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+LLAMA_SHAPE = {
+  "vocab_size": TINY.vocab_size,
+  "hidden_size": TINY.width,
+  "intermediate_size": TINY.mlp_width,
+  "num_hidden_layers": TINY.layers,
+  "num_attention_heads": TINY.heads,
+  "num_key_value_heads": TINY.kv_heads,
+  "head_dim": TINY.head_dim,
+  "rms_norm_eps": TINY.norm_eps,
+}
+
+
+def write_tokenizer(folder):
+  (folder / "tokenizer.json").write_text(byte_level_json())
+  (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML}))
+
+
+def write_llama(folder, **changes):
+  """A random TINY model as a Hugging Face folder. `changes` apply to config.json alone."""
+  params = jax.device_get(random_params(decoder()))
+  tensors = {
+    "model.embed_tokens.weight": params["embedding"],
+    "model.norm.weight": params["final_norm"],
+  }
+  names = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+  names |= {name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "output")}
+  names |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+  for ours, theirs in names.items():
+    for layer, weight in enumerate(params["layers"][ours]):
+      tensors[f"model.layers.{layer}.{theirs}.weight"] = weight
+  safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+  config = {"model_type": "llama", "tie_word_embeddings": True, **LLAMA_SHAPE, **changes}
+  (folder / "config.json").write_text(json.dumps(config))
+  write_tokenizer(folder)

@@ -1,0 +1,69 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import InputError
+from agentrl_jax.learner.optimizer import Optimizer, abstract_state, init_state
+from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
+from tests import support
+
+LIKE = abstract_state(support.decoder(), Optimizer())
+
+
+def state(seed, mesh=(1, 1, 1)):
+  decoder = support.decoder(mesh)
+  return init_state(decoder, Optimizer(), support.random_params(decoder, seed))
+
+
+def damage(folder):
+  file = max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
+  file.write_bytes(file.read_bytes()[:100])
+
+
+def test_saved_on_eight_devices_and_restored_on_one_by_a_relative_path(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  checkpoints, saved = Checkpoints(tmp_path.relative_to(tmp_path), keep=1), state(0, (2, 2, 2))
+  checkpoints.save(5, saved)
+  step, restored = checkpoints.restore_newest(LIKE)
+  support.assert_trees_close(restored, saved, rtol=0)
+  assert step == 5 and all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(restored))
+  assert params_sha256(restored.params) == params_sha256(saved.params)
+  assert params_sha256(restored.params) != params_sha256(state(1).params)
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_its_step_can_be_saved_again(tmp_path, caplog):
+  checkpoints = Checkpoints(tmp_path, keep=2)
+  for step in range(4):
+    checkpoints.save(step, state(step))
+  assert checkpoints.steps() == [0, 2, 3]
+  damage(tmp_path / "3" / "params")
+  (tmp_path / "partial" / "params").mkdir(parents=True)  # As after a kill in mid-save.
+  step, restored = checkpoints.restore_newest(LIKE)
+  assert (
+    step == 2 and "Checkpoint 3 is damaged" in caplog.text and list(tmp_path.glob("3.damaged*"))
+  )
+  support.assert_trees_close(restored, state(2), rtol=0)
+  checkpoints.save(3, state(9))
+  support.assert_trees_close(checkpoints.restore_newest(LIKE)[1], state(9), rtol=0)
+
+
+def test_wrong_weights_are_noticed_and_nothing_moves_if_no_checkpoint_is_sound(tmp_path):
+  Checkpoints(tmp_path / "other", keep=1).save(1, state(1))
+  checkpoints = Checkpoints(tmp_path / "run", keep=1)
+  checkpoints.save(1, state(0))
+  (tmp_path / "other/1/manifest.json").replace(tmp_path / "run/1/manifest.json")
+  with pytest.raises(InputError, match="checksum"):
+    checkpoints.restore_newest(LIKE)
+  assert checkpoints.steps() == [1]
+
+
+def test_another_shape_or_dtype_is_an_error(tmp_path):
+  checkpoints = Checkpoints(tmp_path, keep=1)
+  checkpoints.save(1, state(0))
+  deeper = support.decoder(architecture=dataclasses.replace(support.TINY, layers=3))
+  halved = jax.tree.map(lambda x: x.update(dtype=np.float16), LIKE)
+  for like in (abstract_state(deeper, Optimizer()), halved):
+    with pytest.raises(InputError, match="holds another model"):
+      checkpoints.restore_newest(like)
