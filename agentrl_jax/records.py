@@ -93,7 +93,8 @@ class StopReason(enum.StrEnum):
   MAX_TOKENS = "max_tokens"
   MAX_TURN_TOKENS = "max_turn_tokens"
   PROMPT_TOO_LONG = "prompt_too_long"
-  ERROR = "error"  # The environment or a reward failed. This is not a wrong answer.
+  ERROR = "error"  # The environment or a reward raised, or a reward was not a number.
+  UNAVAILABLE = "unavailable"  # A tool's backend was down.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +108,8 @@ class Episode:
 
   @property
   def failed(self) -> bool:
-    """True if the outcome says nothing about the policy, so that training leaves it out."""
-    return self.stop in (StopReason.ERROR, StopReason.PROMPT_TOO_LONG)
+    """True if the episode has no trustworthy reward, so that training leaves it out."""
+    return self.stop in (StopReason.PROMPT_TOO_LONG, StopReason.ERROR, StopReason.UNAVAILABLE)
 
   @property
   def success(self) -> bool:

@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
   config.rollout.group_size = 8
   config.rollout.max_turns = 8
   config.rollout.max_tokens = 512
-  config.rollout.max_turn_tokens = 64
+  config.rollout.max_turn_tokens = 96
   config.rollout.temperature = 0.7
   config.optimizer.learning_rate = 5e-6
   config.eval.tasks = 128

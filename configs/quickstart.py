@@ -7,15 +7,15 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 120
+  config.steps = 100
   config.env.name = "search"
   config.cold_start.steps = 300
-  config.cold_start.expert_rate = 0.0
+  config.cold_start.expert_rate = 0.15  # The other demonstrations follow random relations.
   config.cold_start.batch_size = 16
   config.rollout.tasks = 16
   config.learner.micro_batch_tokens = 512
   config.rollout.max_turns = 4
   config.rollout.max_tokens = 64
   config.rollout.max_turn_tokens = 8
-  config.checkpoint.every = 200
+  config.optimizer.warmup_steps = 10
   return config

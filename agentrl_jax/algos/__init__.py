@@ -4,5 +4,6 @@ Arrays are [E, L]: E episodes by L policy tokens, in the order they were sampled
 """
 
 from agentrl_jax.algos.advantages import Credit, Experience
+from agentrl_jax.algos.losses import Tokens
 
-__all__ = ["Credit", "Experience"]
+__all__ = ["Credit", "Experience", "Tokens"]

@@ -6,8 +6,19 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-# (logprobs, old_logprobs, advantages, mask) -> loss. The first three are 0 where masked out.
-Objective = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+  """What an objective sees: some whole episodes of a minibatch, and 0 where the mask is false."""
+
+  mask: jax.Array  # [E, L] bool
+  logprobs: jax.Array  # [E, L] float32, the only field that carries a gradient.
+  old_logprobs: jax.Array  # [E, L] float32, before this step's first update.
+  advantages: jax.Array  # [E, L] float32
+
+
+Objective = Callable[[Tokens], jax.Array]
 
 _MAX_LOG_RATIO = 20.0  # Applied before exp: clipping an infinity afterwards leaves a NaN gradient.
 
@@ -27,19 +38,15 @@ class ClippedSurrogate:
   high: float = 0.2
   dual: float = 0.0
 
-  def __call__(
-    self, logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array
-  ) -> jax.Array:
-    ratio = jnp.exp(_bounded(logprobs - old_logprobs))
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    ratio, advantages = jnp.exp(_bounded(tokens.logprobs - tokens.old_logprobs)), tokens.advantages
     ceiling = jnp.where(advantages >= 0, 1 + self.high, self.dual or jnp.inf)
     floor = jnp.where(advantages >= 0, 0, 1 - self.low)
     return -advantages * jnp.where(ratio > ceiling, ceiling, jnp.where(ratio < floor, floor, ratio))
 
 
-def negative_log_likelihood(
-  logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array
-) -> jax.Array:
-  return -logprobs
+def negative_log_likelihood(tokens: Tokens) -> jax.Array:
+  return -tokens.logprobs
 
 
 def clipped_value_loss(

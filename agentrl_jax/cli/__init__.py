@@ -32,8 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     saved = hasattr(interrupt, "exit_code")
     print("Saved. The same command resumes the run." if saved else "Stopped.", file=sys.stderr)
     return getattr(interrupt, "exit_code", 130)
-  except BrokenPipeError:  # As in `agentrl data FILE | head`.
-    sys.stdout = None
   return 0
 
 
@@ -102,5 +100,9 @@ def _list(*, as_json: bool) -> None:
 def _data(source: str) -> None:
   from agentrl_jax.data.questions import read_questions
 
-  for task in read_questions(source):
-    print(json.dumps({"id": task.id, **task.data}))
+  tasks = read_questions(source)
+  try:
+    for task in tasks:
+      print(json.dumps({"id": task.id, **task.data}), flush=True)
+  except BrokenPipeError:  # As in `agentrl data FILE | head`.
+    sys.stdout = None

@@ -11,18 +11,18 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from agentrl_jax.config.settings import METHOD_SECTIONS, SETTINGS
+from agentrl_jax.config.settings import METHOD_KEYS, SETTINGS
 from agentrl_jax.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 def default_config() -> ConfigDict:
   """A locked ConfigDict with every key. Those that the method decides are None."""
   return nest(
     {
-      key: None if key.startswith(METHOD_SECTIONS) else copy.copy(setting.default)
+      key: None if key.startswith(METHOD_KEYS) else copy.copy(setting.default)
       for key, setting in SETTINGS.items()
     }
   )
@@ -37,7 +37,7 @@ def nest(values: Mapping[str, Any]) -> ConfigDict:
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
-  values = {}
+  values: dict[str, Any] = {}
   for name, value in config.items():
     key = f"{prefix}{name}"
     if isinstance(value, Mapping | ConfigDict) and key not in SETTINGS:
@@ -88,8 +88,8 @@ def _unwrapped(error: BaseException) -> str:
 def override(config: ConfigDict, key: str, text: str) -> None:
   """Sets a key in place, so that values derived from it through `config.get_ref` follow."""
   section, _, name = key.rpartition(".")
-  if section == "env.options":
-    key, value = section, {**flatten(config).get(section, {}), name: _literal(text)}
+  if section in SETTINGS and SETTINGS[section].rule.type is dict:
+    key, value = section, {**(flatten(config).get(section) or {}), name: _literal(text)}
   elif key in SETTINGS:
     value = _parse(text, SETTINGS[key].rule.type)
   else:
@@ -111,9 +111,9 @@ def _parse(text: str, kind: type) -> Any:
   """Text that does not parse stays text, for validation to report."""
   if kind in (str, object):
     return text
-  if kind is bool:
-    return _TRUTH.get(text.lower(), text)
   value = _literal(text)
+  if kind is bool and value in (0, 1):
+    return bool(value)
   if kind is list and isinstance(value, str):
     return [name.strip() for name in value.strip("[]").split(",") if name.strip()]
   return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
@@ -123,4 +123,4 @@ def _literal(text: str) -> Any:
   try:
     return ast.literal_eval(text)
   except (ValueError, SyntaxError):
-    return text
+    return _WORDS.get(text.lower(), text)

@@ -29,7 +29,7 @@ class Setting:
 
 
 # These are None until a method or the user sets them, which is how an explicit value wins.
-METHOD_SECTIONS = ("advantage.", "loss.")
+METHOD_KEYS = ("reward.", "advantage.", "loss.", "learner.epochs", "learner.minibatches")
 
 # These may differ when a run is resumed. The others define the run.
 RESUMABLE = ("steps", "eval.every", "checkpoint.", "log.", "mesh.", "learner.micro_batch_tokens")
@@ -37,7 +37,7 @@ RESUMABLE = ("steps", "eval.every", "checkpoint.", "log.", "mesh.", "learner.mic
 SETTINGS: Mapping[str, Setting] = {
   "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
   "steps": Setting(100, integer(0), "RL steps. Each samples one batch and learns from it."),
-  "method": Setting("grpo", one_of(*METHODS), "Fills the `advantage` and `loss` keys left unset."),
+  "method": Setting("grpo", one_of(*METHODS), "`grpo` or `ppo`. It fills the keys left unset."),
   "model.source": Setting("scratch", TEXT, "`scratch`, or a Hugging Face name or folder."),
   "model.dtype": Setting(
     "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
@@ -69,7 +69,9 @@ SETTINGS: Mapping[str, Setting] = {
   "env.gridworld.walls": Setting(Gridworld.walls, integer(0), "Blocked cells."),
   "data.train": Setting("", TEXT, "Questions for `qa`: a file, or `tfds:NAME:SPLIT`."),
   "data.eval": Setting("", TEXT, "Held-out questions, likewise."),
-  "reward.terms": Setting([], rules.PARTS, "Functions of an `Episode`, added to its reward."),
+  "reward.terms": Setting(
+    {}, rules.OPTIONS, "By name, functions of an `Episode` that add to its reward."
+  ),
   "rollout.tasks": Setting(32, integer(1), "Tasks in a step."),
   "rollout.group_size": Setting(8, integer(1), "Episodes for each task."),
   "rollout.slots": Setting(0, integer(0), "Episodes decoded at once. 0: a whole step's."),
@@ -92,12 +94,14 @@ SETTINGS: Mapping[str, Setting] = {
   "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, per policy token."),
   "loss.objective": Setting("clip", PART, "`clip`, or your own token loss."),
   "loss.aggregation": Setting(
-    "token-mean", PART, "`token-mean`, `seq-mean-token-mean` or `seq-mean-token-sum`."
+    "token-mean",
+    one_of("token-mean", "seq-mean-token-mean", "seq-mean-token-sum"),
+    "`token-mean`, `seq-mean-token-mean` or `seq-mean-token-sum`.",
   ),
   "loss.clip_low": Setting(0.2, FRACTION, "The ratio is clipped below at 1 - this."),
   "loss.clip_high": Setting(0.2, NON_NEGATIVE, "The ratio is clipped above at 1 + this."),
   "loss.dual_clip": Setting(
-    3.0,
+    0.0,
     Rule(float, "0 or a number above 1", lambda value: value == 0 or value > 1),
     "Caps the ratio where the advantage is negative. 0 is off.",
   ),

@@ -1,6 +1,8 @@
 """Fills in a config from its method and the defaults, and refuses impossible ones."""
 
+import dataclasses
 import functools
+import inspect
 import json
 import os
 from collections.abc import Iterator
@@ -20,12 +22,16 @@ def resolve(config: ConfigDict) -> ConfigDict:
   given = {key: _checked(key, value) for key, value in flatten(config).items() if value is not None}
   defaults = {key: setting.default for key, setting in SETTINGS.items()}
   values = defaults | dict(METHODS[given.get("method", defaults["method"])].settings) | given
-  if values["env.instructions"] is None:
+  if values["env.instructions"] is None and _is_built_in(values["env.name"]):
     values["env.instructions"] = values["model.source"] != "scratch"
   resolved = nest(values)
   if problems := list(_conflicts(resolved)):
     raise InputError("\n".join(problems))
   return resolved
+
+
+def _is_built_in(env: Any) -> bool:
+  return isinstance(env, str) and ":" not in env
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -65,6 +71,11 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
     yield "loss.value_coef must be 0 with advantage.name=grpo, which trains no critic."
   if config.advantage.name == "gae" and not config.loss.value_coef:
     yield "loss.value_coef must be above 0 with advantage.name=gae, or the critic never learns."
+  if config.loss.kl_coef and (rollout.top_k or rollout.top_p < 1):
+    yield (
+      "loss.kl_coef cannot be used with rollout.top_k or rollout.top_p: the KL between "
+      "distributions truncated to different tokens is infinite."
+    )
   if list(config.mesh.values()).count(-1) > 1:
     yield "Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1."
 
@@ -73,6 +84,11 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
       yield f"data.{key} is needed with env.name=qa. Give a JSON Lines file or tfds:NAME:SPLIT."
     if env.name != "qa" and config.data[key]:
       yield f"data.{key} is only read by env.name=qa. Choose that, or leave data.{key} empty."
+  if _is_built_in(env.name) and env.options:
+    yield "env.options is for your own class. Built-in ones have keys such as env.search.hops."
+  own_syntax = env.syntax != "tags" and not config.cold_start.data
+  if not _is_built_in(env.name) and (own_syntax or env.instructions is not None):
+    yield "env.syntax and env.instructions are for built-in environments. Set them on your class."
   if env.name == "search" and rollout.max_turns <= env.search.hops:
     yield f"rollout.max_turns must exceed env.search.hops={env.search.hops}, to allow an answer."
   if env.name == "bandit" and rollout.max_turns < env.bandit.pulls:
@@ -87,9 +103,19 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
 
 
 def _describe(part: Any) -> Any:
+  """A name, with the part's settings where they can be seen."""
+  if isinstance(part, os.PathLike):
+    return os.fspath(part)
   if isinstance(part, functools.partial):
-    return {"name": name_of(part), "args": part.args, "keywords": part.keywords}
-  return os.fspath(part) if isinstance(part, os.PathLike) else name_of(part)
+    settings = {str(index): value for index, value in enumerate(part.args)} | part.keywords
+  elif dataclasses.is_dataclass(part) and not isinstance(part, type):
+    settings = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+  elif inspect.isfunction(part):  # An Optax schedule is a closure over its settings.
+    settings = dict(inspect.getclosurevars(part).nonlocals)
+  else:
+    settings = {}
+  plain = [f"{k}={v!r}" for k, v in settings.items() if isinstance(v, bool | int | float | str)]
+  return f"{name_of(part)}({', '.join(plain)})" if plain else name_of(part)
 
 
 def identity(recorded: dict[str, Any]) -> dict[str, Any]:

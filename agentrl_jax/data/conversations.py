@@ -33,9 +33,10 @@ def _conversation(place: str, raw: Any, syntax: Syntax) -> Conversation:
   runs = [list(run) for _, run in itertools.groupby(messages, lambda m: m.role == "assistant")]
   if len(runs) < 2 or runs[0][0].role == "assistant":
     raise InputError(f"{place}: a conversation needs a prompt and then an assistant message.")
+  nothing: list[Message] = []
   exchanges = [
     ("\n".join(reply.content for reply in replies), _feedback(others, syntax))
-    for replies, others in itertools.zip_longest(runs[1::2], runs[2::2], fillvalue=[])
+    for replies, others in itertools.zip_longest(runs[1::2], runs[2::2], fillvalue=nothing)
   ]
   last_reply, _ = exchanges.pop()
   return Conversation(place, tuple(runs[0]), (*exchanges, (last_reply, Feedback(done=True))))

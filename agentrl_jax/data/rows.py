@@ -90,9 +90,10 @@ def _tfds_rows(source: str) -> Iterator[tuple[str, Any]]:
     with contextlib.redirect_stdout(sys.stderr):  # It prints its progress.
       examples = tfds.data_source(name, split=split)
   except Exception as error:
+    reason = str(error).partition("\n")[0][:300]
     raise InputError(
-      f"Cannot load {source}: {str(error).partition(chr(10))[0]:.300} Its first use needs the network. "
-      "Without one, give JSON Lines files instead."
+      f"Cannot load {source} ({reason}). Its first use needs the network; without one, give "
+      "JSON Lines files instead."
     ) from error
   for index in range(len(examples)):
     yield f"{source}, row {index + 1}", _plain(examples[index])

@@ -48,8 +48,8 @@ def experience(
   return Experience(
     mask=jnp.array(policy_mask(episodes, (len(episodes), length))),
     rewards=jnp.array(token_rewards(episodes, length)),
-    returns=jnp.array(np.float32([episode.reward for episode in episodes])),
-    group=jnp.array(np.int32(groups)),
+    returns=jnp.array(np.array([episode.reward for episode in episodes], np.float32)),
+    group=jnp.array(np.array(groups, np.int32)),
     turn=jnp.array(turn.astype(np.int32)),
     values=None if values is None else jnp.array(values),
   )

@@ -14,6 +14,7 @@ from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import shard_like
 from agentrl_jax.models.transformer import Decoder, Params, abstract_params
 
+Array = jax.Array | np.ndarray
 Statistics = dict[str, jax.Array]
 
 
@@ -38,12 +39,12 @@ class Loss:
 class Targets:
   """What is fixed before an update: [E, L] float32 each, and 0 past an episode's end."""
 
-  advantages: np.ndarray
-  sampler_logprobs: np.ndarray | None = None  # None for demonstrations.
-  old_logprobs: np.ndarray | None = None  # None while the weights are still those that sampled.
-  reference_logprobs: np.ndarray | None = None
-  old_values: np.ndarray | None = None
-  value_targets: np.ndarray | None = None
+  advantages: Array | None = None  # Demonstrations have none of these.
+  sampler_logprobs: Array | None = None
+  old_logprobs: Array | None = None  # None while the weights are still those that sampled.
+  reference_logprobs: Array | None = None
+  old_values: Array | None = None
+  value_targets: Array | None = None
 
 
 def micro_batch_loss(
@@ -58,9 +59,8 @@ def micro_batch_loss(
   """This micro-batch's share of the loss and of the statistics. `weights` is [E, L]."""
   mask = jnp.asarray(batch.slots >= 0)
 
-  def here(array: jax.Array | np.ndarray | None) -> jax.Array:
-    assert array is not None
-    return jnp.where(mask, array, 0)
+  def here(array: Array | None) -> jax.Array:
+    return jnp.where(mask, 0.0 if array is None else array, 0)
 
   def weighted(token_loss: jax.Array) -> jax.Array:
     return here(weights * token_loss).sum()
@@ -70,7 +70,7 @@ def micro_batch_loss(
   old = current if targets.old_logprobs is None else here(targets.old_logprobs)
 
   def policy_loss(logprobs: jax.Array) -> jax.Array:
-    return weighted(loss.objective(logprobs, old, advantages, mask))
+    return weighted(loss.objective(losses.Tokens(mask, logprobs, old, advantages)))
 
   total = policy_loss(scores.logprobs)
   statistics = {"loss/policy": total}

@@ -88,7 +88,7 @@ class _Row:
 
 
 def row_length(needed: int, limit: int) -> int:
-  """The bucket for a row: quarters of the limit, or doublings for an episode that exceeds it."""
+  """The bucket for a row: quarters of the limit, or its doublings."""
   if needed > limit:
     return limit << ((needed - 1) // limit).bit_length()
   return min(needed + -needed % max(limit // 4, _SMALLEST_BUCKET), limit)
@@ -97,9 +97,14 @@ def row_length(needed: int, limit: int) -> int:
 def pack(
   episodes: Sequence[Episode], shape: tuple[int, int], rows: int, limit: int
 ) -> list[MicroBatch]:
-  """Micro-batches of `rows` rows, of up to `limit` tokens each. `shape` is (E, L)."""
+  """Micro-batches of `rows` rows, of up to `limit` tokens each. `shape` is (E, L).
+
+  The limit doubles until the longest episode fits.
+  """
   paths = {index: _paths(episode) for index, episode in enumerate(episodes) if episode.turns}
   order = sorted(paths, key=lambda index: paths[index][0].tokens.tobytes())
+  longest = max((len(path.tokens) for own in paths.values() for path in own), default=0)
+  limit = max(limit, row_length(longest, limit))
 
   def fill(limit: int) -> list[_Row]:
     filled = [_Row()]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from agentrl_jax.algos.advantages import Estimator
+from agentrl_jax.algos.advantages import Credit, Estimator
 from agentrl_jax.algos.aggregation import Aggregation
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner import batches, gradients, packing, scoring
@@ -47,9 +47,9 @@ class Learner:
     episodes, length = [episode for _, episode in kept], self.max_policy_tokens
     several_updates, critic = self.epochs * self.minibatches > 1, self.loss.value_coef is not None
     old = self.score(params, episodes) if several_updates or critic else None
-    values = old.values if old and critic else None
+    values = np.asarray(old.values) if old and critic else None
     credit = estimator(batches.experience(episodes, [i for i, _ in kept], length, values))
-    if np.shape(getattr(credit, "advantages", None)) != (len(episodes), length):
+    if not isinstance(credit, Credit) or credit.advantages.shape != (len(episodes), length):
       raise InputError("advantage.name must return a Credit with advantages shaped like the mask.")
     if critic and credit.value_targets is None:
       raise InputError("advantage.name gives no value targets. Set loss.value_coef=0.")

@@ -12,7 +12,10 @@ class Method:
 
 
 METHODS: Mapping[str, Method] = {
-  "grpo": Method("DeepSeekMath (Shao et al. 2024)", {"advantage.name": "grpo"}),
+  "grpo": Method(
+    "DeepSeekMath (Shao et al. 2024)",
+    {"advantage.name": "grpo", "loss.aggregation": "seq-mean-token-mean"},
+  ),
   "ppo": Method(
     "Proximal Policy Optimization Algorithms (Schulman et al. 2017)",
     {"advantage.name": "gae", "loss.value_coef": 0.5},

@@ -51,7 +51,7 @@ def load_params(source: str, decoder: Decoder) -> Params:
   """Float32 weights, placed on the decoder's mesh one at a time. The value head starts at 0."""
   folder = _folder(source, _WEIGHT_FILES)
   with contextlib.ExitStack() as stack:
-    files = {}
+    files: dict[str, Any] = {}
     for path in _weight_files(folder):
       try:
         file = stack.enter_context(safetensors.safe_open(path, "numpy"))

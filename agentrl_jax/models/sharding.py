@@ -19,6 +19,7 @@ RULES: dict[str, tuple[str, ...]] = {
   "heads": ("tensor",),
   "mlp": ("tensor",),
   "vocab": ("tensor",),
+  "features": (),  # Vectors are small enough to replicate.
 }
 
 

@@ -1,6 +1,7 @@
 """A Llama-style decoder with a value head. Sampling and training both run these layers."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -16,10 +17,6 @@ Params = dict[str, Any]  # Float32. Those under "layers" are stacked on a leadin
 Context = TypeVar("Context", KVCache, TreeMask)
 
 
-def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-  return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
-
-
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
   """Rotates pairs (i, i + D/2), the convention of Hugging Face's Llama. x is [B, T, heads, D]."""
   first, second = jnp.split(x, 2, axis=-1)
@@ -31,21 +28,28 @@ def project(x: jax.Array, weight: jax.Array) -> jax.Array:
   return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
 
 
-class _Layer(nn.Module):
+class _Module(nn.Module):
   architecture: Architecture
   dtype: str
   mesh: Mesh
 
-  def _linear(self, name: str, x: jax.Array, size: int, axes: tuple[str, str]) -> jax.Array:
-    # Layers that write to the residual stream start smaller, so that depth keeps its scale.
-    scale = 1 / (2 * self.architecture.layers) if axes[0] == "width" else 1.0
-    init = nn.initializers.normal((scale / x.shape[-1]) ** 0.5)
-    weight = self.param(name, nn.with_partitioning(init, axes), (size, x.shape[-1]))
-    return project(x.astype(self.dtype), weight.astype(self.dtype))
+  def _weight(self, name: str, init: Callable[..., Any], **axes: int) -> jax.Array:
+    """Declares a weight by its logical axes and their sizes."""
+    weight: Any = self.param(name, nn.with_partitioning(init, tuple(axes)), tuple(axes.values()))
+    return weight
 
   def _norm(self, name: str, x: jax.Array) -> jax.Array:
-    scale = self.param(name, nn.with_partitioning(nn.initializers.ones, (None,)), x.shape[-1:])
-    return _rms_norm(x, scale, self.architecture.norm_eps)
+    scale = self._weight(name, nn.initializers.ones, features=x.shape[-1])
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_eps) * scale
+
+
+class _Layer(_Module):
+  def _linear(self, name: str, x: jax.Array, **axes: int) -> jax.Array:
+    """`axes` are the output's, then the input's."""
+    # Layers that write to the residual stream start smaller, so that depth keeps its scale.
+    scale = 1 / (2 * self.architecture.layers) if next(iter(axes)) == "width" else 1.0
+    weight = self._weight(name, nn.initializers.normal((scale / x.shape[-1]) ** 0.5), **axes)
+    return project(x.astype(self.dtype), weight.astype(self.dtype))
 
   @nn.compact
   def __call__(
@@ -58,7 +62,9 @@ class _Layer(nn.Module):
     a, (x, context) = self.architecture, carry
     h = self._norm("attention_norm", x)
     q, k, v = (
-      self._linear(name, h, heads * a.head_dim, ("heads", "width")).reshape(*x.shape[:2], heads, -1)
+      self._linear(name, h, heads=heads * a.head_dim, width=a.width).reshape(
+        *x.shape[:2], heads, -1
+      )
       for name, heads in (("query", a.heads), ("key", a.kv_heads), ("value", a.kv_heads))
     )
     q, k = _rotate(q, *rotation) * a.head_dim**-0.5, _rotate(k, *rotation)
@@ -67,38 +73,35 @@ class _Layer(nn.Module):
       constrain(y.astype(self.dtype), self.mesh, "batch", None, "heads") for y in (q, k, v)
     )
     h, context = context.attend(layer, q, k, v, positions)
-    x += self._linear("output", h.reshape(*x.shape[:2], -1), a.width, ("width", "heads"))
+    x += self._linear(
+      "output", h.reshape(*x.shape[:2], -1), width=a.width, heads=a.heads * a.head_dim
+    )
 
     h = self._norm("mlp_norm", x)
-    gate, up = (self._linear(name, h, a.mlp_width, ("mlp", "width")) for name in ("gate", "up"))
-    x += self._linear("down", jax.nn.silu(gate) * up, a.width, ("width", "mlp"))
+    gate, up = (self._linear(name, h, mlp=a.mlp_width, width=a.width) for name in ("gate", "up"))
+    x += self._linear("down", jax.nn.silu(gate) * up, width=a.width, mlp=a.mlp_width)
     return (constrain(x, self.mesh, "batch"), context), None
 
 
-class Decoder(nn.Module):
+class Decoder(_Module):
   """Holds no weights and is hashable, so jitted functions take it as a static argument.
 
   Matrix products in the layers run in `dtype`. The residual stream, norms, rotary angles,
   softmaxes and heads stay in float32.
   """
 
-  architecture: Architecture
-  dtype: str
-  mesh: Mesh
-
   @nn.compact
   def __call__(
     self, tokens: jax.Array, positions: jax.Array, context: Context
   ) -> tuple[jax.Array, Context]:
     """tokens and positions [B, T] -> hidden states [B, T, width], and the updated context."""
-    a, boxed = self.architecture, nn.with_partitioning
-    table = boxed(nn.initializers.normal(a.width**-0.5), ("vocab", "width"))
-    embedding = self.param("embedding", table, (a.vocab_size, a.width))
+    a = self.architecture
+    init = nn.initializers.normal(a.width**-0.5)
+    embedding = self._weight("embedding", init, vocab=a.vocab_size, width=a.width)
     if not a.tied_embeddings:
-      self.param("unembedding", table, (a.vocab_size, a.width))
-    self.param("value_head", boxed(nn.initializers.zeros, (None,)), (a.width,))
-    self.param("value_bias", boxed(nn.initializers.zeros, (None,)), (1,))
-    final_norm = self.param("final_norm", boxed(nn.initializers.ones, (None,)), (a.width,))
+      self._weight("unembedding", init, vocab=a.vocab_size, width=a.width)
+    self._weight("value_head", nn.initializers.zeros, features=a.width)
+    self._weight("value_bias", nn.initializers.zeros, features=1)
 
     angles = positions[..., None, None] * a.rotary.frequencies(a.head_dim)
     layers = nn.scan(
@@ -113,7 +116,7 @@ class Decoder(nn.Module):
     (x, context), _ = layers(
       (x, context), jnp.arange(a.layers), positions, (jnp.cos(angles), jnp.sin(angles))
     )
-    return _rms_norm(x, final_norm, a.norm_eps), context
+    return self._norm("final_norm", x), context
 
 
 def forward(
@@ -126,7 +129,7 @@ def forward(
 
 def output_table(params: Params) -> jax.Array:
   """[vocab_size, width]"""
-  return params.get("unembedding", params["embedding"])
+  return params["unembedding" if "unembedding" in params else "embedding"]
 
 
 def values(params: Params, hidden: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ DEADLINE_SECONDS = 3.0
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
 _NUMBER = re.compile(rf"([-+]?)(?:\\?\$)?({_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?:/(0*[1-9]\d*))?\.?")
+_WORDS = re.compile(r"[A-Za-z ]{2,}")
 _TOLERANCE = Fraction(1, 10**6)
 
 
@@ -33,11 +34,13 @@ def math_equal(answer: str | float | None, gold: str | float) -> bool:
     return bool(answer)
   if max(len(answer), len(gold)) > MAX_CHARACTERS:
     return False
+  if _WORDS.fullmatch(answer) and _WORDS.fullmatch(gold):  # Not products of variables.
+    return answer.casefold() == gold.casefold()
   left, right = _number(answer), _number(gold)
   if left is None or right is None:
     return _is_one_expression(answer) and _SYMBOLIC.equal(answer, gold)
   # A rounded decimal may stand for a fraction, but nothing stands in for an integer.
-  slack = 0 if right.denominator == 1 else _TOLERANCE * min(abs(right) * 10, 1)
+  slack = 0 if right.denominator == 1 else min(_TOLERANCE, _TOLERANCE * 10 * abs(right))
   return abs(left - right) <= slack
 
 

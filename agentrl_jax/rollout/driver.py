@@ -18,6 +18,7 @@ from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, as_messages, pr
 from agentrl_jax.rollout.sampler import Sample, Sampler
 from agentrl_jax.seeding import Address, rng_at, seed_at
 from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.tools import ToolUnavailableError
 
 RewardTerm = Callable[[Episode], float]
 
@@ -31,6 +32,7 @@ class _Play:
   state: Any = None
   builder: EpisodeBuilder | None = None
   error: str = ""
+  failure: StopReason = StopReason.ERROR
 
   @contextlib.contextmanager
   def catching_errors(self) -> Iterator[None]:
@@ -42,6 +44,8 @@ class _Play:
     except Exception as error:
       frame = traceback.extract_tb(error.__traceback__)[-1]
       self.error = self.error or f"{error!r} at {frame.filename}:{frame.lineno}"
+      if isinstance(error, ToolUnavailableError):
+        self.failure = StopReason.UNAVAILABLE
 
   @property
   def live(self) -> EpisodeBuilder | None:
@@ -134,14 +138,14 @@ class Driver:
   def _finish(self, play: _Play) -> Episode:
     builder = play.builder
     if builder is None:
-      return Episode(play.task, (), (), StopReason.ERROR, error=play.error)
-    episode = builder.build(builder.stop or StopReason.ERROR)
+      return Episode(play.task, (), (), play.failure, error=play.error)
+    episode = builder.build(builder.stop or play.failure)
     if not episode.failed:
       with play.catching_errors():
         rewards = _checked({name: term(episode) for name, term in self.reward_terms.items()})
         episode = dataclasses.replace(episode, final_rewards=rewards)
     if play.error:
-      return dataclasses.replace(episode, stop=StopReason.ERROR, error=play.error)
+      return dataclasses.replace(episode, stop=play.failure, error=play.error)
     return episode
 
 

@@ -52,10 +52,10 @@ class EpisodeBuilder:
     inline = feedback.inline and not closed
     feedback = dataclasses.replace(feedback, observation=observation, inline=inline)
     self.turns.append(Turn(action, text, feedback))
-    if feedback.done:
-      self.stop = StopReason.DONE
-    elif cut:
+    if cut:  # The environment has still scored what there was.
       self.stop = StopReason.MAX_TURN_TOKENS if self.room else StopReason.MAX_TOKENS
+    elif feedback.done:
+      self.stop = StopReason.DONE
     elif len(self.turns) == self._budgets.max_turns:
       self.stop = StopReason.MAX_TURNS
     else:

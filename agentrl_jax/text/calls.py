@@ -37,8 +37,10 @@ class Tags:
   def instructions(self, schemas: Sequence[Schema]) -> str:
     lines = ["Call a tool by writing its tag. Its output follows in <result> tags."]
     for schema in schemas:
-      name, parameters = schema["name"], schema["parameters"]["properties"]
-      body = next(iter(parameters)) if len(parameters) == 1 else _dumps(parameters)
+      name, body = (
+        schema["name"],
+        _sole_parameter(schema) or _dumps(schema["parameters"]["properties"]),
+      )
       lines.append(f"<{name}> {body} </{name}>: {schema['description']}")
     return "\n".join(lines)
 
@@ -46,7 +48,7 @@ class Tags:
     return tuple(f"</{name}>" for name in names)
 
   def parse(self, text: str, schemas: Sequence[Schema]) -> list[Request]:
-    known = {schema["name"]: schema["parameters"]["properties"] for schema in schemas}
+    known = {schema["name"]: schema for schema in schemas}
     requests, unknown = [], []
     opened: dict[str, int] = {}
     for tag in re.finditer(r"<(/?)([A-Za-z_]\w*)>", text):
@@ -63,14 +65,13 @@ class Tags:
     # Other tags are ordinary text, unless nothing else in the turn is an action.
     return requests or ([] if "answer" in opened else unknown)
 
-  def _read(self, name: str, body: str, parameters: Mapping[str, Any]) -> Request:
-    if len(parameters) == 1:
-      [(key, schema)] = parameters.items()
-      if schema.get("type") == "string":
-        return Request(name, {key: body})
-      value, problem = _loads(body)
-      return Request(name, {key: body if problem else value})
-    return Request(name, *_loads(body or "{}"))
+  def _read(self, name: str, body: str, schema: Schema) -> Request:
+    value, problem = _loads(body or "{}")
+    key, parameters = _sole_parameter(schema), schema["parameters"]["properties"]
+    if key is None or (len(parameters) > 1 and isinstance(value, dict)):
+      return Request(name, value, problem)
+    is_text = problem or parameters[key].get("type") == "string"
+    return Request(name, {key: body if is_text else value})
 
   def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
     body = next(iter(arguments.values())) if len(arguments) == 1 else arguments
@@ -113,6 +114,12 @@ class Hermes:
 
 
 SYNTAXES: Mapping[str, Syntax] = {"tags": Tags(), "hermes": Hermes()}
+
+
+def _sole_parameter(schema: Schema) -> str | None:
+  """The parameter that a tag's bare text stands for, if only one is needed."""
+  needed = schema["parameters"].get("required") or list(schema["parameters"]["properties"])
+  return needed[0] if len(needed) == 1 else None
 
 
 def _dumps(value: Any) -> str:

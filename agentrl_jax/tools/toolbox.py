@@ -77,8 +77,13 @@ def _describe_function(function: Tool, skip: int) -> tuple[type[pydantic.BaseMod
   name, description = name_of(function), inspect.getdoc(getattr(function, "func", function))
   if not description:
     raise InputError(f"The tool {name} has no docstring. Add one: the policy reads it.")
+  if inspect.iscoroutinefunction(function):
+    raise InputError(f"The tool {name} is async. Wrap it in a plain function that awaits it.")
+  bound = getattr(function, "keywords", ())  # By functools.partial, and not the policy's to set.
   fields: dict[str, Any] = {}
   for p in list(inspect.signature(function, eval_str=True).parameters.values())[skip:]:
+    if p.name in bound:
+      continue
     if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
       raise InputError(f"The tool {name} needs named, annotated parameters; {p} is not one.")
     # Aliases let a parameter have a name that pydantic keeps for itself, such as `json`.

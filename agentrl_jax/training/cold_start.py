@@ -16,9 +16,10 @@ from agentrl_jax.learner.optimizer import abstract_state, init_state
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.transformer import Params
-from agentrl_jax.records import StopReason
+from agentrl_jax.records import Episode, StopReason
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted
 from agentrl_jax.training.logs import MetricsLog, progress_bar
@@ -66,13 +67,10 @@ def cold_start(
       ]
       if not any(episode.turns for episode in episodes) and step == 1:
         raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
-      usable = [episode for episode in episodes if episode.turns]
-      targets = Targets(np.zeros((len(usable), learner.max_policy_tokens), np.float32))
-      state, statistics = learner.update(
-        state, Batch(usable, targets), float(schedule(step - 1)), 0
-      )
-      cut = sum(e.stop in (StopReason.MAX_TOKENS, StopReason.PROMPT_TOO_LONG) for e in episodes)
-      log.write(step, {**statistics, "too_long": cut / size})
+      batch = Batch([episode for episode in episodes if episode.turns], Targets())
+      state, statistics = learner.update(state, batch, float(schedule(step - 1)), seed=0)
+      over = sum(_is_over_budget(episode, driver.budgets) for episode in episodes)
+      log.write(step, {**statistics, "over_budget": over / size})
       bar.set_postfix(loss=f"{statistics.get('loss', np.nan):.3f}", refresh=False)
       bar.update()
       try:
@@ -83,3 +81,9 @@ def cold_start(
       if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
         checkpoints.save(step, state)
   return state.params
+
+
+def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:
+  """A rollout could not finish this way. The turns that fit the episode are still trained on."""
+  long_turn = any(len(turn.action.tokens) > budgets.max_turn_tokens for turn in episode.turns)
+  return long_turn or episode.stop is not StopReason.DONE

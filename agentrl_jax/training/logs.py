@@ -10,7 +10,7 @@ from typing import Any
 import tensorboardX
 import tqdm
 
-from agentrl_jax.records import Episode
+from agentrl_jax.records import Group
 from agentrl_jax.training import transcripts
 from agentrl_jax.training.directory import write_whole
 
@@ -49,8 +49,11 @@ class EpisodeLog:
       if int(path.stem[-8:]) > resumed_step:
         path.unlink()
 
-  def write(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
-    lines = (_line(transcripts.to_json(episode)) for episode in episodes)
+  def write(self, split: str, step: int, groups: Sequence[Group], limit: int) -> None:
+    episodes = [
+      (index, episode) for index, group in enumerate(groups) for episode in group.episodes
+    ]
+    lines = (_line({"group": index, **transcripts.to_json(e)}) for index, e in episodes[:limit])
     write_whole(self._path(split, step), b"".join(lines))
 
   def read(self, split: str, step: int) -> list[dict[str, Any]]:
@@ -74,7 +77,7 @@ def progress_bar(label: str, done: int, total: int, *, show: bool, unit: str = "
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
-  return json.dumps(row).encode() + b"\n"
+  return json.dumps(row, default=str).encode() + b"\n"
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

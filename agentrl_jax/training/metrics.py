@@ -11,7 +11,11 @@ def episodes_of(groups: Sequence[Group]) -> list[Episode]:
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-  """Means over the episodes that did not fail. `stop/` shares are of all episodes."""
+  """Means over the episodes that did not fail, and `stop/` shares of all of them.
+
+  For `success` only an outage is excused: a policy must not gain by crashing its environment.
+  """
+  judged = [episode for episode in episodes if episode.stop is not StopReason.UNAVAILABLE]
   scored = [episode for episode in episodes if not episode.failed]
   turns = [turn for episode in scored for turn in episode.turns]
   parts = [episode.reward_parts for episode in scored]
@@ -19,8 +23,9 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
   calls = collections.Counter(call.status for turn in turns for call in turn.feedback.calls)
   count = max(len(scored), 1)
   return {
-    "episodes": len(scored),
-    "success": _mean(episode.success for episode in scored),
+    "episodes": len(judged),
+    "failed_episodes": len(episodes) - len(scored),
+    "success": _mean(episode.success for episode in judged),
     "reward": _mean(episode.reward for episode in scored),
     **{
       f"reward/{name}": _mean(part.get(name, 0) for part in parts)

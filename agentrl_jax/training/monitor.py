@@ -39,7 +39,7 @@ class Monitor(contextlib.ExitStack):
     row = metrics.episode_metrics(episodes) | {"tied_groups": metrics.tied_groups(groups)}
     self._metrics.write(step, row | dict(statistics))
     if _is_due(step, log.episodes_every):
-      self.episodes.write("train", step, episodes[: log.episodes])
+      self.episodes.write("train", step, groups, log.episodes)
     self._bar.set_postfix(success=f"{row['success']:.0%}", refresh=False)
     self._bar.update()
 
@@ -65,6 +65,7 @@ class Monitor(contextlib.ExitStack):
       "success_before": evaluations.get(0, {}).get("success"),
       "success_after": evaluations[steps]["success"],
       "eval_episodes": evaluations[steps]["episodes"],
+      "eval_failed_episodes": evaluations[steps]["failed_episodes"],
       "params_sha256": params_sha256(params),
     }
 
@@ -72,15 +73,16 @@ class Monitor(contextlib.ExitStack):
     config, settings = self._config, self._config.eval
     tasks = self._driver.env.tasks("eval")[: settings.tasks]
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-    episodes: list[Episode] = []
+    groups = []
     with progress_bar("evaluation", 0, len(tasks), show=config.log.progress, unit="task") as bar:
       for group in self._driver.roll_out(params, tasks, 1, sampling, (config.seed, "eval"), step):
-        episodes += group.episodes
+        groups.append(group)
         bar.update()
+    episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):
       raise InputError(f"In evaluation, {reason}")
     self._warn_of_first_error(episodes)
-    self.episodes.write("eval", step, episodes[: config.log.episodes])
+    self.episodes.write("eval", step, groups, config.log.episodes)
     self._evals.write(step, metrics.episode_metrics(episodes))
 
   def _warn_of_first_error(self, episodes: Sequence[Episode]) -> None:
@@ -88,7 +90,7 @@ class Monitor(contextlib.ExitStack):
     if failed and not self._warned:
       self._warned = True
       _log.warning(
-        f"An episode of task {failed.task.id} is left out: {failed.error or failed.stop}. "
+        f"An episode of task {failed.task.id} failed: {failed.error or failed.stop}. "
         f"The metric stop/{failed.stop} counts these."
       )
 

@@ -41,12 +41,11 @@ def choose_parts(config: ConfigDict) -> Parts:
     "gae": functools.partial(advantages.gae, gamma=advantage.gamma, lam=advantage.lam),
   }
   objectives = {"clip": losses.ClippedSurrogate(loss.clip_low, loss.clip_high, loss.dual_clip)}
-  terms = [plugins.resolve_function("reward.terms", term, {}) for term in config.reward.terms]
-  named_terms = {plugins.name_of(term): term for term in terms}
-  if len(named_terms) < len(terms):
-    raise InputError("reward.terms are logged by name, so each needs a name of its own.")
   return Parts(
-    reward_terms=named_terms,
+    reward_terms={
+      name: plugins.resolve_function(f"reward.terms.{name}", term, {})
+      for name, term in config.reward.terms.items()
+    },
     estimator=plugins.resolve_function("advantage.name", advantage.name, estimators),
     loss=Loss(
       objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
@@ -56,7 +55,7 @@ def choose_parts(config: ConfigDict) -> Parts:
       value_coef=loss.value_coef or None,
       value_clip=loss.value_clip,
     ),
-    aggregation=plugins.resolve_function("loss.aggregation", loss.aggregation, AGGREGATIONS),
+    aggregation=AGGREGATIONS[loss.aggregation],
     schedule=_schedule(config.optimizer, config.steps),
     env=_environment(config.env, config.data),
   )
@@ -80,12 +79,9 @@ def _schedule(optimizer: ConfigDict, steps: int) -> Schedule:
 def _environment(settings: ConfigDict, data: ConfigDict) -> Environment[Any]:
   factory = plugins.resolve("env.name", settings.name, ENVIRONMENTS)
   built_in = isinstance(settings.name, str) and settings.name in ENVIRONMENTS
-  if settings.options and (built_in or not callable(factory)):
-    raise InputError(
-      "env.options is for an environment class of your own. The built-in ones have their own "
-      "keys, such as env.search.hops."
-    )
   options = _built_in_options(settings, data) if built_in else settings.options
+  if options and not callable(factory):
+    raise InputError("env.options needs a class in env.name, not an instance.")
   if callable(factory):
     try:
       inspect.signature(factory).bind(**options)

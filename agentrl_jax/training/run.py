@@ -8,14 +8,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.config.validation import resolve
+from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, abstract_state, init_state
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.rollout.driver import Driver
-from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.episode import Budgets, as_messages
 from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
 from agentrl_jax.training import directory, transcripts
 from agentrl_jax.training.checkpoints import Checkpoints
@@ -40,6 +42,7 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
   teacher = choose_teacher(config, parts.env)
   text = task_text(config, parts.env, teacher)
   policy = choose_policy(config, directory.saved_tokenizer(workdir), text)
+  _check_prompts_fit(parts.env, policy.chat, config.rollout.max_tokens)
 
   with directory.locked(workdir), deferred_signals() as check_signals:
     checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
@@ -59,6 +62,16 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
       checkpoints.save(*resumed)
       early.delete()
     return _reinforce(config, workdir, checkpoints, loop, *resumed)
+
+
+def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
+  lengths = []
+  for task in env.tasks("train")[:16]:
+    state, prompt = env.reset(task)
+    env.close(state)
+    lengths.append(len(chat.prompt(as_messages(prompt))))
+  if (typical := sorted(lengths)[len(lengths) // 2]) >= max_tokens:
+    raise InputError(f"rollout.max_tokens={max_tokens} is too low: a prompt alone takes {typical}.")
 
 
 def _reinforce(
@@ -81,7 +94,7 @@ def _reinforce(
         step += 1
         monitor.record(step, groups, statistics)
         monitor.attend_to(step, state)
-    except Interrupted:
+    except (Interrupted, InputError):  # Neither comes in mid-update.
       checkpoints.save(step, state)
       raise
   summary = monitor.summary(state.params)

@@ -19,11 +19,15 @@ def to_json(episode: Episode) -> dict[str, Any]:
     "turns": [
       {
         "action": turn.text,
-        "tokens": turn.action.tokens,
+        "input_tokens": turn.action.parent.tokens if turn.action.parent else (),
+        "action_tokens": turn.action.tokens,
         "observation": turn.feedback.observation,
         "reward_parts": dict(turn.feedback.reward_parts),
         "valid": bool(turn.feedback.valid),
-        "calls": [{"name": call.name, "status": call.status} for call in turn.feedback.calls],
+        "calls": [
+          {"name": call.name, "arguments": call.arguments, "status": call.status}
+          for call in turn.feedback.calls
+        ],
       }
       for turn in episode.turns
     ],

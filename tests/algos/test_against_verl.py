@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import Experience, advantages, losses
+from agentrl_jax.algos import Experience, Tokens, advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS
 
 VERL = json.loads((Path(__file__).parents[1] / "fixtures" / "verl_reference.json").read_text())
@@ -38,7 +38,9 @@ def test_clipped_loss_and_gradient(case):
   objective = losses.ClippedSurrogate(case["clip_low"], case["clip_high"], case["dual_clip"])
   weights, advantage = AGGREGATIONS[case["aggregation"]](MASK), X["episode_advantage"][:, None]
   loss, gradient = jax.value_and_grad(
-    lambda logprobs: (objective(logprobs, X["old_logprobs"], advantage, MASK) * weights).sum()
+    lambda logprobs: (
+      objective(Tokens(MASK, logprobs, X["old_logprobs"], advantage)) * weights
+    ).sum()
   )(X["logprobs"])
   close(loss, case["loss"])
   close(gradient, case["grad_logprobs"])

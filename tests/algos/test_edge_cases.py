@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import advantages, losses
+from agentrl_jax.algos import Tokens, advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS
 
 
@@ -34,13 +34,15 @@ def test_nothing_or_one_token_stays_finite(count):
 def test_clipping_by_hand():
   advantage, ratio = np.float32([1, 1, 1, -1, -1, -1]), np.float32([1.1, 1.5, 0.5, 0.5, 2, 4])
   objective = losses.ClippedSurrogate(0.2, 0.2, 3.0)
-  slope = jax.grad(lambda logprobs: objective(logprobs, 0, advantage, True).sum())(np.log(ratio))
+  slope = jax.grad(lambda logprobs: objective(Tokens(True, logprobs, 0, advantage)).sum())(
+    np.log(ratio)
+  )
   np.testing.assert_allclose(slope, [-1.1, 0, -0.5, 0, 2, 0], atol=1e-6)
 
 
 def test_huge_log_ratios_give_finite_gradients():
   def total(log_ratio):
-    policy = losses.ClippedSurrogate()(log_ratio, 0, np.float32([[1], [0], [-1]]), True)
+    policy = losses.ClippedSurrogate()(Tokens(True, log_ratio, 0, np.float32([[1], [0], [-1]])))
     return policy.sum() + sum(kl(log_ratio).sum() for kl in losses.KL_ESTIMATORS.values())
 
   assert np.isfinite(jnp.hstack(jax.value_and_grad(total)(np.float32([100, -100])))).all()

@@ -1,10 +1,13 @@
 import ml_collections
 import numpy as np
+import optax
 import pytest
 
 from agentrl_jax import InputError, default_config, load_config
-from agentrl_jax.config.loading import bundled_configs, override
+from agentrl_jax.config.loading import bundled_configs, flatten, override
 from agentrl_jax.config.validation import as_json, resolve
+from agentrl_jax.envs import Gridworld
+from agentrl_jax.methods import METHODS
 
 
 def resolved(*overrides, config=None):
@@ -29,14 +32,28 @@ def test_overrides_are_read_by_their_keys_type():
     "log.progress=False",
     "model.source=123",
     "env.qa.tools=calculator,my:tool",
-    "reward.terms=['a:b']",
-    "env.options.size=3",
-    "env.options.word=hi",
+    "reward.terms.brevity=a:b",
   )
   assert (config.steps, config.loss.kl_coef, config.log.progress) == (1000, 1.0, False)
   assert (config.model.source, config.env.instructions) == ("123", True)
-  assert (config.env.qa.tools, config.reward.terms) == (["calculator", "my:tool"], ["a:b"])
-  assert as_json(config)["env"]["options"] == {"size": 3, "word": "hi"}
+  assert (config.env.qa.tools, config.reward.terms) == (
+    ["calculator", "my:tool"],
+    {"brevity": "a:b"},
+  )
+  own = resolved("env.name=my:Env", "env.options.a=3", "env.options.b=hi", "env.options.c=false")
+  assert as_json(own)["env"]["options"] == {"a": 3, "b": "hi", "c": False}
+
+
+def test_every_key_that_a_method_sets_starts_unset():
+  defaults = flatten(default_config())
+  assert {defaults[key] for method in METHODS.values() for key in method.settings} == {None}
+
+
+def test_objects_are_recorded_with_their_settings():
+  config = default_config()
+  config.env.name, config.optimizer.schedule = Gridworld(size=9), optax.linear_schedule(0.25, 0, 7)
+  recorded = as_json(resolve(config))
+  assert "size=9" in recorded["env"]["name"] and "0.25" in recorded["optimizer"]["schedule"]
 
 
 def test_derived_values_follow_overrides():
@@ -73,12 +90,14 @@ def test_a_partial_config_with_numpy_values_and_paths(tmp_path):
     ("advantage.name=gae", "loss.value_coef"),
     ("env.name=qa", "data.train is needed"),
     ("data.eval=file", "data.eval is only read"),
+    ("loss.kl_coef=1 rollout.top_p=0.8", "cannot be used with rollout.top_k"),
+    ("env.name=my:Env env.syntax=hermes", "Set them on your class"),
     ("mesh.data=0", "mesh.data must be"),
   ],
 )
 def test_mistakes_name_their_key(text, message):
   with pytest.raises(InputError, match=message):
-    resolved(text)
+    resolved(*text.split())
 
 
 @pytest.mark.parametrize("name", bundled_configs())

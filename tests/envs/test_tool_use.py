@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import sys
@@ -7,6 +8,7 @@ import pytest
 from agentrl_jax.envs import Task
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.errors import InputError
+from agentrl_jax.text.calls import Request
 from agentrl_jax.tools import ToolUnavailableError, calculator
 from agentrl_jax.tools.toolbox import Toolbox
 
@@ -74,7 +76,8 @@ def test_a_bad_call_is_a_bounded_observation_and_its_sibling_runs(call, status):
   [
     ("<think>a < b</think> <b>So</b> <calculator>2*3</calculator>.", ["ok"]),
     ('<repeat>{"text": "a"}</repeat>', ["ok"]),
-    ("<repeat>a</repeat>", ["malformed"]),
+    ("<repeat>a</repeat>", ["ok"]),
+    ("<leave>{</leave>", ["malformed"]),
     ("<calculator>2*3", ["malformed"]),
     ("2*3</calculator>", ["malformed"]),
     ("<google>2*3</google>", ["unknown_tool"]),
@@ -122,9 +125,23 @@ def test_tools_that_cannot_be_described_are_refused():
   def silent(x: int):
     pass
 
-  for tools, message in [([untyped], "annotated"), ([silent], "docstring"), ([leave] * 2, "share")]:
+  async def waits():
+    """Never runs."""
+
+  for tools, message in [
+    ([untyped], "annotated"),
+    ([waits], "async"),
+    ([silent], "docstring"),
+    ([leave] * 2, "share"),
+  ]:
     with pytest.raises(InputError, match=message):
       Toolbox(tools)
+
+
+def test_an_argument_bound_by_partial_is_not_the_policys():
+  toolbox = Toolbox([functools.partial(repeat, json=3)])
+  assert toolbox.run(Request("repeat", {"text": "a"})).result == "aaa"
+  assert toolbox.run(Request("repeat", {"text": "a", "json": 1})).status == "bad_arguments"
 
 
 def test_the_oracle_turns_annotations_into_live_calls():

@@ -56,6 +56,11 @@ def test_a_shared_prefix_is_stored_once():
   assert batch.slots.tolist() == [[0, 1], [3, -1], [0, 2]]
 
 
+def test_episodes_longer_than_the_limit_still_share_their_prompt():
+  [batch] = packing.pack([episode([1] * 300, [n]) for n in range(8)], (8, 1), rows=1, limit=256)
+  assert batch.tokens.shape == (1, 512)
+
+
 def test_row_lengths_come_in_a_few_buckets():
   lengths = {needed: packing.row_length(needed, 1024) for needed in range(1, 5000)}
   assert set(lengths.values()) == {256, 512, 768, 1024, 2048, 4096, 8192}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import Credit, advantages, losses
+from agentrl_jax.algos import Credit, Tokens, advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS, token_mean
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner import gradients, packing
@@ -66,7 +66,7 @@ def flat_loss(params, tokens, places, targets, weights):
     values[rows, places - 1], targets.old_values, targets.value_targets, LOSS.value_clip
   )
   token_loss = (
-    LOSS.objective(logprobs, targets.old_logprobs, targets.advantages, None)
+    LOSS.objective(Tokens(None, logprobs, targets.old_logprobs, targets.advantages))
     + LOSS.kl_coef * losses.KL_ESTIMATORS["k3"](logprobs - targets.reference_logprobs)
     + LOSS.entropy_coef * (jnp.exp(everything) * everything).sum(-1)
     + LOSS.value_coef * value_loss

@@ -37,6 +37,7 @@ def test_equal(answer, gold):
     ("0.0000002", "0.0000001"),
     ("0.33", "1/3"),
     ("1/0", "1"),
+    ("listen", "silent"),
     ("", ""),
     (None, "0"),
     (r"\boxed{4} no, \boxed{4", "4"),

@@ -14,6 +14,7 @@ from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.tools import ToolUnavailableError
 from agentrl_jax.training import metrics
 from tests import support
 
@@ -22,7 +23,7 @@ OFTEN = range(0, 300, 2)  # End tokens, so that a random model ends its turns.
 
 
 class Endless(Environment):
-  """Never done. A task's data says how it misbehaves."""
+  """A task's data says how it behaves. By default it is never done."""
 
   def __init__(self):
     self.opened, self.closed, self.luck = 0, 0, []
@@ -35,9 +36,16 @@ class Endless(Environment):
 
   def step(self, task, action, rng):
     if task.data.get("raises") == "step":
-      raise ConnectionError("backend down")
+      raise ValueError("not an integer")
+    if task.data.get("raises") == "outage":
+      raise ToolUnavailableError
     self.luck.append(rng.random())
-    return task, Feedback(task.data.get("observation", "a"), task.data.get("reward", 1.0))
+    return task, Feedback(
+      task.data.get("observation", "a"),
+      task.data.get("reward", 1.0),
+      task.data.get("done", False),
+      success=True,
+    )
 
   def close(self, state):
     self.closed += 1
@@ -103,7 +111,8 @@ def test_each_ending_has_its_reason(roll, chatml):
   prompt = len(chatml.prompt([Message("user", "ab")]))
   between = len(chatml.follow_up("a", closed=False))
   assert ending({}) == ("max_turns", 3)
-  assert ending({}, ends=()) == ("max_turn_tokens", 1)
+  assert ending({"done": True}) == ("done", 1)
+  assert ending({}, ends=()) == ending({"done": True}, ends=()) == ("max_turn_tokens", 1)
   assert ending({}, ends=(), max_tokens=prompt + 2) == ("max_tokens", 1)
   assert ending({}, ends=range(300), max_tokens=prompt + 1 + between) == ("max_tokens", 1)
   assert ending({}, ends=range(300), max_tokens=prompt + 2 + between) == ("max_tokens", 2)
@@ -119,20 +128,25 @@ def test_a_huge_observation_is_shortened(roll):
   ("fault", "message"),
   [
     ({"raises": "reset"}, "no such world"),
-    ({"raises": "step"}, "backend down"),
+    ({"raises": "step"}, "not an integer"),
     ({"reward": float("nan")}, "is nan"),
     ({"reward": None}, "is None"),
     ({"observation": None}, "text as the observation"),
     ({"bonus": None}, "'bonus' is None"),
   ],
 )
-def test_a_fault_costs_its_episode_and_is_not_a_wrong_answer(roll, fault, message):
+def test_a_fault_costs_its_episode_and_is_counted(roll, fault, message):
   env, terms = Endless(), {"bonus": lambda episode: episode.task.data.get("bonus", 0.5)}
   broken, sound = roll(fault, {}, env=env, terms=terms)
   assert all(e.stop == "error" and message in e.error for e in broken.episodes)
   row = metrics.episode_metrics(broken.episodes + sound.episodes)
   assert (row["stop/error"], row["reward"], row["reward/bonus"]) == (0.5, 3.5, 0.5)
-  assert env.closed == env.opened
+  assert (row["success"], row["failed_episodes"]) == (0.5, 2) and env.closed == env.opened
+
+
+def test_an_outage_is_not_a_wrong_answer(roll):
+  row = metrics.episode_metrics(metrics.episodes_of(roll({"raises": "outage"}, {})))
+  assert (row["stop/unavailable"], row["success"], row["episodes"]) == (0.5, 1, 2)
 
 
 def test_a_demonstration_trains_on_actions_and_their_end_tokens_alone(chatml):

@@ -92,8 +92,8 @@ def test_after_a_kill_no_line_is_lost_or_doubled(unbroken, tmp_path):
 
 def test_signals_in_every_phase_save_and_the_run_ends_the_same(unbroken, tmp_path, monkeypatch):
   close, handler, saved = GraphSearch.close, signal.getsignal(signal.SIGINT), []
-  # Episodes to let pass: the tokenizer's and some of the cold start's; into evaluation; into RL.
-  for number, after in [(signal.SIGINT, 1100), (signal.SIGTERM, 380), (signal.SIGINT, 60)]:
+  # Signal after so many episodes: in the cold start, in the first evaluation, and in step 2.
+  for number, after in [(signal.SIGINT, 1116), (signal.SIGTERM, 396), (signal.SIGINT, 50)]:
     countdown = iter(range(after, -(10**6), -1))
 
     def signal_once(self, state, number=number, countdown=countdown):
@@ -141,9 +141,10 @@ def test_directories_that_are_not_ours_to_use(tmp_path):
   [
     ("env.name=serach", "env.name: unknown name"),
     ("advantage.name=no_such_module:f", "advantage.name: cannot import"),
-    ("loss.aggregation=mean", "loss.aggregation: unknown name"),
+    ("loss.aggregation=mean", "loss.aggregation must be"),
     ("env.options.hops=1", "env.options is for"),
     ("env.name=qa data.train=absent data.eval=absent", "data.train: Cannot read"),
+    ("rollout.max_tokens=20", "rollout.max_tokens=20 is too low"),
     ("mesh.data=16", "needs 16 devices"),
     ("mesh.tensor=4", "mesh.tensor=4 must divide"),
   ],
@@ -168,7 +169,7 @@ def test_a_pretrained_model_in_bfloat16_on_a_mesh_with_chat_demonstrations(tmp_p
     " optimizer.learning_rate=1e-6 steps=1"
   )
   config.cold_start.data = support.write_rows(tmp_path / "chat", [{"messages": messages}])
-  config.reward.terms = [lambda episode: len(episode.turns[0].text)]
+  config.reward.terms = {"length": lambda episode: len(episode.turns[0].text)}
   first = agentrl_jax.train(config, tmp_path / "run")
   config.steps = 2
   second = agentrl_jax.train(config, tmp_path / "run")
@@ -195,8 +196,8 @@ def centred(experience, scale):
   return Credit(scale * (experience.returns - experience.returns.mean())[:, None] * experience.mask)
 
 
-def reinforce(logprobs, old_logprobs, advantages, mask):
-  return -advantages * logprobs
+def reinforce(tokens):
+  return -tokens.advantages * tokens.logprobs
 
 
 def own_parts(**options):
@@ -219,6 +220,7 @@ def test_a_users_own_parts_learn(tmp_path):
 def test_a_run_whose_episodes_fail_stops_and_says_why(tmp_path, split):
   with pytest.raises(InputError, match=r"64 of 64 episodes failed.*is nan"):
     agentrl_jax.train(own_parts(broken_split=split), tmp_path)
+  assert (tmp_path / "checkpoints" / ("3" if split == "train" else "0")).is_dir()
 
 
 def test_a_cold_start_needs_a_teacher(tmp_path):
