@@ -40,6 +40,7 @@ def main(workload: Workload, steps: int) -> None:
   config.rollout.max_turns = 1
   config.rollout.max_tokens = 128 + workload.new_tokens
   config.rollout.max_turn_tokens = workload.new_tokens
+  config.learner.micro_batch_tokens = 1216  # The whole batch, once its prompts are shared.
   config.optimizer.learning_rate = workload.learning_rate
   config = resolve(config)
   policy = choose_policy(config, None, ())

@@ -18,7 +18,11 @@ _TRL_MICRO_BATCHES = (1, 4)  # TRL runs with each, and the faster counts.
 # Every side gets the same allocator settings. These keep freed memory, which spares page faults.
 _ALLOCATORS = {
   "default": {},
-  "retain": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)},
+  "retain": {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+  },
 }
 
 

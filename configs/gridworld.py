@@ -8,10 +8,10 @@ from agentrl_jax import default_config
 def get_config() -> ConfigDict:
   config = default_config()
   config.method = "ppo"
-  config.steps = 150
+  config.steps = 250
   config.env.name = "gridworld"
   config.model.layers = 2
-  config.cold_start.steps = 40
+  config.cold_start.steps = 60
   config.cold_start.expert_rate = 0.0  # Random moves teach the format and nothing else.
   config.rollout.tasks = 128
   config.rollout.group_size = 1

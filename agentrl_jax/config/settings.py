@@ -114,7 +114,7 @@ SETTINGS: Mapping[str, Setting] = {
   "learner.minibatches": Setting(1, integer(1), "Optimizer updates in a pass."),
   "learner.micro_batch_tokens": Setting(
     1024,
-    Rule(int, "a positive multiple of 256", lambda value: value > 0 and value % 256 == 0),
+    Rule(int, "a positive multiple of 64", lambda value: value > 0 and value % 64 == 0),
     "Tokens on a device at once. It changes memory and speed, but not the gradient.",
   ),
   "optimizer.learning_rate": Setting(5e-4, NON_NEGATIVE, "AdamW's peak rate in RL."),

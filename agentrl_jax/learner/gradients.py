@@ -1,4 +1,4 @@
-"""The loss of one micro-batch, and the jitted step that adds its gradient to a running sum."""
+"""The loss of one micro-batch, and its gradient."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ class Targets:
   value_targets: Array | None = None
 
 
-def micro_batch_loss(
+def _micro_batch_loss(
   params: Params,
   decoder: Decoder,
   loss: Loss,
@@ -97,10 +97,9 @@ def micro_batch_loss(
   return total, {"loss": total, **statistics}
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def accumulate(
+@functools.partial(jax.jit, static_argnums=0)
+def micro_batch_gradient(
   decoder: Decoder,
-  gradient: Params,
   params: Params,
   loss: Loss,
   sampling: Sampling,
@@ -108,12 +107,14 @@ def accumulate(
   targets: Targets,
   weights: jax.Array,
 ) -> tuple[Params, Statistics]:
-  share, statistics = jax.grad(micro_batch_loss, has_aux=True)(
+  gradient, statistics = jax.grad(_micro_batch_loss, has_aux=True)(
     params, decoder, loss, sampling, batch, targets, weights
   )
-  return shard_like(abstract_params(decoder), jax.tree.map(jnp.add, gradient, share)), statistics
+  return shard_like(abstract_params(decoder), gradient), statistics
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def zero_gradient(decoder: Decoder, params: Params) -> Params:
-  return shard_like(abstract_params(decoder), jax.tree.map(jnp.zeros_like, params))
+@functools.partial(jax.jit, donate_argnums=0)
+def add(
+  total: tuple[Params, Statistics], share: tuple[Params, Statistics]
+) -> tuple[Params, Statistics]:
+  return jax.tree.map(jnp.add, total, share)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -21,9 +22,9 @@ class Optimizer:
   weight_decay: float = 0.0
   max_grad_norm: float = 1.0  # 0 is off.
 
-  def transformation(self) -> optax.GradientTransformation:
+  def transformation(self, clip_scale: float = 1.0) -> optax.GradientTransformation:
     return optax.chain(
-      optax.clip_by_global_norm(self.max_grad_norm or float("inf")),
+      optax.scale(clip_scale),
       optax.scale_by_adam(self.b1, self.b2),
       optax.add_decayed_weights(self.weight_decay, mask=_decays),
     )
@@ -60,17 +61,41 @@ def init_state(decoder: Decoder, optimizer: Optimizer, params: Params) -> TrainS
   return shard_like(abstract_state(decoder, optimizer), _new_state(optimizer, params))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def apply_gradient(
   decoder: Decoder, optimizer: Optimizer, state: TrainState, gradient: Params, learning_rate: float
-) -> tuple[TrainState, jax.Array]:
-  """The next state, and the gradient's norm before clipping."""
-  norm = optax.tree.norm(gradient)
-  updates, optimizer_state = optimizer.transformation().update(
-    gradient, state.optimizer_state, state.params
-  )
-  params = jax.tree.map(lambda p, u: p - learning_rate * u, state.params, updates)
-  updated = TrainState(params, optimizer_state, state.skipped)
-  skipped = dataclasses.replace(state, skipped=state.skipped + 1)
-  state = optax.tree.where(jnp.isfinite(norm), updated, skipped)
-  return shard_like(abstract_state(decoder, optimizer), state), norm
+) -> tuple[TrainState, float]:
+  """Consumes `state`. Returns the next one, and the gradient's norm before clipping."""
+  norm = float(_norm(gradient))
+  if not math.isfinite(norm):
+    return dataclasses.replace(state, skipped=state.skipped + 1), norm
+  clip = optimizer.max_grad_norm / norm if 0 < optimizer.max_grad_norm < norm else 1.0
+  # In one computation the weights would need the old moments, so XLA would copy those.
+  params, moments = state.params, state.optimizer_state
+  params = _next_params(decoder, optimizer, params, moments, gradient, clip, learning_rate)
+  moments = _next_moments(decoder, optimizer, moments, params, gradient, clip)
+  return TrainState(params, moments, state.skipped), norm
+
+
+_norm = jax.jit(optax.tree.norm)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _next_params(
+  decoder: Decoder,
+  optimizer: Optimizer,
+  params: Params,
+  state: Any,
+  gradient: Params,
+  clip: float,
+  rate: float,
+) -> Params:
+  updates, _ = optimizer.transformation(clip).update(gradient, state, params)
+  return shard_like(abstract_params(decoder), optax.tree.add_scale(params, -rate, updates))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _next_moments(
+  decoder: Decoder, optimizer: Optimizer, state: Any, params: Params, gradient: Params, clip: float
+) -> Any:
+  _, state = optimizer.transformation(clip).update(gradient, state, params)
+  return shard_like(abstract_state(decoder, optimizer).optimizer_state, state)

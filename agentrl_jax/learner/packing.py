@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.models.attention import BLOCK
+from agentrl_jax.models.distribution import CHUNK
 from agentrl_jax.records import Episode, Segment
 
 _SMALLEST_BUCKET = 4 * BLOCK  # Less padding than this is not worth a compilation.
@@ -25,8 +26,8 @@ class MicroBatch:
   tokens: np.ndarray  # [R, T]
   positions: np.ndarray  # [R, T] depth in the tree.
   subtree_end: np.ndarray  # [R, T] token j sees token i when i <= j < subtree_end[i].
-  targets: np.ndarray  # [R, T] the row's distinct policy tokens, then padding.
-  predictors: np.ndarray  # [R, T] where in the row the output that predicts each target is.
+  targets: np.ndarray  # [R, P] the row's distinct policy tokens, then padding.
+  predictors: np.ndarray  # [R, P] where in the row the output that predicts each target is.
   target_count: np.ndarray  # [] the most targets in a row.
   slots: np.ndarray  # [E, L] each policy token's index in targets.ravel(); -1 if not here.
 
@@ -91,7 +92,11 @@ def row_length(needed: int, limit: int) -> int:
   """The bucket for a row: quarters of the limit, or its doublings."""
   if needed > limit:
     return limit << ((needed - 1) // limit).bit_length()
-  return min(needed + -needed % max(limit // 4, _SMALLEST_BUCKET), limit)
+  return min(_round_up(needed, max(_round_up(limit // 4, BLOCK), _SMALLEST_BUCKET)), limit)
+
+
+def _round_up(value: int, multiple: int) -> int:
+  return value + -value % multiple
 
 
 def pack(
@@ -136,7 +141,9 @@ def _place(row: _Row) -> Iterator[tuple[int, _Path, np.ndarray, int]]:
 def _micro_batch(
   filled: Sequence[_Row], shape: tuple[int, int], rows: int, length: int
 ) -> MicroBatch:
-  tokens, positions, targets, predictors = np.zeros((4, rows, length), np.int32)
+  room = _round_up(length, CHUNK)
+  tokens, positions = np.zeros((2, rows, length), np.int32)
+  targets, predictors = np.zeros((2, rows, room), np.int32)
   subtree_end = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))
   slots, most = np.full(shape, -1, np.int32), 0
   for r, row in enumerate(filled):
@@ -151,5 +158,5 @@ def _micro_batch(
     targets[r, :count], predictors[r, :count] = tokens[r, is_target], parent[is_target]
     most = max(most, count)
     for episode, path, places, _ in placed:
-      slots[episode, path.columns] = r * length + rank[places[path.acted]]
+      slots[episode, path.columns] = r * room + rank[places[path.acted]]
   return MicroBatch(tokens, positions, subtree_end, targets, predictors, np.array(most, "i"), slots)

@@ -73,7 +73,7 @@ class Learner:
       for chosen in filter(len, np.array_split(order, self.minibatches)):
         gradient, statistics = self.gradient(state.params, batch, chosen)
         state, norm = apply_gradient(self.decoder, self.optimizer, state, gradient, learning_rate)
-        history.append({**statistics, "grad_norm": float(norm)})
+        history.append({**statistics, "grad_norm": norm})
     names = history[0] if history else ()
     means = {name: float(np.mean([entry[name] for entry in history])) for name in names}
     return state, {**means, "skipped_updates": int(state.skipped)}
@@ -87,14 +87,17 @@ class Learner:
     padding = ((0, shape[0] - len(chosen)), (0, 0))
     targets = jax.tree.map(lambda array: np.pad(array[chosen], padding), batch.targets)
     weights = self.aggregation(batches.policy_mask(episodes, shape)).astype(np.float32)
-    gradient, shares = gradients.zero_gradient(self.decoder, params), []
+    total = None
     for micro_batch in self._pack(episodes, shape):
-      gradient, share = gradients.accumulate(
-        self.decoder, gradient, params, self.loss, self.sampling, micro_batch, targets, weights
+      share = gradients.micro_batch_gradient(
+        self.decoder, params, self.loss, self.sampling, micro_batch, targets, weights
       )
-      shares.append(share)
-    shares = jax.device_get(shares)
-    return gradient, {name: sum(float(share[name]) for share in shares) for name in shares[0]}
+      # Waiting frees this share before the next is allocated.
+      total = share if total is None else jax.block_until_ready(gradients.add(total, share))
+      del share
+    assert total is not None
+    gradient, statistics = total
+    return gradient, {name: float(value) for name, value in jax.device_get(statistics).items()}
 
   def score(self, params: Params, episodes: Sequence[Episode]) -> scoring.Scores:
     """NumPy arrays of [len(episodes), L]."""

@@ -11,9 +11,11 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 BLOCK = 64  # Packed rows and caches are multiples of this.
 _MASKED = -1e30
+_barrier = jax.lax.optimization_barrier
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -40,7 +42,10 @@ class _Softmax(NamedTuple):
 def _scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
   """[..., H, G*Q, D], [..., H, K, D] and [..., Q, K] -> [..., H, G*Q, K]."""
   visible = jnp.tile(visible, (queries.shape[-2] // visible.shape[-2], 1))
-  scores = _einsum("...qd,...kd->...qk", queries, keys)
+  if queries.shape[-2] <= 8:  # When decoding, the keys are the larger operand: see products.py.
+    scores = _barrier(_einsum("...kd,...dq->...kq", keys, _barrier(queries.mT))).mT
+  else:
+    scores = _einsum("...qd,...kd->...qk", queries, keys)
   return jnp.where(visible[..., None, :, :], scores, _MASKED)
 
 
@@ -134,8 +139,9 @@ def _forward(
     return softmax.add(visits.scores(q, k, round_), visits.take(v, round_))
 
   softmax = jax.lax.fori_loop(0, visits.rounds, visit, _Softmax.start(q))
-  out = softmax.weighted / softmax.total
-  return out, (q, k, v, ends, out, softmax.peak + jnp.log(softmax.total))
+  out = checkpoint_name(softmax.weighted / softmax.total, "attention")
+  log_total = checkpoint_name(softmax.peak + jnp.log(softmax.total), "attention")
+  return out, (q, k, v, ends, out, log_total)
 
 
 def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array | None, ...]:
@@ -144,6 +150,8 @@ def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array
   visits = _Visits(ends)
   mean = (d_out * out).sum(-1, keepdims=True)
   d_out = d_out.astype(v.dtype)
+  # dk and dv are summed transposed, so that no product in the loop transposes its left operand.
+  q_t, d_out_t = _barrier((q.mT, d_out.mT))
 
   def visit(round_: jax.Array, grads: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     dq, dk, dv = grads
@@ -152,12 +160,13 @@ def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array
     d_scores = (weights * (d_weights - mean)).astype(q.dtype)
     return (
       dq + _einsum("...qk,...kd->...qd", d_scores, visits.take(k, round_)),
-      visits.add_to(dk, round_, _einsum("...qk,...qd->...kd", d_scores, q)),
-      visits.add_to(dv, round_, _einsum("...qk,...qd->...kd", weights.astype(v.dtype), d_out)),
+      visits.add_to(dk, round_, _einsum("...dq,...qk->...dk", q_t, d_scores)),
+      visits.add_to(dv, round_, _einsum("...dq,...qk->...dk", d_out_t, weights.astype(v.dtype))),
     )
 
-  grads = jax.lax.fori_loop(0, visits.rounds, visit, tuple(jnp.zeros(x.shape) for x in (q, k, v)))
-  return (*(grad.astype(q.dtype) for grad in grads), None)
+  zeros = tuple(jnp.zeros(x.shape) for x in (q, k.mT, v.mT))
+  dq, dk, dv = jax.lax.fori_loop(0, visits.rounds, visit, zeros)
+  return (*(grad.astype(q.dtype) for grad in (dq, dk.mT, dv.mT)), None)
 
 
 _tree_attention.defvjp(_forward, _backward)

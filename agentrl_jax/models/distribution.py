@@ -7,10 +7,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.transformer import project
+from agentrl_jax.models.products import project
 
 _EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
-_CHUNK = 256  # Tokens of a row whose logits exist at once.
+CHUNK = 256  # Tokens of a row whose logits exist at once.
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +34,7 @@ def log_distribution(
   although the weights have moved since.
   """
   ids = jnp.arange(len(table))
-  logits = project(hidden, table) / jnp.where(sampling.temperature > 0, sampling.temperature, 1)
+  logits = project(hidden / jnp.where(sampling.temperature > 0, sampling.temperature, 1), table)
   if token_count < len(table):
     logits = jnp.where(ids < token_count, logits, _EXCLUDED)
   if sampling.top_k or sampling.top_p < 1:
@@ -92,7 +92,7 @@ def score_targets(
   Only the first `count` tokens of each row are scored. Neither pass holds more than a chunk
   of logits.
   """
-  size = math.gcd(targets.shape[1], _CHUNK)
+  size = math.gcd(targets.shape[1], CHUNK)
 
   def score(index: jax.Array, out: jax.Array) -> jax.Array:
     h, t = (_chunk(x, index, size) for x in (hidden, targets))
@@ -130,7 +130,7 @@ def _backward(
   token_count: int, with_entropy: bool, inputs: _Inputs, d_out: jax.Array
 ) -> tuple[jax.Array | None, ...]:
   hidden, table, targets, count, sampling = inputs
-  size = math.gcd(targets.shape[1], _CHUNK)
+  size = math.gcd(targets.shape[1], CHUNK)
 
   def pull_back(index: jax.Array, grads: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     h, t, d = (_chunk(x, index, size) for x in (hidden, targets, d_out))

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.attention import KVCache, TreeMask
+from agentrl_jax.models.products import project
 from agentrl_jax.models.sharding import constrain, shard_like, sharding_for
 
 Params = dict[str, Any]  # Float32. Those under "layers" are stacked on a leading axis.
@@ -21,11 +22,6 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
   """Rotates pairs (i, i + D/2), the convention of Hugging Face's Llama. x is [B, T, heads, D]."""
   first, second = jnp.split(x, 2, axis=-1)
   return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-  """[..., in] and [out, in] -> [..., out] in float32."""
-  return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
 
 
 class _Module(nn.Module):
@@ -83,6 +79,21 @@ class _Layer(_Module):
     return (constrain(x, self.mesh, "batch"), context), None
 
 
+# The backward pass keeps products and attention, and recomputes what is elementwise.
+_SAVED = jax.checkpoint_policies.save_from_both_policies(
+  jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+  jax.checkpoint_policies.save_only_these_names("attention"),
+)
+_Layers = nn.scan(
+  nn.remat(_Layer, prevent_cse=False, policy=_SAVED),
+  variable_axes={"params": 0},
+  split_rngs={"params": True},
+  in_axes=(0, nn.broadcast, nn.broadcast),
+  metadata_params={nn.PARTITION_NAME: None},
+  check_constancy_invariants=False,
+)
+
+
 class Decoder(_Module):
   """Holds no weights and is hashable, so jitted functions take it as a static argument.
 
@@ -104,18 +115,16 @@ class Decoder(_Module):
     self._weight("value_bias", nn.initializers.zeros, features=1)
 
     angles = positions[..., None, None] * a.rotary.frequencies(a.head_dim)
-    layers = nn.scan(
-      _Layer,
-      variable_axes={"params": 0},
-      split_rngs={"params": True},
-      in_axes=(0, nn.broadcast, nn.broadcast),
-      metadata_params={nn.PARTITION_NAME: None},
-      check_constancy_invariants=False,
-    )(a, self.dtype, self.mesh, name="layers")
-    x = constrain(constrain(embedding, self.mesh, "vocab")[tokens], self.mesh, "batch")
-    (x, context), _ = layers(
-      (x, context), jnp.arange(a.layers), positions, (jnp.cos(angles), jnp.sin(angles))
-    )
+    inputs = positions, (jnp.cos(angles), jnp.sin(angles))
+    carry = constrain(constrain(embedding, self.mesh, "vocab")[tokens], self.mesh, "batch"), context
+    if self.has_variable("params", "layer_0"):  # See `unstack`.
+      for i in range(a.layers):
+        carry, _ = _Layer(a, self.dtype, self.mesh, name=f"layer_{i}")(carry, jnp.int32(i), *inputs)
+    else:
+      carry, _ = _Layers(a, self.dtype, self.mesh, name="layers")(
+        carry, jnp.arange(a.layers), *inputs
+      )
+    x, context = carry
     return self._norm("final_norm", x), context
 
 
@@ -125,6 +134,23 @@ def forward(
   """The decoder as a pure function. tokens and positions are [B, T]."""
   result: Any = decoder.apply({"params": params}, tokens, positions, context)
   return result
+
+
+def unstack(decoder: Decoder, params: Params) -> Params:
+  """The same weights for `forward`, a layer at a time and with matrices in the compute dtype.
+
+  A scan copies each layer's weights out of the stack, which for one token a row costs as much
+  as using them.
+  """
+  layers = _split_layers(decoder, params["layers"])
+  rest = {name: weight for name, weight in params.items() if name != "layers"}
+  return rest | {f"layer_{i}": layer for i, layer in enumerate(layers)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _split_layers(decoder: Decoder, layers: Params) -> list[Params]:
+  cast = {name: x.astype(decoder.dtype) if x.ndim > 2 else x for name, x in layers.items()}
+  return [{name: x[i] for name, x in cast.items()} for i in range(decoder.architecture.layers)]
 
 
 def output_table(params: Params) -> jax.Array:

@@ -15,7 +15,7 @@ from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.transformer import Params
 from agentrl_jax.records import Episode, Feedback, Group, Message, Origin, Segment, StopReason, Task
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, as_messages, prompt_segment
-from agentrl_jax.rollout.sampler import Sample, Sampler
+from agentrl_jax.rollout.sampler import Sample, Sampler, Weights
 from agentrl_jax.seeding import Address, rng_at, seed_at
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.tools import ToolUnavailableError
@@ -104,7 +104,12 @@ class Driver:
         play.builder = EpisodeBuilder(self.chat, self.budgets, play.task, messages, root(messages))
 
   def _play(
-    self, weights: Params, plays: Sequence[_Play], group_size: int, sampling: Sampling, version: int
+    self,
+    weights: Weights,
+    plays: Sequence[_Play],
+    group_size: int,
+    sampling: Sampling,
+    version: int,
   ) -> None:
     for turn in range(self.budgets.max_turns):
       self.between_turns()

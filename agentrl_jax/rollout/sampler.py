@@ -40,6 +40,11 @@ class Slots:
   newest: np.ndarray  # [B] int32
 
 
+class Weights(NamedTuple):
+  reading: Params  # Stacked, so that each bucket compiles quickly.
+  decoding: Params  # Unstacked, so that each token is quick.
+
+
 class Sampler:
   def __init__(
     self, decoder: Decoder, automaton: np.ndarray, max_tokens: int, max_turn_tokens: int
@@ -49,12 +54,11 @@ class Sampler:
     self._capacity = max_tokens + -max_tokens % BLOCK
     self._automaton = jnp.array(automaton)
 
-  def weights(self, params: Params) -> Params:
-    """The parameters with the layers' matrices cast once, and not at every token."""
-    return params if self._decoder.dtype == "float32" else _cast(self._decoder.dtype, params)
+  def weights(self, params: Params) -> Weights:
+    return Weights(params, transformer.unstack(self._decoder, params))
 
   def start(
-    self, weights: Params, prompts: Sequence[tuple[int, ...]], slots: int, group_size: int
+    self, weights: Weights, prompts: Sequence[tuple[int, ...]], slots: int, group_size: int
   ) -> Slots:
     """Puts `prompts` in the first slots, reading each distinct one once."""
     shards = shard_count(self._decoder.mesh, "batch")
@@ -69,7 +73,7 @@ class Sampler:
     lengths = _padded([len(prompt) - 1 for prompt in prompts], slots)
     return Slots(cache, lengths, _padded([prompt[-1] for prompt in prompts], slots))
 
-  def extend(self, weights: Params, state: Slots, additions: Sequence[Sequence[int]]) -> Slots:
+  def extend(self, weights: Weights, state: Slots, additions: Sequence[Sequence[int]]) -> Slots:
     """Appends tokens to the first slots. An empty addition leaves its slot alone."""
     texts = [[state.newest[slot], *tokens] for slot, tokens in enumerate(additions)]
     cache = self._read(weights, state.cache, state.lengths, [text[:-1] for text in texts])
@@ -78,7 +82,7 @@ class Sampler:
 
   def sample(
     self,
-    weights: Params,
+    weights: Weights,
     state: Slots,
     budgets: Sequence[int],
     seeds: Sequence[int],
@@ -92,7 +96,7 @@ class Sampler:
     cache, out = _decode(
       self._decoder,
       self._max_turn_tokens,
-      weights,
+      weights.decoding,
       state.cache,
       (state.lengths, state.newest, limits, keys),
       self._automaton,
@@ -111,7 +115,7 @@ class Sampler:
     return Slots(cache, state.lengths + out.counts, out.newest), samples
 
   def _read(
-    self, weights: Params, cache: KVCache, lengths: np.ndarray, texts: Sequence[Sequence[int]]
+    self, weights: Weights, cache: KVCache, lengths: np.ndarray, texts: Sequence[Sequence[int]]
   ) -> KVCache:
     counts = _padded([len(text) for text in texts], len(lengths))
     self._check_room(lengths + counts)
@@ -123,7 +127,7 @@ class Sampler:
         row[: len(piece)] = piece
       offsets = np.arange(start, start + size, dtype=np.int32)
       positions = np.where(offsets < counts[:, None], lengths[:, None] + offsets, -1)
-      cache = _read_piece(self._decoder, weights, cache, tokens, positions)
+      cache = _read_piece(self._decoder, weights.reading, cache, tokens, positions)
     return cache
 
   def _check_room(self, lengths: np.ndarray) -> None:
@@ -139,12 +143,6 @@ def _padded(values: Sequence[int], size: int, dtype: str = "int32") -> np.ndarra
 
 def _sharded(decoder: Decoder, cache: KVCache) -> KVCache:
   return jax.tree.map(lambda x: constrain(x, decoder.mesh, None, "batch", "heads"), cache)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _cast(dtype: str, params: Params) -> Params:
-  layers = {name: x.astype(dtype) if x.ndim > 2 else x for name, x in params["layers"].items()}
-  return {**params, "layers": layers}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -28,7 +28,7 @@ def random_episodes(rng, count):
 def test_every_policy_token_is_predicted_once_from_exactly_its_context(seed):
   rng = random.Random(seed)
   episodes, rows = random_episodes(rng, 12), rng.choice([1, 2, 4])
-  packed = packing.pack(episodes, (12, 320), rows, limit=256)
+  packed = packing.pack(episodes, (12, 320), rows, limit=rng.choice([64, 320]))
   for index, one in enumerate(episodes):
     holders = [batch for batch in packed if (batch.slots[index] >= 0).any()]
     assert len(holders) == bool(one.turns)
@@ -40,7 +40,7 @@ def test_every_policy_token_is_predicted_once_from_exactly_its_context(seed):
     for batch in holders:
       assert (batch.slots[index] >= 0).sum() == len(expected) and len(batch.tokens) == rows
       for slot, sequence in zip(batch.slots[index], expected, strict=False):
-        row, column = divmod(slot, batch.tokens.shape[1])
+        row, column = divmod(slot, batch.targets.shape[1])
         j = batch.predictors[row, column]
         [seen] = np.nonzero(batch.subtree_end[row, : j + 1] > j)
         assert [*batch.tokens[row, seen], batch.targets[row, column]] == sequence

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from agentrl_jax.algos import Credit, Tokens, advantages, losses
@@ -152,23 +153,32 @@ def test_values_past_an_episodes_end_change_nothing(params, batch):
 
 def test_new_coefficients_and_lengths_compile_nothing(params, batch):
   make_learner().gradient(params, batch, EVERYTHING)
-  compiled = gradients.accumulate._cache_size()
+  compiled = gradients.micro_batch_gradient._cache_size()
   for count in range(1, E):
     loss = dataclasses.replace(LOSS, kl_coef=0.1 * count, entropy_coef=0.01 * count)
     learner = make_learner(loss=loss, sampling=Sampling(count / 4))
     learner.gradient(params, batch, EVERYTHING[:count])
-  assert gradients.accumulate._cache_size() == compiled
+  assert gradients.micro_batch_gradient._cache_size() == compiled
 
 
-def test_the_first_adam_step_by_hand():
-  decoder, optimizer = support.decoder(), Optimizer(weight_decay=0.5)
-  before = jax.tree.map(np.array, support.random_params(decoder))
-  gradient = support.random_params(decoder, seed=1)
-  state = init_state(decoder, optimizer, support.random_params(decoder))
-  state, _ = apply_gradient(decoder, optimizer, state, gradient, 0.1)
-  for name, decay in [("value_head", 0.5), ("final_norm", 0)]:
-    expected = before[name] - 0.1 * (np.sign(gradient[name]) + decay * before[name])
-    np.testing.assert_allclose(state.params[name], expected, atol=1e-4)
+@pytest.mark.parametrize("max_norm", [0.0, 1.0])
+def test_two_updates_equal_optax_adamw(max_norm):
+  decoder, optimizer = support.decoder(), Optimizer(0.8, 0.9, 0.5, max_norm)
+  expected = support.random_params(decoder)
+  decays = jax.tree.map(lambda _: True, expected) | {"final_norm": False, "value_bias": False}
+  decays["layers"] |= {"attention_norm": False, "mlp_norm": False}
+  adamw = optax.adamw(0.1, 0.8, 0.9, weight_decay=0.5, mask=decays)
+  twin = optax.chain(optax.clip_by_global_norm(max_norm or 1e9), adamw)
+  state, moments = (
+    init_state(decoder, optimizer, support.random_params(decoder)),
+    twin.init(expected),
+  )
+  for scale in (1.0, 0.01):
+    gradient = optax.tree.scale(scale, support.random_params(decoder, seed=1))
+    state, _ = apply_gradient(decoder, optimizer, state, gradient, 0.1)
+    updates, moments = jax.jit(twin.update)(gradient, moments, expected)
+    expected = optax.apply_updates(expected, updates)
+  support.assert_trees_close(state.params, expected, atol=1e-6)
 
 
 def test_failed_episodes_are_left_out_of_their_group(params):
@@ -189,7 +199,7 @@ def test_epochs_and_minibatches_visit_each_episode_once_a_pass(batch, monkeypatc
 
   def record(self, params, batch, chosen):
     visits.append(chosen.tolist())
-    return gradients.zero_gradient(self.decoder, params), {}
+    return support.random_params(self.decoder), {}
 
   monkeypatch.setattr(Learner, "gradient", record)
   state, _ = learner.update(state, batch, 1e-3, seed=0)

@@ -68,7 +68,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
 def test_temperature_zero_is_greedy_and_spare_ids_are_never_sampled():
   sampler, weights = make()
   first, second = one_turn(sampler, weights, [(5, 6)] * 2, [1, 2], temperature=0.0)
-  best = jax.jit(support.plain_forward)(weights, np.array([5, 6]))[0][-1].argmax()
+  best = jax.jit(support.plain_forward)(weights.reading, np.array([5, 6]))[0][-1].argmax()
   assert first == second and first.tokens[0] == best and np.isfinite(first.logprobs).all()
   hot = [one_turn(sampler, weights, [(5,)] * 4, range(s, s + 4), 100.0) for s in range(0, 80, 4)]
   assert 290 < max(token for turn in hot for sample in turn for token in sample.tokens) < 300

@@ -1,0 +1,45 @@
+"""x [..., in] times weight [out, in], giving [..., out] in float32.
+
+XLA's CPU kernels repack the right operand on every call and need the left one untransposed, so on
+a CPU the same product can take twice as long written one way as another. The barriers keep the
+compiler from rewriting the way chosen here.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+_FEW_TOKENS = 64
+_barrier = jax.lax.optimization_barrier
+_matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+  if jax.default_backend() != "cpu":
+    return _plain(x, weight)
+  tokens = x.size // x.shape[-1]
+  # When decoding, and in the vocabulary head, the weight is by far the larger operand.
+  if tokens <= _FEW_TOKENS or len(weight) > 16 * x.shape[-1]:
+    out = _barrier(_matmul(weight, _barrier(x.reshape(tokens, -1).T)))
+    return out.T.reshape(*x.shape[:-1], -1)
+  return _with_narrow_transposes(x, weight)
+
+
+def _plain(x: jax.Array, weight: jax.Array) -> jax.Array:
+  return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
+
+
+def _backward(inputs: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """The weight's gradient needs one activation transposed: take the narrower."""
+  x, weight = inputs
+  rows, d_rows = x.reshape(-1, x.shape[-1]), d_out.reshape(-1, len(weight)).astype(x.dtype)
+  if len(weight) > x.shape[-1]:
+    d_weight = _barrier(_matmul(_barrier(rows.T), d_rows)).T
+  else:
+    d_weight = _matmul(_barrier(d_rows.T), rows)
+  return _matmul(d_rows, weight).reshape(x.shape).astype(x.dtype), d_weight.astype(weight.dtype)
+
+
+_with_narrow_transposes = jax.custom_vjp(_plain)
+_with_narrow_transposes.defvjp(lambda x, weight: (_plain(x, weight), (x, weight)), _backward)
