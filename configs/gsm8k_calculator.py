@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct on GSM8K: a cold start on its annotations, then GRPO with a calculator.
 
-Sized for a laptop's CPU. On an accelerator, raise the steps, the batch and eval.tasks.
+Sized to finish on two CPU cores. On an accelerator, raise both step counts and eval.tasks.
 """
 
 from ml_collections import ConfigDict
@@ -10,23 +10,24 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 8
+  config.steps = 3
   config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.env.name = "qa"
   config.env.qa.tools = ["calculator"]
   config.data.train = "tfds:gsm8k:train"
   config.data.eval = "tfds:gsm8k:test"
-  config.cold_start.steps = 60
-  config.cold_start.batch_size = 8
+  config.cold_start.steps = 40
+  config.cold_start.batch_size = 4
   config.cold_start.learning_rate = 2e-4
   config.rollout.tasks = 4
   config.rollout.group_size = 8
-  config.rollout.max_turns = 8
-  config.rollout.max_tokens = 512
+  config.rollout.max_turns = 6
+  config.rollout.max_tokens = 448
   config.rollout.max_turn_tokens = 96
   config.rollout.temperature = 0.7
+  config.learner.micro_batch_tokens = 768
   config.optimizer.learning_rate = 5e-6
-  config.eval.tasks = 128
+  config.eval.tasks = 64
   config.eval.temperature = 0.0
   config.checkpoint.every = 20
   config.log.episodes_every = 1

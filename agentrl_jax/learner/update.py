@@ -74,6 +74,7 @@ class Learner:
         gradient, statistics = self.gradient(state.params, batch, chosen)
         state, norm = apply_gradient(self.decoder, self.optimizer, state, gradient, learning_rate)
         history.append({**statistics, "grad_norm": norm})
+        del gradient  # Before the next one is allocated.
     names = history[0] if history else ()
     means = {name: float(np.mean([entry[name] for entry in history])) for name in names}
     return state, {**means, "skipped_updates": int(state.skipped)}
