@@ -8,18 +8,20 @@ from agentrl_jax import default_config
 def get_config() -> ConfigDict:
   config = default_config()
   config.method = "ppo"
-  config.steps = 250
+  config.steps = 200
   config.env.name = "gridworld"
+  config.env.gridworld.walls = 0
   config.model.layers = 2
-  config.cold_start.steps = 60
-  config.cold_start.expert_rate = 0.0  # Random moves teach the format and nothing else.
-  config.rollout.tasks = 128
+  config.cold_start.steps = 200
+  config.cold_start.expert_rate = 0.2  # The other demonstrations are random walks.
+  config.rollout.tasks = 64
   config.rollout.group_size = 1
   config.rollout.max_turns = 7
   config.rollout.max_tokens = 64
   config.rollout.max_turn_tokens = 4
-  config.advantage.gamma = 0.95
-  config.advantage.lam = 0.9
+  config.learner.minibatches = 2
+  config.learner.micro_batch_tokens = 256
+  config.advantage.gamma = 0.8  # Per token, and a move takes two.
   config.loss.entropy_coef = 0.01
   config.optimizer.learning_rate = 1e-3
   config.optimizer.warmup_steps = 10

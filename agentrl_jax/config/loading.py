@@ -102,7 +102,7 @@ def _parent(config: ConfigDict, key: str) -> ConfigDict:
   """The section that holds a key, made if it is missing."""
   for section in key.split(".")[:-1]:
     if section not in config:
-      config[section] = ConfigDict(type_safe=False)
+      config[section] = ConfigDict(type_safe=False, convert_dict=False)  # A dict stays a value.
     config = config[section]
   return config
 

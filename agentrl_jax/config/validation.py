@@ -99,7 +99,7 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
   """Nested plain values. A function or an object is recorded by its name."""
-  return json.loads(json.dumps(config.to_dict(), default=_describe))
+  return json.loads(json.dumps(config.to_dict(), default=_describe, skipkeys=True))
 
 
 def _describe(part: Any) -> Any:

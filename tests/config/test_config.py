@@ -36,7 +36,7 @@ def test_overrides_are_read_by_their_keys_type():
   )
   assert (config.steps, config.loss.kl_coef, config.log.progress) == (1000, 1.0, False)
   assert (config.model.source, config.env.instructions) == ("123", True)
-  assert (config.env.qa.tools, dict(config.reward.terms)) == (
+  assert (config.env.qa.tools, config.reward.terms) == (
     ["calculator", "my:tool"],
     {"brevity": "a:b"},
   )
