@@ -1,5 +1,6 @@
 """Question-answer tasks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def _field(place: str, row: Row, keys: Sequence[str]) -> Any:
 def _answer(place: str, value: Any) -> str:
   if isinstance(value, float) and value.is_integer():
     value = int(value)
-  not_a_number = value != value  # How pandas writes a missing value.
+  not_a_number = isinstance(value, float) and not math.isfinite(value)  # pandas writes NaN.
   if not isinstance(value, str | int | float) or not_a_number or not str(value).strip():
     raise InputError(f"{place}: an answer must be text or a number, not {str(value)[:60]!r}.")
   return str(value).strip()
