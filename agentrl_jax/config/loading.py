@@ -3,6 +3,7 @@
 import ast
 import copy
 import difflib
+import re
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -72,17 +73,18 @@ def load_config(source: str | Path) -> ConfigDict:
     config = get_config() if get_config else None
   except (AttributeError, KeyError) as error:
     # A ConfigDict raises these itself for a key that it does not have.
-    if "ml_collections" not in traceback.extract_tb(error.__traceback__)[-1].filename:
+    frames = traceback.extract_tb(error.__traceback__)
+    if "ml_collections" not in frames[-1].filename:
       raise
-    raise InputError(f"{path}: unknown config key: {_unwrapped(error)}") from error
+    line = next(frame for frame in reversed(frames) if "ml_collections" not in frame.filename)
+    hint = re.search(r'Did you mean "\w+"', str(error))
+    raise InputError(
+      f"{line.filename}, line {line.lineno}: unknown config key in `{line.line}`. "
+      + (f"{hint[0]}?" if hint else "See docs/configuration.md.")
+    ) from error
   if not isinstance(config, ConfigDict):
     raise InputError(f"{path} must define get_config(), returning a ConfigDict.")
   return config
-
-
-def _unwrapped(error: BaseException) -> str:
-  [cause] = error.args
-  return _unwrapped(cause) if isinstance(cause, BaseException) else " ".join(cause.split())
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:

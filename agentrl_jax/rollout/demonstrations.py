@@ -5,29 +5,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.data.conversations import Conversation
+from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, as_messages, prompt_segment
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment
 from agentrl_jax.text.chat import ChatFormat
 
 Player = Callable[[Any, random.Random], str]  # An action for an environment's state.
 
 
+@checked.stopping_on_faults()
 def demonstrate(
   env: Environment[Any], task: Task, player: Player, rng: random.Random, max_turns: int
 ) -> Conversation:
-  state, prompt = env.reset(task)
+  state, prompt = checked.reset(env, task)
   exchanges = []
   try:
     for _ in range(max_turns):
       action = player(state, rng)
-      state, feedback = env.step(state, action, rng)
+      state, feedback = checked.step(env, state, action, rng)
       exchanges.append((action, feedback))
       if feedback.done:
         break
   finally:
     env.close(state)
-  return Conversation(task.id, as_messages(prompt), tuple(exchanges))
+  return Conversation(task.id, prompt, tuple(exchanges))
 
 
 def tokenize(

@@ -5,16 +5,16 @@ import dataclasses
 import functools
 import math
 import numbers
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, describe
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.transformer import Params
-from agentrl_jax.records import Episode, Feedback, Group, Message, Origin, Segment, StopReason, Task
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, as_messages, prompt_segment
+from agentrl_jax.records import Episode, Group, Message, Origin, Segment, StopReason, Task
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment
 from agentrl_jax.rollout.sampler import Sample, Sampler, Weights
 from agentrl_jax.seeding import Address, rng_at, seed_at
 from agentrl_jax.text.chat import ChatFormat
@@ -42,8 +42,7 @@ class _Play:
     except InputError:
       raise
     except Exception as error:
-      frame = traceback.extract_tb(error.__traceback__)[-1]
-      self.error = self.error or f"{error!r} at {frame.filename}:{frame.lineno}"
+      self.error = self.error or describe(error)
       if isinstance(error, ToolUnavailableError):
         self.failure = StopReason.UNAVAILABLE
 
@@ -99,8 +98,7 @@ class Driver:
 
     for play in plays:
       with play.catching_errors():
-        play.state, prompt = self.env.reset(play.task)
-        messages = as_messages(prompt)
+        play.state, messages = checked.reset(self.env, play.task)
         play.builder = EpisodeBuilder(self.chat, self.budgets, play.task, messages, root(messages))
 
   def _play(
@@ -131,10 +129,8 @@ class Driver:
   def _step(self, play: _Play, builder: EpisodeBuilder, sample: Sample, version: int) -> None:
     text = self.chat.tokenizer.decode(sample.tokens)
     rng = rng_at(*play.address, len(builder.turns), "env")
-    play.state, feedback = self.env.step(play.state, text, rng)
-    if not isinstance(feedback, Feedback) or not isinstance(feedback.observation, str):
-      raise TypeError("`step` must return (state, Feedback), with text as the observation")
-    feedback = dataclasses.replace(feedback, reward=_checked(feedback.reward_parts))
+    play.state, feedback = checked.step(self.env, play.state, text, rng)
+    feedback = dataclasses.replace(feedback, reward=_finite(feedback.reward_parts))
     action = Segment(
       sample.tokens, Origin.POLICY, builder.context, sample.logprobs, sample.entropies, version
     )
@@ -147,14 +143,14 @@ class Driver:
     episode = builder.build(builder.stop or play.failure)
     if not episode.failed:
       with play.catching_errors():
-        rewards = _checked({name: term(episode) for name, term in self.reward_terms.items()})
+        rewards = _finite({name: term(episode) for name, term in self.reward_terms.items()})
         episode = dataclasses.replace(episode, final_rewards=rewards)
     if play.error:
       return dataclasses.replace(episode, stop=play.failure, error=play.error)
     return episode
 
 
-def _checked(rewards: Mapping[str, Any]) -> dict[str, float]:
+def _finite(rewards: Mapping[str, Any]) -> dict[str, float]:
   for name, value in rewards.items():
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not is_number or not math.isfinite(value):

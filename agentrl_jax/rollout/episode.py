@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from agentrl_jax.envs.protocol import Prompt
 from agentrl_jax.records import Episode, Feedback, Message, Origin, Segment, StopReason, Task, Turn
 from agentrl_jax.text import shorten
 from agentrl_jax.text.chat import ChatFormat
@@ -19,13 +18,6 @@ class Budgets:
   @property
   def max_policy_tokens(self) -> int:
     return min(self.max_tokens, self.max_turns * self.max_turn_tokens)
-
-
-def as_messages(prompt: Prompt) -> tuple[Message, ...]:
-  messages = (Message("user", prompt),) if isinstance(prompt, str) else tuple(prompt)
-  if not messages or not all(isinstance(message, Message) for message in messages):
-    raise TypeError("`reset` must return (state, prompt), with text or Messages as the prompt")
-  return messages
 
 
 def prompt_segment(chat: ChatFormat, messages: Sequence[Message]) -> Segment:

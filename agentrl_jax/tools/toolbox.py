@@ -3,12 +3,13 @@
 import functools
 import inspect
 import json
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pydantic
 
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, describe
 from agentrl_jax.plugins import name_of
 from agentrl_jax.records import CallStatus, ToolCall
 from agentrl_jax.text import shorten
@@ -18,6 +19,9 @@ Tool = Callable[..., Any]
 
 MAX_RESULT_CHARACTERS = 16_000
 MAX_ERROR_CHARACTERS = 200
+
+_log = logging.getLogger(__name__)
+_WARNED: set[tuple[str, type]] = set()
 
 
 class ToolUnavailableError(RuntimeError):
@@ -60,8 +64,13 @@ class Toolbox:
         result = json.dumps(result, ensure_ascii=False, default=str)
     except ToolUnavailableError:
       raise
+    except ValueError as error:  # A tool's way to refuse its input.
+      return CallStatus.FAILED, str(error)
     except (Exception, SystemExit) as error:
-      return CallStatus.FAILED, str(error) or type(error).__name__
+      if (request.name, type(error)) not in _WARNED:
+        _WARNED.add((request.name, type(error)))
+        _log.warning(f"The tool {request.name} raised {describe(error)!r:.300}, perhaps by a bug.")
+      return CallStatus.FAILED, f"{type(error).__name__}: {error}"
     return CallStatus.OK, result
 
 

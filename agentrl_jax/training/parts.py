@@ -13,7 +13,7 @@ from agentrl_jax import plugins
 from agentrl_jax.algos import advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS, Aggregation
 from agentrl_jax.data.questions import read_questions
-from agentrl_jax.envs import ENVIRONMENTS, Environment, ToolEnvironment
+from agentrl_jax.envs import ENVIRONMENTS, Environment, ToolEnvironment, checked
 from agentrl_jax.envs.questions import CHECKERS
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.gradients import Loss
@@ -87,14 +87,11 @@ def _environment(settings: ConfigDict, data: ConfigDict) -> Environment[Any]:
       inspect.signature(factory).bind(**options)
     except TypeError as error:
       raise InputError(f"env.options do not suit {plugins.name_of(factory)}: {error}.") from None
-  env = factory(**options) if callable(factory) else factory
-  if not isinstance(env, Environment):
-    raise InputError(f"env.name must give a subclass of agentrl_jax.envs.Environment, not {env!r}.")
-  if isinstance(env.stop_strings, str) or not all(env.stop_strings):
-    raise InputError("env.name: `stop_strings` must be a tuple of non-empty strings.")
-  for split in ("train", "eval"):
-    if not env.tasks(split):
-      raise InputError(f"env.name: the environment has no {split} tasks.")
+  with checked.stopping_on_faults():
+    env = factory(**options) if callable(factory) else factory
+    if not isinstance(env, Environment):
+      raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {env!r}.")
+    checked.check_attributes(env)
   return env
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.config.validation import resolve
-from agentrl_jax.envs import Environment
+from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, abstract_state, init_state
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.rollout.driver import Driver
-from agentrl_jax.rollout.episode import Budgets, as_messages
+from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
@@ -67,9 +67,10 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
 def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
   lengths = []
   for task in env.tasks("train")[:16]:
-    state, prompt = env.reset(task)
-    env.close(state)
-    lengths.append(len(chat.prompt(as_messages(prompt))))
+    with checked.stopping_on_faults():
+      state, prompt = checked.reset(env, task)
+      env.close(state)
+    lengths.append(len(chat.prompt(prompt)))
   if (typical := sorted(lengths)[len(lengths) // 2]) >= max_tokens:
     raise InputError(f"rollout.max_tokens={max_tokens} is too low: a prompt alone takes {typical}.")
 

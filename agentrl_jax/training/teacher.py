@@ -29,11 +29,12 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
     return lambda step, size: batch_at(conversations, step, size, address)
 
   rate = cold_start.expert_rate
-  for method, needed, other_rate in (("oracle", rate > 0, 0), ("random_action", rate < 1, 1)):
+  for method, needed in (("oracle", rate > 0), ("random_action", rate < 1)):
     if cold_start.steps and needed and not implements(env, method):
       raise InputError(
-        f"cold_start.expert_rate={rate} needs the environment's `{method}` method. Write it, or "
-        f"set cold_start.expert_rate={other_rate}, cold_start.data or cold_start.steps=0."
+        f"The cold start needs the environment's `{method}` method at cold_start.expert_rate="
+        f"{rate} (1 takes only `oracle`, and 0 only `random_action`). Write one, give "
+        "cold_start.data, or set cold_start.steps=0."
       )
 
   def teach(step: int, size: int) -> list[Conversation]:

@@ -110,7 +110,10 @@ def test_bundled_configs_are_valid_and_survive_resolving_twice(name):
   ("body", "message"),
   [
     ("x = 1", "must define get_config"),
-    ("def get_config():\n  c = default_config()\n  c.rollout.taskz = 1", "taskz"),
+    (
+      "def get_config():\n  c = default_config()\n  c.rollout.taskz = 1",
+      'line 4: .*taskz.*Did you mean "tasks"',
+    ),
     ("def get_config():\n  c = default_config()\n  c.rolout.tasks = 1", "rolout"),
   ],
 )

@@ -96,6 +96,16 @@ def test_a_huge_result_is_cut_inside_its_tags():
   )
 
 
+def test_a_bug_in_a_tool_is_pointed_out_once(caplog):
+  def buggy() -> int:
+    """Looks up what is not there."""
+    return {}["key"]
+
+  calls = [Toolbox([buggy]).run(Request("buggy", {})) for _ in range(2)]
+  assert [call.result for call in calls] == ["Error: KeyError: 'key'"] * 2
+  assert caplog.text.count("test_tool_use.py:") == 1
+
+
 def test_an_unavailable_backend_is_not_an_observation():
   with pytest.raises(ToolUnavailableError):
     play("<offline>x</offline>")

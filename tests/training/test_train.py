@@ -223,6 +223,26 @@ def test_a_run_whose_episodes_fail_stops_and_says_why(tmp_path, split):
   assert (tmp_path / "checkpoints" / ("3" if split == "train" else "0")).is_dir()
 
 
+@pytest.mark.parametrize(
+  ("method", "replacement", "message"),
+  [
+    ("reset", lambda self, task: "prompt", "`reset` must return"),
+    ("step", lambda *_: ("", 0.0, True, {}), "`step` must return"),
+    ("step", lambda *_: (None, Feedback(5)), "text as the observation"),
+    ("step", lambda *_: {}["key"], r"KeyError: 'key' at .*test_train\.py:\d+"),
+    ("oracle", lambda *_: 3, "must return text"),
+    ("tasks", lambda *_: ["a"], "list of Task"),
+    ("tasks", lambda *_: iter(()), "list of Task"),
+  ],
+)
+def test_a_mistake_in_an_environment_is_explained(
+  tmp_path, monkeypatch, method, replacement, message
+):
+  monkeypatch.setattr(SayA, method, replacement)
+  with pytest.raises(InputError, match=message):
+    agentrl_jax.train(own_parts(), tmp_path)
+
+
 def test_a_cold_start_needs_a_teacher(tmp_path):
   config = own_parts()
   config.cold_start.steps = 1

@@ -1,0 +1,52 @@
+"""Calls into an environment that say what was expected when it returns something else."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.errors import InputError, describe
+from agentrl_jax.records import Feedback, Message, Task
+
+
+def reset(env: Environment[Any], task: Task) -> tuple[Any, tuple[Message, ...]]:
+  match result := env.reset(task):
+    case (state, str(text)):
+      return state, (Message("user", text),)
+    case (state, [*messages]) if messages and all(isinstance(m, Message) for m in messages):
+      return state, tuple(messages)
+  raise TypeError(f"`reset` must return (state, text or Messages), not {result!r:.80}")
+
+
+def step(
+  env: Environment[Any], state: Any, action: str, rng: random.Random
+) -> tuple[Any, Feedback]:
+  if not isinstance(action, str):
+    raise TypeError(f"`oracle` and `random_action` must return text, not {action!r:.80}")
+  match result := env.step(state, action, rng):
+    case (state, Feedback(observation=str()) as feedback):
+      return state, feedback
+  raise TypeError(
+    f"`step` must return (state, Feedback) with text as the observation, not {result!r:.80}"
+  )
+
+
+def check_attributes(env: Environment[Any]) -> None:
+  for split in ("train", "eval"):
+    tasks = env.tasks(split)
+    if not hasattr(tasks, "__getitem__") or not len(tasks) or not isinstance(tasks[0], Task):
+      raise TypeError(f"`tasks({split!r})` must return a non-empty list of Task")
+  if isinstance(env.stop_strings, str) or not all(env.stop_strings):
+    raise TypeError("`stop_strings` must be a tuple of non-empty strings")
+
+
+@contextlib.contextmanager
+def stopping_on_faults() -> Iterator[None]:
+  """For use outside rollouts, where there is no episode to charge a fault to."""
+  try:
+    yield
+  except InputError:
+    raise
+  except Exception as error:
+    raise InputError(f"env.name: the environment failed with {describe(error)}") from error
