@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from agentrl_jax.models.architecture import Architecture
@@ -45,7 +46,7 @@ class _Layer(_Module):
     # Layers that write to the residual stream start smaller, so that depth keeps its scale.
     scale = 1 / (2 * self.architecture.layers) if next(iter(axes)) == "width" else 1.0
     weight = self._weight(name, nn.initializers.normal((scale / x.shape[-1]) ** 0.5), **axes)
-    return project(x.astype(self.dtype), weight.astype(self.dtype))
+    return checkpoint_name(project(x.astype(self.dtype), weight.astype(self.dtype)), name)
 
   @nn.compact
   def __call__(
@@ -79,11 +80,8 @@ class _Layer(_Module):
     return (constrain(x, self.mesh, "batch"), context), None
 
 
-# The backward pass keeps products and attention, and recomputes what is elementwise.
-_SAVED = jax.checkpoint_policies.save_from_both_policies(
-  jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-  jax.checkpoint_policies.save_only_these_names("attention"),
-)
+# What the backward pass keeps. Recomputing the rest adds about a tenth to the layers' arithmetic.
+_SAVED = jax.checkpoint_policies.save_only_these_names("query", "key", "value", "attention", "gate")
 _Layers = nn.scan(
   nn.remat(_Layer, prevent_cse=False, policy=_SAVED),
   variable_axes={"params": 0},
