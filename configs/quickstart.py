@@ -7,7 +7,7 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 100
+  config.steps = 200
   config.env.name = "search"
   config.cold_start.steps = 300
   config.cold_start.expert_rate = 0.15  # The other demonstrations follow random relations.
