@@ -1,7 +1,7 @@
-"""Times our steps: python -m benchmarks.run_agentrl WORKLOAD STEPS"""
+"""Times our steps, through the same loop as a run."""
 
+import dataclasses
 import random
-import sys
 import time
 
 import jax
@@ -10,45 +10,67 @@ from agentrl_jax import default_config
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.learner.optimizer import init_state
-from agentrl_jax.training.metrics import episodes_of, tied_groups
+from agentrl_jax.records import Episode, Origin
+from agentrl_jax.training.assembly import assemble
+from agentrl_jax.training.loop import Loop
+from agentrl_jax.training.metrics import episodes_of
 from agentrl_jax.training.parts import choose_parts
-from agentrl_jax.training.policy import choose_policy
-from agentrl_jax.training.run import assemble
-from benchmarks.workloads import WORKLOADS, Step, Workload, report, reward
+from agentrl_jax.training.policy import Policy, choose_policy
+from benchmarks import limits, workloads
+from benchmarks.synthetic import counting_automaton
+from benchmarks.workloads import Step, Workload
 
 
-class Prompts(Environment[None]):
-  def __init__(self, workload: Workload) -> None:
-    self._prompts = workload.prompts
+@dataclasses.dataclass
+class Prompts(Environment[tuple[str, ...]]):
+  workload: Workload
 
   def tasks(self, split: str) -> list[Task]:
-    return [Task(prompt) for prompt in self._prompts]
+    return [Task(prompt) for prompt in self.workload.prompts]
 
-  def reset(self, task: Task) -> tuple[None, str]:
-    return None, task.id
+  def reset(self, task: Task) -> tuple[tuple[str, ...], str]:
+    return (), task.id
 
-  def step(self, state: None, action: str, rng: random.Random) -> tuple[None, Feedback]:
-    return None, Feedback(reward=reward(action), done=True)
+  def step(
+    self, said: tuple[str, ...], action: str, rng: random.Random
+  ) -> tuple[tuple[str, ...], Feedback]:
+    said = (*said, action)
+    if len(said) < self.workload.turns:
+      return said, Feedback(self.workload.observation, inline=True)
+    return said, Feedback(reward=workloads.reward("".join(said)), done=True)
 
 
-def main(workload: Workload, steps: int) -> None:
-  config = default_config()
-  config.model.source = workload.model
+def _build(workload: Workload, dtype: str) -> tuple[Policy, Loop]:
+  config, single = default_config(), workload.turns == 1
+  config.model.source, config.model.dtype = workloads.MODEL, dtype
   config.env.name = Prompts(workload)
   config.rollout.tasks = len(workload.prompts)
   config.rollout.group_size = workload.group_size
-  config.rollout.max_turns = 1
-  config.rollout.max_tokens = 128 + workload.new_tokens
-  config.rollout.max_turn_tokens = workload.new_tokens
-  config.learner.micro_batch_tokens = 1216  # The whole batch, once its prompts are shared.
-  config.optimizer.learning_rate = workload.learning_rate
+  config.rollout.max_turns = workload.turns
+  config.rollout.max_turn_tokens = workload.turn_tokens
+  config.rollout.max_tokens = 192 if single else 512
+  config.learner.micro_batch_tokens = 1216 if single else 2048  # The batch, or one group.
+  config.optimizer.learning_rate = workloads.LEARNING_RATE
   config = resolve(config)
   policy = choose_policy(config, None, ())
-  policy.chat.end_tokens = frozenset()  # Every episode runs to its full length.
-  loop = assemble(config, choose_parts(config), policy, lambda: None)
-  state = init_state(policy.decoder, loop.learner.optimizer, policy.initial_params())
+  policy.chat.end_tokens = frozenset()  # Every turn runs to its full length.
+  loop = assemble(config, choose_parts(config), policy)
+  driver = loop.rollouts.driver
+  automaton = counting_automaton(workload.turn_tokens, driver.sampler.automaton.shape[1])
+  sampler = dataclasses.replace(driver.sampler, automaton=automaton)
+  loop.rollouts.driver = dataclasses.replace(driver, sampler=sampler)
+  return policy, loop
 
-  timed = []
+
+def _count(episodes: list[Episode], origin: Origin) -> int:
+  segments = (segment for episode in episodes for segment in episode.turns[-1].action.path())
+  return sum(len(segment.tokens) for segment in segments if segment.origin is origin)
+
+
+def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
+  policy, loop = _build(workload, dtype)
+  decoder, timed = loop.learner.decoder, []
+  state = init_state(decoder, loop.learner.optimizer, policy.initial_params())
   for step in range(1, steps + 1):
     started = time.perf_counter()
     state, groups, statistics = loop.step(step, state, None)
@@ -57,14 +79,20 @@ def main(workload: Workload, steps: int) -> None:
     timed.append(
       Step(
         seconds,
-        prompt_tokens=sum(len(e.turns[0].action.path()[0].tokens) for e in episodes),
-        sampled_tokens=sum(episode.policy_tokens for episode in episodes),
-        tied_groups=tied_groups(groups),
-        sampling_seconds=statistics["time/rollout"],
+        statistics["time/rollout"],
+        prompt_tokens=_count(episodes, Origin.PROMPT),
+        sampled_tokens=_count(episodes, Origin.POLICY),
+        observed_tokens=_count(episodes, Origin.OBSERVATION),
+        tied_groups=workloads.tied_groups([e.reward for e in episodes], workload.group_size),
       )
     )
-  report(timed, f"JAX {jax.__version__}")
+  del state  # So that measuring the limits does not raise the peak.
+  machine = limits.measure(dtype)
+  work = limits.work_of(decoder.architecture, dtype, episodes, len(episodes))
+  workloads.report(
+    timed, f"JAX {jax.__version__}, {machine}", least_seconds=work.least_seconds(machine)
+  )
 
 
 if __name__ == "__main__":
-  main(WORKLOADS[sys.argv[1]], int(sys.argv[2]))
+  main(**vars(workloads.job()))

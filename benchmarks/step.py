@@ -1,56 +1,28 @@
-"""Times a GRPO step on the CPU beside TRL's GRPOTrainer, one process after another."""
+"""Times a GRPO step on the CPU beside TRL and Tunix, one process after another."""
 
 import argparse
 import dataclasses
 import json
-import os
-import statistics
-import subprocess
-import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from benchmarks import trainers
+from benchmarks.trainers import OURS, PEER_PACKAGES, Result
 from benchmarks.workloads import WORKLOADS
 
-_ROOT = Path(__file__).parents[1]
-_TRL_PACKAGES = ("torch==2.13.0", "trl==1.20.0")
-_TRL_MICRO_BATCHES = (1, 4)  # TRL runs with each, and the faster counts.
-# Every side gets the same allocator settings. These keep freed memory, which spares page faults.
-_ALLOCATORS = {
-  "default": {},
-  "retain": {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-  },
+# Each peer, with a number of micro-batches. The fastest counts.
+_PEERS = {
+  "single_turn": (("trl", 1), ("trl", 4), ("tunix", 1)),
+  # A whole batch would take TRL over 20 GiB. Tunix's multi-turn learner has a token budget for
+  # the episode and none for a turn, so it cannot sample these turns.
+  "multi_turn": (("trl", 4),),
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-  version: str
-  peak_bytes: int
-  steps: list[dict[str, Any]]
-
-  def median(self, key: str = "seconds") -> float:
-    """Without the first step, which compiles or warms up."""
-    return statistics.median(step[key] for step in self.steps[1:])
-
-  def describe(self) -> str:
-    times = ", ".join(f"{step['seconds']:.1f}" for step in self.steps)
-    sampling = ""
-    if self.steps[0]["sampling_seconds"] is not None:
-      sampling = f" ({self.median('sampling_seconds'):.1f} s sampling)"
-    return (
-      f"{self.median():.1f} s a step{sampling}, {self.peak_bytes / 2**30:.2f} GiB at peak "
-      f"[{self.version}; steps took {times}]"
-    )
-
-
-def compare(ours: Result, peers: list[Result]) -> dict[str, float]:
+def compare(ours: Result, peers: Sequence[Result]) -> dict[str, float]:
   """Against the fastest peer. It refuses results that did different work."""
   steps = [step for result in (ours, *peers) for step in result.steps]
-  work = {(step["prompt_tokens"], step["sampled_tokens"]) for step in steps}
+  work = {(s["prompt_tokens"], s["sampled_tokens"], s["observed_tokens"]) for s in steps}
   if len(work) > 1 or any(step["tied_groups"] for step in steps):
     raise SystemExit(f"The trainers did not do the same work, or a group was tied: {steps}")
   fastest = min(peers, key=Result.median)
@@ -60,57 +32,76 @@ def compare(ours: Result, peers: list[Result]) -> dict[str, float]:
   }
 
 
-def _run(label: str, python: str, arguments: list[str], allocator: str) -> Result:
-  environment = {**os.environ, "JAX_PLATFORMS": "cpu", **_ALLOCATORS[allocator]}
-  done = subprocess.run(
-    [python, "-m", *arguments], cwd=_ROOT, env=environment, capture_output=True, text=True
+def _describe(result: Result) -> str:
+  total, sampling = result.median(), result.median("sampling_seconds")
+  times = ", ".join(f"{step['seconds']:.1f}" for step in result.steps)
+  text = (
+    f"{total:.1f} s a step ({sampling:.1f} sampling, {total - sampling:.1f} update), "
+    f"{max(result.steps[0]['seconds'] - total, 0):.1f} s to compile or warm up, "
+    f"{result.peak_bytes / 2**30:.2f} GiB at peak [{result.version}; steps took {times}]"
   )
-  if done.returncode:
-    raise SystemExit(f"{label} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-  result = Result(**json.loads(done.stdout.splitlines()[-1]))
-  print(f"  {label}: {result.describe()}", flush=True)
-  return result
+  if least := result.least_seconds:
+    text += (
+      f"\n    The machine's limits allow {least['sampling']:.1f} s for sampling and "
+      f"{least['update']:.1f} s for the update. We reach {least['sampling'] / sampling:.0%} and "
+      f"{least['update'] / (total - sampling):.0%} of them."
+    )
+  return text
 
 
-def _install_trl() -> str:
-  cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
-  folder = cache / "agentrl_jax" / "trl"
-  python = str(folder / "bin" / "python")
-  print(f"Installing TRL in {folder}, unless it is there.", file=sys.stderr)
-  subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-  subprocess.run([python, "-m", "pip", "install", "-q", *_TRL_PACKAGES], check=True)
-  return python
+def _results(workload: str, dtype: str, args: argparse.Namespace) -> Iterator[tuple[str, Result]]:
+  for trainer, split in ((OURS, 0), *_PEERS[workload]):
+    if trainer not in args.trainers:
+      continue
+    label = f"{trainer}, batch split in {split}" if split else trainer
+    job = [workload, dtype, str(args.steps + 1), str(split)]
+    kept = args.keep and args.keep / f"{'-'.join([trainer, *job, args.allocator])}.json"
+    if kept and kept.exists():
+      result, label = Result(**json.loads(kept.read_text())), f"{label} (from {kept})"
+    else:
+      try:
+        result = trainers.run(trainer, job, args.allocator, vars(args).get(f"{trainer}_python"))
+      except trainers.TrainerFailedError as error:
+        raise SystemExit(f"{label} failed: {error}\n--trainers can leave it out.") from None
+      if kept:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(dataclasses.asdict(result)))
+    print(f"  {label}: {_describe(result)}", flush=True)
+    yield trainer, result
+
+
+def _parser() -> argparse.ArgumentParser:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--json", action="store_true", help="end with one line of JSON")
+  parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+  parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+  parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+  everyone = [OURS, *PEER_PACKAGES]
+  parser.add_argument("--trainers", nargs="+", choices=everyone, default=everyone)
+  parser.add_argument("--allocator", choices=trainers.ALLOCATORS, default="retain")
+  parser.add_argument("--keep", type=Path, help="a folder of results, to resume a benchmark from")
+  for peer in PEER_PACKAGES:
+    parser.add_argument(f"--{peer}-python", help=f"a Python with {peer} (default: install one)")
+  return parser
 
 
 def main() -> None:
-  parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-  parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
-  parser.add_argument("--allocator", choices=_ALLOCATORS, default="retain", help="glibc's malloc")
-  parser.add_argument("--trl-python", help="a Python that has TRL (default: install one)")
-  args = parser.parse_args()
+  parser = _parser()
+  args, summary = parser.parse_args(), {}
   if args.steps < 1:
     parser.error("--steps must be 1 or more")
-  trl_python, summary = args.trl_python or _install_trl(), {}
-  for name in WORKLOADS:
-    print(f"{name}, float32:", flush=True)
-    job = [name, str(args.steps + 1)]
-    ours = _run("agentrl_jax", sys.executable, ["benchmarks.run_agentrl", *job], args.allocator)
-    peers = [
-      _run(
-        f"TRL, batch split in {n}", trl_python, ["benchmarks.run_trl", *job, str(n)], args.allocator
+  for workload in args.workloads:
+    print(f"{workload}, {args.dtype}:", flush=True)
+    results = list(_results(workload, args.dtype, args))
+    if len(results) > 1 and results[0][0] == OURS:
+      ours, *peers = (result for _, result in results)
+      summary[workload] = compare(ours, peers)
+      print(
+        "  {prompt_tokens} prompt tokens, {sampled_tokens} sampled and {observed_tokens} observed. "
+        "Against the fastest peer: {speedup}x the speed in {memory_ratio}x the memory.".format(
+          **ours.steps[0], **summary[workload]
+        )
       )
-      for n in _TRL_MICRO_BATCHES
-    ]
-    summary[name] = compare(ours, peers)
-    print(
-      "  {prompt_tokens} prompt tokens and {sampled_tokens} sampled a step.".format(
-        **ours.steps[0]
-      ),
-      "Against the fastest: {speedup}x the speed in {memory_ratio}x the memory.".format(
-        **summary[name]
-      ),
-    )
   if args.json:
     print(json.dumps(summary))
 

@@ -1,26 +1,35 @@
 """The work that every trainer is timed on. It uses the standard library alone."""
 
+import argparse
 import dataclasses
 import json
 import resource
 import sys
 import zlib
+from collections.abc import Sequence
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-  """One GRPO step: sample `new_tokens` exactly for each episode, then one AdamW update, no KL."""
+  """One GRPO step: sample exactly `turn_tokens` in every turn, then one AdamW update, no KL."""
 
-  model: str
   prompts: tuple[str, ...]  # User messages, for the model's chat template.
   group_size: int
-  new_tokens: int
-  learning_rate: float = 1e-6
+  turn_tokens: int
+  turns: int = 1
+  observation: str = ""  # Between turns. It continues the message, as a tool's result does.
+
+
+def _counting(start: int, tokens: int) -> str:
+  """Digits, which SmolLM2's tokenizer never merges: a text of an exact length."""
+  return "".join(map(str, range(start, start + tokens)))[:tokens]
 
 
 WORKLOADS = {
   "single_turn": Workload(
-    model="HuggingFaceTB/SmolLM2-135M-Instruct",
     prompts=(
       "A bakery makes 240 rolls each morning. It sells three quarters of them before noon and "
       "gives 15 to a shelter. The rest are packed in bags of 5 and sold for 2 dollars a bag. "
@@ -30,8 +39,18 @@ WORKLOADS = {
       "are the two trains at noon on that day? Show how you work it out.",
     ),
     group_size=8,
-    new_tokens=64,
-  )
+    turn_tokens=64,
+  ),
+  "multi_turn": Workload(
+    # With the chat template, 256 tokens each.
+    prompts=tuple(
+      f"{verb} these digits:{_counting(n, 222)}" for n, verb in enumerate(("Add", "Sort"))
+    ),
+    group_size=8,
+    turn_tokens=32,
+    turns=4,
+    observation=f" The tool says:{_counting(500, 26)}. So",  # 32 tokens.
+  ),
 }
 
 
@@ -40,18 +59,37 @@ def reward(completion: str) -> float:
   return zlib.crc32(completion.encode(errors="replace")) / 2**32
 
 
-@dataclasses.dataclass(frozen=True)
+def tied_groups(rewards: Sequence[float], group_size: int) -> int:
+  groups = (rewards[i : i + group_size] for i in range(0, len(rewards), group_size))
+  return sum(len(set(group)) == 1 for group in groups)
+
+
+@dataclasses.dataclass
 class Step:
-  seconds: float
-  prompt_tokens: int  # Summed over episodes, as are the sampled tokens.
-  sampled_tokens: int
-  tied_groups: float
-  sampling_seconds: float | None = None
+  seconds: float = 0.0
+  sampling_seconds: float = 0.0
+  prompt_tokens: int = 0  # Summed over episodes, as are the next two.
+  sampled_tokens: int = 0
+  observed_tokens: int = 0
+  tied_groups: int = 0
 
 
-def report(steps: list[Step], version: str) -> None:
-  """Prints a trainer's last line, which `benchmarks.step` reads."""
+def job() -> argparse.Namespace:
+  """A trainer's command line, which `benchmarks.step` writes."""
+  parser = argparse.ArgumentParser()
+  parser.add_argument("workload", type=WORKLOADS.__getitem__)
+  parser.add_argument("dtype", choices=("float32", "bfloat16"))
+  parser.add_argument("steps", type=int)
+  parser.add_argument("split", type=int, nargs="?", help="a peer's number of micro-batches")
+  return parser.parse_args()
+
+
+def peak_bytes() -> int:
   peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-  peak_bytes = peak if sys.platform == "darwin" else peak * 1024
+  return peak if sys.platform == "darwin" else peak * 1024
+
+
+def report(steps: Sequence[Step], version: str, **more: object) -> None:
+  """Prints a trainer's last line, which `benchmarks.step` reads."""
   rows = [dataclasses.asdict(step) for step in steps]
-  print("\n" + json.dumps({"version": version, "peak_bytes": peak_bytes, "steps": rows}))
+  print("\n" + json.dumps({"version": version, "peak_bytes": peak_bytes(), "steps": rows, **more}))

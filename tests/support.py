@@ -1,5 +1,6 @@
 """Small models and episodes, and a plain NumPy-style decoder to check the fast paths against."""
 
+import dataclasses
 import functools
 import json
 
@@ -9,15 +10,21 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from agentrl_jax.models.architecture import Architecture
+import agentrl_jax
+from agentrl_jax.config.loading import override
+from agentrl_jax.models import transformer
+from agentrl_jax.models.architecture import Architecture, Rotary
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.distribution import Sampling, log_distribution
 from agentrl_jax.models.sharding import make_mesh
-from agentrl_jax.models.transformer import Decoder, abstract_params
+from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.records import Episode, Feedback, Origin, Segment, StopReason, Task, Turn
 from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
 
 TINY = Architecture(
   vocab_size=320, token_count=300, layers=2, width=16, heads=4, kv_heads=2, head_dim=8, mlp_width=24
 )
+WINDOWED = dataclasses.replace(TINY, window=21, local_layers=(0,), local_rotary=Rotary(50.0))
 CHATML = (
   "{{ '<s>' }}{% if messages[0].role != 'system' %}<|im_start|>system\nBe brief.<|im_end|>\n"
   "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -46,8 +53,15 @@ def byte_level_tokenizer():
   return HuggingFaceTokenizer(byte_level_json())
 
 
-def decoder(mesh=(1, 1, 1), dtype="float32", architecture=TINY):
-  return Decoder(architecture, dtype, make_mesh(*mesh))
+def decoder(mesh=(1, 1, 1), dtype="float32", architecture=TINY, **settings):
+  return Decoder(architecture, dtype, make_mesh(*mesh), **settings)
+
+
+def smoke(overrides=""):
+  config = agentrl_jax.load_config("smoke")
+  for text in f"log.progress=false {overrides}".split():
+    override(config, *text.split("=", 1))
+  return config
 
 
 def random_params(model, seed=0):
@@ -55,35 +69,38 @@ def random_params(model, seed=0):
   rng = np.random.default_rng(seed)
 
   def make(path, weight):
-    values = rng.normal(path[-1].key.endswith("norm"), 0.3, weight.shape).astype(np.float32)
+    values = rng.normal(path[-1].key.endswith("norm"), 0.3, weight.shape).astype(weight.dtype)
     return jax.device_put(values, weight.sharding)
 
   return jax.tree.map_with_path(make, abstract_params(model))
 
 
-def plain_forward(params, tokens, architecture=TINY):
+def plain_forward(params, tokens, architecture=TINY, lora_scale=1.0):
   """One sequence with dense causal attention: logits [T, token_count] and values [T]."""
   a, length = architecture, len(tokens)
 
   def norm(x, scale):
     return scale * x / jnp.sqrt((x**2).mean(-1, keepdims=True) + a.norm_eps)
 
-  def rotate(x):
+  def rotate(x, theta):
     half = a.head_dim // 2
-    turn = jnp.exp(
-      1j * jnp.arange(length)[:, None, None] / a.rotary.theta ** (jnp.arange(half) / half)
-    )
+    turn = jnp.exp(1j * jnp.arange(length)[:, None, None] / theta ** (jnp.arange(half) / half))
     z = (x[..., :half] + 1j * x[..., half:]) * turn
     return jnp.concatenate([z.real, z.imag], -1)
 
   x = params["embedding"][tokens]
   for index in range(a.layers):
     w = {name: stacked[index] for name, stacked in params["layers"].items()}
+    for name in [name[:-7] for name in w if name.endswith("_lora_a")]:
+      w[name] = w[name] + lora_scale * w[f"{name}_lora_b"] @ w[f"{name}_lora_a"]
+    theta, visible = a.rotary.theta, jnp.tri(length, dtype=bool)
+    if index in a.local_layers:
+      theta, visible = a.local_rotary.theta, jnp.triu(visible, 1 - a.window)
     h = norm(x, w["attention_norm"])
     q, k, v = ((h @ w[n].T).reshape(length, -1, a.head_dim) for n in ("query", "key", "value"))
     k, v = (jnp.repeat(y, a.heads // a.kv_heads, axis=1) for y in (k, v))
-    scores = jnp.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / a.head_dim**0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+    scores = jnp.einsum("qhd,khd->hqk", rotate(q, theta), rotate(k, theta)) / a.head_dim**0.5
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     x = x + jnp.einsum("hqk,khd->qhd", weights, v).reshape(length, -1) @ w["output"].T
     h = norm(x, w["mlp_norm"])
     x = x + (jax.nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T
@@ -91,16 +108,38 @@ def plain_forward(params, tokens, architecture=TINY):
   return x @ params["embedding"][: a.token_count].T, x @ params["value_head"] + params["value_bias"]
 
 
-_plain_forward = jax.jit(plain_forward)
+_plain_forward = jax.jit(plain_forward, static_argnums=2)
 
 
-def plain_logprobs(params, context, tokens, temperature=1.0):
+def plain_logprobs(params, context, tokens, temperature=1.0, decoder=None):
   """log p(tokens | context), by a full forward pass."""
   padded = np.zeros(512, np.int32)
   padded[: len(context) + len(tokens)] = [*context, *tokens]
-  logits = np.asarray(_plain_forward(params, padded)[0], np.float64) / temperature
+  settings = (decoder.architecture, decoder.lora_scale) if decoder else (TINY,)
+  logits = np.asarray(_plain_forward(params, padded, *settings)[0], np.float64) / temperature
   logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
   return logprobs[len(context) - 1 + np.arange(len(tokens)), list(tokens)]
+
+
+def differences(decoder, params, model, tokens, first_position=0):
+  """[tokens, token_count], between our log-probabilities and a transformers model's."""
+  import torch
+
+  length, count = len(tokens), decoder.architecture.token_count
+  tokens = np.pad(tokens, (0, -length % 64))[None]
+  positions = np.arange(tokens.size)[None] + first_position
+
+  @jax.jit
+  def ours(params):
+    hidden = transformer.forward(
+      decoder, params, tokens, positions, np.full(tokens.shape, tokens.size)
+    )
+    return log_distribution(decoder, hidden[0], transformer.output_table(params), Sampling())
+
+  with torch.no_grad():
+    logits = model(torch.tensor(tokens), position_ids=torch.tensor(positions)).logits
+  theirs = logits[0, :length, :count].log_softmax(-1).numpy()
+  return np.abs(np.asarray(ours(params))[:length, :count] - theirs)
 
 
 def context_of(turn):
@@ -153,9 +192,9 @@ def write_tokenizer(folder):
   (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML}))
 
 
-def write_llama(folder, **changes):
+def write_llama(folder, seed=0, **changes):
   """A random TINY model as a Hugging Face folder. `changes` apply to config.json alone."""
-  params = jax.device_get(random_params(decoder()))
+  params = jax.device_get(random_params(decoder(), seed))
   tensors = {
     "model.embed_tokens.weight": params["embedding"],
     "model.norm.weight": params["final_norm"],

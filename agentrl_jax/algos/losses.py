@@ -57,6 +57,25 @@ def clipped_value_loss(
   return jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2) / 2
 
 
+def _truncated(log_ratio: jax.Array, cap: float) -> jax.Array:
+  return jnp.minimum(jnp.exp(_bounded(log_ratio)), cap)
+
+
+def _masked(log_ratio: jax.Array, cap: float) -> jax.Array:
+  ratio = jnp.exp(_bounded(log_ratio))
+  return jnp.where(ratio > cap, 0, ratio)
+
+
+# Weights on the objective for tokens that other weights sampled, from log old policy - log sampler
+# and a cap. The objective's own ratio stays centred on the old policy: the decoupled loss of
+# Hilton et al. 2022. Past the cap, truncated importance sampling holds a weight and AReaL drops it.
+IMPORTANCE_WEIGHTS: Mapping[str, Callable[[jax.Array, float], jax.Array]] = {
+  "none": lambda log_ratio, cap: jnp.ones_like(log_ratio),
+  "truncate": _truncated,
+  "mask": _masked,
+}
+
+
 def _k3(log_ratio: jax.Array) -> jax.Array:
   log_ratio = _bounded(log_ratio)
   return jnp.minimum(jnp.expm1(-log_ratio) + log_ratio, 10)  # verl's cap.

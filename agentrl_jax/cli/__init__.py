@@ -1,11 +1,11 @@
-"""The `agentrl` command. Each subcommand imports what it needs, so `--help` is quick."""
+"""The `agentrl` command line."""
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentrl_jax.cli import commands
 from agentrl_jax.errors import InputError
 
 _OVERRIDE = "--config."
@@ -15,16 +15,20 @@ def main(argv: Sequence[str] | None = None) -> int:
   parser = _parser()
   arguments, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
   args = parser.parse_args(arguments)
-  if overrides and args.command != "launch":
-    parser.error(f"only launch takes {_OVERRIDE}KEY=VALUE")
+  if overrides and args.command not in ("launch", "fit"):
+    parser.error(f"only launch and fit take {_OVERRIDE}KEY=VALUE")
   try:
     match args.command:
       case "launch":
-        _launch(args.config, args.workdir, overrides)
+        commands.launch(args.config, args.workdir, overrides)
+      case "fit":
+        return 0 if commands.fit(args.config, args.topology, overrides) else 1
+      case "export":
+        commands.export(args.run, args.out, args.step, args.dtype)
       case "list":
-        _list(as_json=args.json)
+        commands.list_names(as_json=args.json)
       case "data":
-        _data(args.file)
+        commands.print_tasks(args.file)
   except InputError as error:
     print(f"error: {error}", file=sys.stderr)
     return 2
@@ -37,17 +41,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
   parser = argparse.ArgumentParser(prog="agentrl", description="Agentic RL in JAX.")
-  commands = parser.add_subparsers(dest="command", required=True)
-  launch = commands.add_parser(
+  subparsers = parser.add_subparsers(dest="command", required=True)
+  launch = subparsers.add_parser(
     "launch",
     help="train an agent, or resume a run",
     epilog=f"Set any key with {_OVERRIDE}KEY=VALUE, for example {_OVERRIDE}method=ppo.",
   )
   launch.add_argument("--config", required=True, help="a Python file, or a name such as quickstart")
   launch.add_argument("--workdir", help="the run directory (default: one under runs/)")
-  names = commands.add_parser("list", help="name the built-in methods, environments and more")
+  fit = subparsers.add_parser(
+    "fit",
+    help="compile a config for a TPU slice, without one, and say whether it fits",
+    epilog="It takes the same overrides as launch, and exits with 1 if the config does not fit.",
+  )
+  fit.add_argument("--config", required=True, help="a Python file, or a name such as qwen3_v5e")
+  fit.add_argument("--topology", required=True, help="a kind of chip and its grid: v5e:2x4")
+  export = subparsers.add_parser("export", help="write a run's policy as a Hugging Face folder")
+  export.add_argument("run", type=Path, help="the run directory")
+  export.add_argument("--out", type=Path, help="a new folder (default: export/ in the run's)")
+  export.add_argument("--step", type=int, help="a checkpoint (default: the newest)")
+  export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+  names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
   names.add_argument("--json", action="store_true", help="print one JSON object")
-  data = commands.add_parser("data", help="print a file's tasks as they are read")
+  data = subparsers.add_parser("data", help="print a file's tasks as they are read")
   data.add_argument("file", help="JSON Lines, a JSON array, or tfds:NAME:SPLIT")
   return parser
 
@@ -64,45 +80,3 @@ def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
       value = words.pop(0) if words and not words[0].startswith("--") else "true"
     overrides[key] = value
   return others, overrides
-
-
-def _launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
-  from agentrl_jax.config import loading, validation
-
-  sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
-  config = loading.load_config(source)
-  for key, text in overrides.items():
-    loading.override(config, key, text)
-  config = validation.resolve(config)
-
-  from agentrl_jax.training import directory, train
-
-  train(config, workdir or directory.default_workdir(Path(source).stem, config))
-
-
-def _list(*, as_json: bool) -> None:
-  from agentrl_jax.config.loading import bundled_configs
-  from agentrl_jax.envs import ENVIRONMENTS
-  from agentrl_jax.methods import METHODS
-  from agentrl_jax.tools import TOOLS
-
-  names = {
-    "methods": list(METHODS),
-    "envs": list(ENVIRONMENTS),
-    "tools": list(TOOLS),
-    "studies": [],
-    "configs": list(bundled_configs()),
-  }
-  lines = (f"{kind}: {', '.join(items)}" for kind, items in names.items() if items)
-  print(json.dumps(names) if as_json else "\n".join(lines))
-
-
-def _data(source: str) -> None:
-  from agentrl_jax.data.questions import read_questions
-
-  tasks = read_questions(source)
-  try:
-    for task in tasks:
-      print(json.dumps({"id": task.id, **task.data}), flush=True)
-  except BrokenPipeError:  # As in `agentrl data FILE | head`.
-    sys.stdout = None

@@ -32,7 +32,11 @@ class Setting:
 METHOD_KEYS = ("reward.", "advantage.", "loss.", "learner.epochs", "learner.minibatches")
 
 # These may differ when a run is resumed. The others define the run.
-RESUMABLE = ("steps", "eval.every", "checkpoint.", "log.", "mesh.", "learner.micro_batch_tokens")
+RESUMABLE = (
+  *("steps", "eval.every", "checkpoint.", "log.", "mesh.", "model.attention"),
+  *("learner.micro_batch_tokens", "learner.remat"),
+  *("rollout.slots", "rollout.workers", "rollout.wait_for_tools"),
+)
 
 SETTINGS: Mapping[str, Setting] = {
   "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
@@ -42,15 +46,24 @@ SETTINGS: Mapping[str, Setting] = {
   "model.dtype": Setting(
     "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
   ),
+  "model.attention": Setting(
+    "auto",
+    one_of("auto", "xla", "pallas", "cudnn"),
+    "The update's kernel: `pallas`, `cudnn` or `xla`. `auto` takes the first that works here.",
+  ),
   "model.layers": Setting(3, integer(1), "From scratch only, as are the keys below."),
   "model.width": Setting(64, integer(2), "Size of the residual stream."),
   "model.heads": Setting(4, integer(1), "Query heads."),
   "model.kv_heads": Setting(2, integer(1), "Key-value heads."),
   "model.mlp_width": Setting(128, integer(1), "Hidden size of the gated MLP."),
   "model.vocab_size": Setting(1024, integer(400), "The most pieces that the tokenizer learns."),
-  "env.name": Setting("search", PART, "`search`, `qa`, `bandit`, `gridworld`, or your own."),
+  "lora.rank": Setting(0, integer(0), "Of an adapter on each matrix of the layers. 0: no LoRA."),
+  "lora.alpha": Setting(32.0, POSITIVE, "An adapter's output is scaled by alpha / rank."),
+  "env.name": Setting(
+    "search", PART, "`search`, `qa`, `word_problems`, `bandit`, `gridworld`, or your own."
+  ),
   "env.options": Setting({}, rules.OPTIONS, "Keyword arguments for your own environment class."),
-  "env.syntax": Setting("tags", one_of(*SYNTAXES), "Of tool calls in `search`, `qa`, chat data."),
+  "env.syntax": Setting("tags", one_of(*SYNTAXES), "Of tool calls: `tags` or `hermes`."),
   "env.instructions": Setting(
     None, rules.FLAG, "Explain the task in a system message. Unset: only to pretrained models."
   ),
@@ -74,7 +87,12 @@ SETTINGS: Mapping[str, Setting] = {
   ),
   "rollout.tasks": Setting(32, integer(1), "Tasks in a step."),
   "rollout.group_size": Setting(8, integer(1), "Episodes for each task."),
-  "rollout.slots": Setting(0, integer(0), "Episodes decoded at once. 0: a whole step's."),
+  "rollout.slots": Setting(0, integer(0), "Episodes that a host decodes at once. 0: a step's."),
+  "rollout.workers": Setting(0, integer(0), "Threads that call the environment. 0: none."),
+  "rollout.wait_for_tools": Setting(
+    True, rules.FLAG, "False decodes on while calls are out, so timing can change the result."
+  ),
+  "rollout.staleness": Setting(0, integer(0), "Steps that sampling runs ahead of the update."),
   "rollout.max_turns": Setting(8, integer(1), "Actions in an episode."),
   "rollout.max_tokens": Setting(256, integer(2), "In an episode, with prompt and observations."),
   "rollout.max_turn_tokens": Setting(32, integer(1), "In one action."),
@@ -110,12 +128,27 @@ SETTINGS: Mapping[str, Setting] = {
   "loss.entropy_coef": Setting(0.0, NON_NEGATIVE, "Of the entropy bonus."),
   "loss.value_coef": Setting(0.0, NON_NEGATIVE, "Of the value loss. 0: no critic."),
   "loss.value_clip": Setting(0.5, POSITIVE, "How far a value may move in one step."),
+  "loss.importance": Setting(
+    None,
+    one_of("none", "truncate", "mask"),
+    "Weights for stale tokens: `none`, `truncate` or `mask`. Unset: `truncate` with staleness.",
+  ),
+  "loss.importance_cap": Setting(
+    2.0,
+    Rule(float, "a number, 1 or more", lambda value: value >= 1),
+    "Where those weights are truncated, or above which they are 0.",
+  ),
   "learner.epochs": Setting(1, integer(1), "Passes over each batch."),
   "learner.minibatches": Setting(1, integer(1), "Optimizer updates in a pass."),
   "learner.micro_batch_tokens": Setting(
     1024,
     Rule(int, "a positive multiple of 64", lambda value: value > 0 and value % 64 == 0),
     "Tokens on a device at once. It changes memory and speed, but not the gradient.",
+  ),
+  "learner.remat": Setting(
+    "elementwise",
+    one_of("elementwise", "products", "everything"),
+    "What the backward pass recomputes, to save memory: `elementwise`, `products`, `everything`.",
   ),
   "optimizer.learning_rate": Setting(5e-4, NON_NEGATIVE, "AdamW's peak rate in RL."),
   "optimizer.schedule": Setting(
@@ -130,6 +163,13 @@ SETTINGS: Mapping[str, Setting] = {
   "mesh.data": Setting(1, rules.MESH_SIZE, "Splits the batch. -1: all devices that are left."),
   "mesh.fsdp": Setting(1, rules.MESH_SIZE, "Splits the batch, the weights and Adam's state."),
   "mesh.tensor": Setting(1, rules.MESH_SIZE, "Splits heads, MLP and vocabulary."),
+  "mesh.sampler_devices": Setting(
+    0, integer(0), "Devices of each host that only sample. 0: the mesh's devices do both."
+  ),
+  "mesh.sampler_tensor": Setting(
+    0, integer(0), "Devices that one copy of the sampler's weights is split over. 0: the most."
+  ),
+  "mesh.distributed": Setting(False, rules.FLAG, "Join the other hosts of a TPU pod or cluster."),
   "eval.tasks": Setting(512, integer(1), "The first held-out tasks, each played once."),
   "eval.every": Setting(0, integer(0), "Steps between evaluations. 0: before and after RL only."),
   "eval.temperature": Setting(1.0, NON_NEGATIVE, "0 is greedy."),

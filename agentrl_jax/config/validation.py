@@ -22,15 +22,17 @@ def resolve(config: ConfigDict) -> ConfigDict:
   given = {key: _checked(key, value) for key, value in flatten(config).items() if value is not None}
   defaults = {key: setting.default for key, setting in SETTINGS.items()}
   values = defaults | dict(METHODS[given.get("method", defaults["method"])].settings) | given
-  if values["env.instructions"] is None and _is_built_in(values["env.name"]):
+  if values["env.instructions"] is None and is_built_in(values["env.name"]):
     values["env.instructions"] = values["model.source"] != "scratch"
+  if values["loss.importance"] is None:
+    values["loss.importance"] = "truncate" if values["rollout.staleness"] else "none"
   resolved = nest(values)
   if problems := list(_conflicts(resolved)):
     raise InputError("\n".join(problems))
   return resolved
 
 
-def _is_built_in(env: Any) -> bool:
+def is_built_in(env: Any) -> bool:
   return isinstance(env, str) and ":" not in env
 
 
@@ -56,6 +58,8 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
       yield f"model.width={model.width} must be a multiple of twice model.heads={model.heads}."
     if model.heads % model.kv_heads:
       yield f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}."
+    if config.lora.rank:
+      yield "lora.rank adapts a pretrained model. Set model.source, or leave lora.rank at 0."
 
   episodes = rollout.tasks * rollout.group_size
   if episodes % config.learner.minibatches:
@@ -63,8 +67,8 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
       f"learner.minibatches={config.learner.minibatches} must divide the {episodes} episodes of a "
       "step (rollout.tasks x rollout.group_size)."
     )
-  if rollout.slots % rollout.group_size:
-    yield f"rollout.slots must be a multiple of rollout.group_size={rollout.group_size}."
+  if not rollout.wait_for_tools and not rollout.workers:
+    yield "rollout.wait_for_tools=false needs threads to make the calls on. Set rollout.workers."
   if config.advantage.name == "grpo" and rollout.group_size < 2:
     yield "rollout.group_size must be 2 or more: GRPO compares the episodes of a group."
   if config.advantage.name == "grpo" and config.loss.value_coef:
@@ -76,7 +80,7 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
       "loss.kl_coef cannot be used with rollout.top_k or rollout.top_p: the KL between "
       "distributions truncated to different tokens is infinite."
     )
-  if list(config.mesh.values()).count(-1) > 1:
+  if [config.mesh.data, config.mesh.fsdp, config.mesh.tensor].count(-1) > 1:
     yield "Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1."
 
   for key in ("train", "eval"):
@@ -84,13 +88,15 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
       yield f"data.{key} is needed with env.name=qa. Give a JSON Lines file or tfds:NAME:SPLIT."
     if env.name != "qa" and config.data[key]:
       yield f"data.{key} is only read by env.name=qa. Choose that, or leave data.{key} empty."
-  if _is_built_in(env.name) and env.options:
+  if is_built_in(env.name) and env.options:
     yield "env.options is for your own class. Built-in ones have keys such as env.search.hops."
   own_syntax = env.syntax != "tags" and not config.cold_start.data
-  if not _is_built_in(env.name) and (own_syntax or env.instructions is not None):
+  if not is_built_in(env.name) and (own_syntax or env.instructions is not None):
     yield "env.syntax and env.instructions are for built-in environments. Set them on your class."
   if env.name == "search" and rollout.max_turns <= env.search.hops:
     yield f"rollout.max_turns must exceed env.search.hops={env.search.hops}, to allow an answer."
+  if env.name == "word_problems" and rollout.max_turns < 2:
+    yield "rollout.max_turns must be at least 2 with env.name=word_problems: a call and an answer."
   if env.name == "bandit" and rollout.max_turns < env.bandit.pulls:
     yield f"rollout.max_turns must be at least env.bandit.pulls={env.bandit.pulls}."
   if config.cold_start.data and not config.cold_start.steps:

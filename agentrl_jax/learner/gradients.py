@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.algos import losses
+from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.learner.scoring import score
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import shard_like
-from agentrl_jax.models.transformer import Decoder, Params, abstract_params
 
 Array = jax.Array | np.ndarray
 Statistics = dict[str, jax.Array]
@@ -32,6 +35,14 @@ class Loss:
   entropy_coef: float | None = None
   value_coef: float | None = None
   value_clip: float = 0.5
+  importance: str = dataclasses.field(default="none", metadata={"static": True})
+  importance_cap: float = 2.0
+
+  @property
+  def needs_advantages(self) -> bool:
+    """True if a token without an advantage is known to add nothing to the gradient."""
+    others = self.kl_coef, self.entropy_coef, self.value_coef
+    return isinstance(self.objective, losses.ClippedSurrogate) and others == (None, None, None)
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +52,7 @@ class Targets:
 
   advantages: Array | None = None  # Demonstrations have none of these.
   sampler_logprobs: Array | None = None
-  old_logprobs: Array | None = None  # None while the weights are still those that sampled.
+  old_logprobs: Array | None = None  # None if there is only one update: the weights are old.
   reference_logprobs: Array | None = None
   old_values: Array | None = None
   value_targets: Array | None = None
@@ -69,8 +80,11 @@ def _micro_batch_loss(
   current, advantages = jax.lax.stop_gradient(scores.logprobs), here(targets.advantages)
   old = current if targets.old_logprobs is None else here(targets.old_logprobs)
 
+  drift = old - here(targets.sampler_logprobs)
+  importance = losses.IMPORTANCE_WEIGHTS[loss.importance](drift, loss.importance_cap)
+
   def policy_loss(logprobs: jax.Array) -> jax.Array:
-    return weighted(loss.objective(losses.Tokens(mask, logprobs, old, advantages)))
+    return weighted(importance * loss.objective(losses.Tokens(mask, logprobs, old, advantages)))
 
   total = policy_loss(scores.logprobs)
   statistics = {"loss/policy": total}
@@ -93,13 +107,20 @@ def _micro_batch_loss(
     # Whatever the objective, a token is clipped if it has an advantage and yet no gradient.
     clipped = (jax.grad(policy_loss)(current) == 0) & (advantages != 0)
     statistics["clip_fraction"] = clipped.sum() / tokens
-    statistics["logprob_gap"] = here(jnp.abs(old - targets.sampler_logprobs)).sum() / tokens
+    statistics["logprob_gap"] = here(jnp.abs(drift)).sum() / tokens
   return total, {"loss": total, **statistics}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def micro_batch_gradient(
+def zero_gradient(decoder: Decoder) -> Params:
+  like = abstract_trained(decoder)
+  return shard_like(like, jax.tree.map(jnp.zeros_like, like))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def add_gradient(
   decoder: Decoder,
+  total: Params,
   params: Params,
   loss: Loss,
   sampling: Sampling,
@@ -107,14 +128,15 @@ def micro_batch_gradient(
   targets: Targets,
   weights: jax.Array,
 ) -> tuple[Params, Statistics]:
-  gradient, statistics = jax.grad(_micro_batch_loss, has_aux=True)(
-    params, decoder, loss, sampling, batch, targets, weights
-  )
-  return shard_like(abstract_params(decoder), gradient), statistics
+  """Adds a micro-batch's gradient to `total` in place, so that a second copy never exists."""
+  trained, frozen = lora.split(decoder, params)
 
+  def loss_of(trained: Params) -> tuple[jax.Array, Statistics]:
+    params = lora.join(trained, frozen)
+    return _micro_batch_loss(params, decoder, loss, sampling, batch, targets, weights)
 
-@functools.partial(jax.jit, donate_argnums=0)
-def add(
-  total: tuple[Params, Statistics], share: tuple[Params, Statistics]
-) -> tuple[Params, Statistics]:
-  return jax.tree.map(jnp.add, total, share)
+  pull_back: Any
+  _, pull_back, statistics = jax.vjp(loss_of, trained, has_aux=True)
+  sums = jax.tree.map(jax.new_ref, total)
+  pull_back.with_refs(sums)(jnp.ones(()))
+  return shard_like(abstract_trained(decoder), jax.tree.map(jax.freeze, sums)), statistics

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_like, sharding_for
-from agentrl_jax.models.transformer import Decoder, Params, abstract_params
+from agentrl_jax.models.transformer import abstract_params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +39,18 @@ def _decays(params: Params) -> Params:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TrainState:
-  params: Params
+  params: Params  # Those that are trained.
   optimizer_state: Any  # Sharded like the parameters.
   skipped: jax.Array  # [] int32, updates skipped so far.
+  frozen: Params = dataclasses.field(default_factory=dict)  # The others, under LoRA.
+
+  @property
+  def policy(self) -> Params:
+    return lora.join(self.params, self.frozen)
+
+
+def abstract_trained(decoder: Decoder) -> Params:
+  return lora.split(decoder, abstract_params(decoder))[0]
 
 
 def _new_state(optimizer: Optimizer, params: Params) -> TrainState:
@@ -47,17 +58,23 @@ def _new_state(optimizer: Optimizer, params: Params) -> TrainState:
 
 
 def abstract_state(decoder: Decoder, optimizer: Optimizer) -> TrainState:
-  """Each array's shape and sharding, as `jax.ShapeDtypeStruct`."""
-  params, replicated = abstract_params(decoder), sharding_for(decoder.mesh, (), ())
+  """Each array's shape and sharding, as `jax.ShapeDtypeStruct`. `frozen` is left empty."""
+  params, replicated = abstract_trained(decoder), sharding_for(decoder.mesh, (), ())
   return jax.tree.map(
     lambda x: params if isinstance(x, dict) else x.update(sharding=replicated),
     jax.eval_shape(functools.partial(_new_state, optimizer), params),
-    is_leaf=lambda x: isinstance(x, dict),  # The parameters, and Adam's moments.
+    is_leaf=lambda x: isinstance(x, dict) and bool(x),  # The parameters, and Adam's moments.
   )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def init_state(decoder: Decoder, optimizer: Optimizer, params: Params) -> TrainState:
+  """Consumes the trained ones of `params`."""
+  trained, frozen = lora.split(decoder, params)
+  return dataclasses.replace(_init_state(decoder, optimizer, trained), frozen=frozen)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _init_state(decoder: Decoder, optimizer: Optimizer, params: Params) -> TrainState:
   return shard_like(abstract_state(decoder, optimizer), _new_state(optimizer, params))
 
 
@@ -71,16 +88,16 @@ def apply_gradient(
   clip = optimizer.max_grad_norm / norm if 0 < optimizer.max_grad_norm < norm else 1.0
   # In one computation the weights would need the old moments, so XLA would copy those.
   params, moments = state.params, state.optimizer_state
-  params = _next_params(decoder, optimizer, params, moments, gradient, clip, learning_rate)
-  moments = _next_moments(decoder, optimizer, moments, params, gradient, clip)
-  return TrainState(params, moments, state.skipped), norm
+  params = next_params(decoder, optimizer, params, moments, gradient, clip, learning_rate)
+  moments = next_moments(decoder, optimizer, moments, params, gradient, clip)
+  return dataclasses.replace(state, params=params, optimizer_state=moments), norm
 
 
 _norm = jax.jit(optax.tree.norm)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _next_params(
+def next_params(
   decoder: Decoder,
   optimizer: Optimizer,
   params: Params,
@@ -90,11 +107,11 @@ def _next_params(
   rate: float,
 ) -> Params:
   updates, _ = optimizer.transformation(clip).update(gradient, state, params)
-  return shard_like(abstract_params(decoder), optax.tree.add_scale(params, -rate, updates))
+  return shard_like(abstract_trained(decoder), optax.tree.add_scale(params, -rate, updates))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _next_moments(
+def next_moments(
   decoder: Decoder, optimizer: Optimizer, state: Any, params: Params, gradient: Params, clip: float
 ) -> Any:
   _, state = optimizer.transformation(clip).update(gradient, state, params)

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from agentrl_jax.models.attention import BLOCK
 from agentrl_jax.models.distribution import CHUNK
 from agentrl_jax.records import Episode, Segment
 
-_SMALLEST_BUCKET = 4 * BLOCK  # Less padding than this is not worth a compilation.
+_BLOCK = 64  # Row lengths are multiples of this.
+_SMALLEST_BUCKET = 4 * _BLOCK  # Less padding than this is not worth a compilation.
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +92,7 @@ def row_length(needed: int, limit: int) -> int:
   """The bucket for a row: quarters of the limit, or its doublings."""
   if needed > limit:
     return limit << ((needed - 1) // limit).bit_length()
-  return min(_round_up(needed, max(_round_up(limit // 4, BLOCK), _SMALLEST_BUCKET)), limit)
+  return min(_round_up(needed, max(_round_up(limit // 4, _BLOCK), _SMALLEST_BUCKET)), limit)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -127,6 +127,11 @@ def pack(
     _micro_batch(filled[start : start + rows], shape, rows, row_length(filled[start].length, limit))
     for start in range(0, len(filled), rows)
   ]
+
+
+def widest(shape: tuple[int, int], rows: int, limit: int, longest: int) -> MicroBatch:
+  """An empty micro-batch of the largest shape that episodes of up to `longest` tokens can need."""
+  return _micro_batch([], shape, rows, max(limit, row_length(longest, limit)))
 
 
 def _place(row: _Row) -> Iterator[tuple[int, _Path, np.ndarray, int]]:

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.models import transformer
-from agentrl_jax.models.attention import TreeMask
+from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.distribution import Sampling, score_targets
 from agentrl_jax.models.sharding import constrain
-from agentrl_jax.models.transformer import Decoder, Params
 
 
 @jax.tree_util.register_dataclass
@@ -30,11 +29,10 @@ def score(
     constrain(jnp.asarray(array), decoder.mesh, "batch")
     for array in (batch.tokens, batch.positions, batch.subtree_end, batch.targets, batch.predictors)
   )
-  hidden, _ = transformer.forward(decoder, params, tokens, positions, TreeMask(subtree_end))
+  hidden = transformer.forward(decoder, params, tokens, positions, subtree_end)
   hidden = jax.vmap(lambda row, index: row[index])(hidden, predictors)
-  table, token_count = transformer.output_table(params), decoder.architecture.token_count
-  scores = score_targets(
-    token_count, with_entropy, hidden, table, targets, batch.target_count, sampling
-  )
+  table, count = transformer.output_table(params), batch.target_count
+  scores = score_targets(decoder, with_entropy, hidden, table, targets, count, sampling)
   packed = scores[..., 0], scores[..., 1], transformer.values(params, hidden)
-  return Scores(*(jnp.where(batch.slots >= 0, x.ravel()[batch.slots], 0) for x in packed))
+  unpacked = (jnp.where(batch.slots >= 0, x.ravel()[batch.slots], 0) for x in packed)
+  return Scores(*(constrain(x, decoder.mesh) for x in unpacked))  # Every host reads them whole.

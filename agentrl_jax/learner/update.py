@@ -1,5 +1,6 @@
 """Takes episodes through scoring passes, epochs, minibatches and micro-batches."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -12,9 +13,9 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.learner import batches, gradients, packing, scoring
 from agentrl_jax.learner.gradients import Loss, Targets
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, apply_gradient
+from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import shard_count
-from agentrl_jax.models.transformer import Decoder, Params
 from agentrl_jax.records import Episode, Group
 
 _score = jax.jit(scoring.score, static_argnums=(0, 1))
@@ -38,6 +39,10 @@ class Learner:
   micro_batch_tokens: int
   epochs: int = 1
   minibatches: int = 1
+
+  @property
+  def minibatch_shape(self) -> tuple[int, int]:
+    return self.batch_size // self.minibatches, self.max_policy_tokens
 
   def estimate(
     self, params: Params, reference: Params | None, groups: Sequence[Group], estimator: Estimator
@@ -71,34 +76,38 @@ class Learner:
     for _ in range(self.epochs):
       order = rng.permutation(len(batch.episodes))
       for chosen in filter(len, np.array_split(order, self.minibatches)):
-        gradient, statistics = self.gradient(state.params, batch, chosen)
+        gradient, statistics = self.gradient(state.policy, batch, chosen)
         state, norm = apply_gradient(self.decoder, self.optimizer, state, gradient, learning_rate)
         history.append({**statistics, "grad_norm": norm})
         del gradient  # Before the next one is allocated.
     names = history[0] if history else ()
     means = {name: float(np.mean([entry[name] for entry in history])) for name in names}
-    return state, {**means, "skipped_updates": int(state.skipped)}
+    return jax.block_until_ready(state), {**means, "skipped_updates": int(state.skipped)}
 
   def gradient(
     self, params: Params, batch: Batch, chosen: np.ndarray
   ) -> tuple[Params, dict[str, float]]:
     """The gradient of the minibatch whose episodes have the indices `chosen` [n]."""
     episodes = [batch.episodes[index] for index in chosen]
-    shape = (self.batch_size // self.minibatches, self.max_policy_tokens)
+    shape = self.minibatch_shape
     padding = ((0, shape[0] - len(chosen)), (0, 0))
     targets = jax.tree.map(lambda array: np.pad(array[chosen], padding), batch.targets)
     weights = self.aggregation(batches.policy_mask(episodes, shape)).astype(np.float32)
-    total = None
+    if self.loss.needs_advantages and targets.advantages is not None:
+      # Tied groups cost no arithmetic. One episode always stays, for the statistics.
+      idle = ~np.any(targets.advantages * weights, axis=-1)
+      idle[idle.argmin()] = False
+      weights[idle] = 0
+      episodes = [
+        dataclasses.replace(e, turns=()) if idle[i] else e for i, e in enumerate(episodes)
+      ]
+    gradient, statistics = gradients.zero_gradient(self.decoder), collections.Counter[str]()
     for micro_batch in self._pack(episodes, shape):
-      share = gradients.micro_batch_gradient(
-        self.decoder, params, self.loss, self.sampling, micro_batch, targets, weights
+      gradient, share = gradients.add_gradient(
+        self.decoder, gradient, params, self.loss, self.sampling, micro_batch, targets, weights
       )
-      # Waiting frees this share before the next is allocated.
-      total = share if total is None else jax.block_until_ready(gradients.add(total, share))
-      del share
-    assert total is not None
-    gradient, statistics = total
-    return gradient, {name: float(value) for name, value in jax.device_get(statistics).items()}
+      statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
+    return gradient, {name: float(value) for name, value in statistics.items()}
 
   def score(self, params: Params, episodes: Sequence[Episode]) -> scoring.Scores:
     """NumPy arrays of [len(episodes), L]."""

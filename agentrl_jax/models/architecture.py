@@ -38,3 +38,14 @@ class Architecture:
   rotary: Rotary = Rotary()
   norm_eps: float = 1e-5
   tied_embeddings: bool = True
+  # The rest are the ways in which other families differ from Llama.
+  query_key_value_bias: bool = False
+  query_key_norms: bool = False
+  output_norms: bool = False  # On what attention and the MLP add to the residual stream.
+  norm_offset: float = 0.0  # Added to each norm's weight.
+  scaled_embedding: bool = False  # By the square root of the width.
+  activation: str = "silu"  # Or "gelu", in its tanh form.
+  score_size: float | None = None  # Scores are divided by its root, and by default head_dim's.
+  window: int = 0  # Positions that a local layer sees, its own included.
+  local_layers: tuple[int, ...] = ()
+  local_rotary: Rotary | None = None  # If local layers have their own.

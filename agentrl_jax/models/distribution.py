@@ -7,10 +7,12 @@ import math
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.products import project
+from agentrl_jax.models.sharding import constrain, platform_of
 
 _EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
-CHUNK = 256  # Tokens of a row whose logits exist at once.
+CHUNK = 256  # Tokens of a row whose logits exist at once, or four times as many on an accelerator.
 
 
 @jax.tree_util.register_dataclass
@@ -22,9 +24,9 @@ class Sampling:
 
 
 def log_distribution(
+  decoder: Decoder,
   hidden: jax.Array,
   table: jax.Array,
-  token_count: int,
   sampling: Sampling,
   keep: jax.Array | None = None,
 ) -> jax.Array:
@@ -33,8 +35,9 @@ def log_distribution(
   `keep` [...] names a token that truncation spares: it was sampled, so it must stay possible
   although the weights have moved since.
   """
-  ids = jnp.arange(len(table))
-  logits = project(hidden / jnp.where(sampling.temperature > 0, sampling.temperature, 1), table)
+  ids, token_count = jnp.arange(len(table)), decoder.architecture.token_count
+  hidden /= jnp.where(sampling.temperature > 0, sampling.temperature, 1)
+  logits = project(hidden, table, decoder.mesh)
   if token_count < len(table):
     logits = jnp.where(ids < token_count, logits, _EXCLUDED)
   if sampling.top_k or sampling.top_p < 1:
@@ -79,7 +82,7 @@ def draw(key: jax.Array, logprobs: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def score_targets(
-  token_count: int,
+  decoder: Decoder,
   with_entropy: bool,
   hidden: jax.Array,
   table: jax.Array,
@@ -92,14 +95,18 @@ def score_targets(
   Only the first `count` tokens of each row are scored. Neither pass holds more than a chunk
   of logits.
   """
-  size = math.gcd(targets.shape[1], CHUNK)
+  size, table = _chunk_size(decoder, targets), constrain(table, decoder.mesh, "vocab")
 
   def score(index: jax.Array, out: jax.Array) -> jax.Array:
     h, t = (_chunk(x, index, size) for x in (hidden, targets))
-    scores = _score_chunk(token_count, with_entropy, sampling, t, h, table)
+    scores = _score_chunk(decoder, with_entropy, sampling, t, h, table)
     return jax.lax.dynamic_update_slice_in_dim(out, scores, index * size, axis=1)
 
   return jax.lax.fori_loop(0, -(-count // size), score, jnp.zeros((*targets.shape, 2)))
+
+
+def _chunk_size(decoder: Decoder, targets: jax.Array) -> int:
+  return math.gcd(targets.shape[1], CHUNK if platform_of(decoder.mesh) == "cpu" else 4 * CHUNK)
 
 
 def _chunk(array: jax.Array, index: jax.Array, size: int) -> jax.Array:
@@ -107,14 +114,14 @@ def _chunk(array: jax.Array, index: jax.Array, size: int) -> jax.Array:
 
 
 def _score_chunk(
-  token_count: int,
+  decoder: Decoder,
   with_entropy: bool,
   sampling: Sampling,
   targets: jax.Array,
   hidden: jax.Array,
   table: jax.Array,
 ) -> jax.Array:
-  logprobs = log_distribution(hidden, table, token_count, sampling, keep=targets)
+  logprobs = log_distribution(decoder, hidden, table, sampling, keep=targets)
   chosen = jnp.where(jnp.arange(len(table)) == targets[..., None], logprobs, 0).sum(-1)
   return jnp.stack([chosen, entropy(logprobs) if with_entropy else jnp.zeros_like(chosen)], -1)
 
@@ -122,19 +129,19 @@ def _score_chunk(
 _Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array, Sampling]
 
 
-def _forward(token_count: int, with_entropy: bool, *inputs: object) -> tuple[jax.Array, object]:
-  return score_targets(token_count, with_entropy, *inputs), inputs
+def _forward(decoder: Decoder, with_entropy: bool, *inputs: object) -> tuple[jax.Array, object]:
+  return score_targets(decoder, with_entropy, *inputs), inputs
 
 
 def _backward(
-  token_count: int, with_entropy: bool, inputs: _Inputs, d_out: jax.Array
+  decoder: Decoder, with_entropy: bool, inputs: _Inputs, d_out: jax.Array
 ) -> tuple[jax.Array | None, ...]:
   hidden, table, targets, count, sampling = inputs
-  size = math.gcd(targets.shape[1], CHUNK)
+  size, table = _chunk_size(decoder, targets), constrain(table, decoder.mesh, "vocab")
 
   def pull_back(index: jax.Array, grads: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     h, t, d = (_chunk(x, index, size) for x in (hidden, targets, d_out))
-    score = functools.partial(_score_chunk, token_count, with_entropy, sampling, t)
+    score = functools.partial(_score_chunk, decoder, with_entropy, sampling, t)
     d_hidden, d_table = jax.vjp(score, h, table)[1](d)
     d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_hidden, index * size, axis=1)
     return d_hidden, grads[1] + d_table

@@ -9,14 +9,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from agentrl_jax.models.sharding import platform_of
 
 _FEW_TOKENS = 64
 _barrier = jax.lax.optimization_barrier
 _matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
-def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-  if jax.default_backend() != "cpu":
+def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
+  if platform_of(mesh) != "cpu":
     return _plain(x, weight)
   tokens = x.size // x.shape[-1]
   # When decoding, and in the vocabulary head, the weight is by far the larger operand.

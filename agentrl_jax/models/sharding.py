@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from agentrl_jax.errors import InputError
@@ -20,21 +22,42 @@ RULES: dict[str, tuple[str, ...]] = {
   "mlp": ("tensor",),
   "vocab": ("tensor",),
   "features": (),  # Vectors are small enough to replicate.
+  "rank": (),
 }
 
 
-def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
+def make_mesh(
+  data: int = 1, fsdp: int = 1, tensor: int = 1, devices: Sequence[jax.Device] | None = None
+) -> Mesh:
   """A mesh of the first devices. One axis may be -1, to take all that are left."""
-  devices, sizes = jax.devices(), (data, fsdp, tensor)
+  devices, sizes = jax.devices() if devices is None else devices, (data, fsdp, tensor)
   rest = max(len(devices) // abs(math.prod(sizes)), 1)
   shape = tuple(rest if size == -1 else size for size in sizes)
   needed = math.prod(shape)
   if needed > len(devices):
     raise InputError(
-      f"mesh.data x mesh.fsdp x mesh.tensor needs {needed} devices, but JAX sees {len(devices)}. "
+      f"mesh.data x mesh.fsdp x mesh.tensor needs {needed} devices, but there are {len(devices)}. "
       f"Use a smaller mesh, or set JAX_NUM_CPU_DEVICES={needed} to try it on a CPU."
     )
-  return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=devices[:needed])
+  if needed < len(devices) and len({device.process_index for device in devices}) > 1:
+    raise InputError(
+      f"On several hosts the mesh must take all {len(devices)} devices, not {needed}. "
+      "Set mesh.fsdp=-1."
+    )
+  return mesh_of(devices[:needed], shape)
+
+
+def mesh_of(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> Mesh:
+  try:
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+  except (AssertionError, NotImplementedError, ValueError):  # Not a whole block of a TPU slice.
+    grid = np.array(devices).reshape(shape)
+  return Mesh(grid, MESH_AXES, (AxisType.Auto,) * 3)
+
+
+def platform_of(mesh: Mesh) -> str:
+  """ "cpu", "gpu" or "tpu", whichever the mesh is of. It need not be the default backend."""
+  return mesh.devices.flat[0].platform
 
 
 def check_divides(mesh: Mesh, architecture: Architecture) -> None:

@@ -35,7 +35,7 @@ class ChatFormat:
     variables: Mapping[str, str] | None = None,
     end_tokens: Iterable[int] = (),
   ) -> None:
-    self.tokenizer = tokenizer
+    self.tokenizer, self.template = tokenizer, template
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
       trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -25,6 +25,10 @@ class Tokenizer(abc.ABC):
   def encode_markup(self, text: str) -> list[int]:
     """A chat template's output, in which special tokens stand for themselves."""
 
+  @abc.abstractmethod
+  def to_json(self) -> str:
+    """The same tokenizer as a Hugging Face tokenizer.json."""
+
   def decode(self, tokens: Iterable[int]) -> str:
     return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
@@ -47,6 +51,25 @@ class SentencePieceTokenizer(Tokenizer):
     for part in filter(None, self._special.split(text)):
       tokens += [self.specials[part]] if part in self.specials else self.encode(part)
     return tokens
+
+  def to_json(self) -> str:
+    processor = self._processor
+    ids = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
+    words = {name for name in ids if name not in self.specials and not _BYTE_PIECE.fullmatch(name)}
+    # SentencePiece joins any two pieces that make a third, and prefers the lowest id.
+    splits = (
+      (word[:n], word[n:])
+      for word in sorted(words, key=ids.__getitem__)
+      for n in range(1, len(word))
+    )
+    merges = [pair for pair in splits if words.issuperset(pair)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
+    decoders = tokenizers.decoders
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(list(self.specials))
+    return tokenizer.to_str()
 
 
 def train_sentencepiece(texts: Iterable[str], max_size: int, specials: Sequence[str]) -> bytes:
@@ -102,6 +125,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
   def encode_markup(self, text: str) -> list[int]:
     return self._markup.encode(well_formed(text), add_special_tokens=False).ids
+
+  def to_json(self) -> str:
+    return self._markup.to_str()
 
 
 def well_formed(text: str) -> str:

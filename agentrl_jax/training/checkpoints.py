@@ -1,5 +1,9 @@
-"""Orbax checkpoints: one folder a step, holding `params`, `optimizer` and `manifest.json`."""
+"""Orbax checkpoints: one folder a step, holding `params`, `optimizer` and `manifest.json`.
 
+Every host calls these. Each writes and reads its own shards, and the first looks after the rest.
+"""
+
+import functools
 import hashlib
 import json
 import logging
@@ -12,10 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState
-from agentrl_jax.models.transformer import Params
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.training import hosts
 
 _log = logging.getLogger(__name__)
 
@@ -27,32 +33,43 @@ class Checkpoints:
     self._folder, self._keep = folder.resolve(), keep
 
   def steps(self) -> list[int]:
-    return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+    names = hosts.on_first(lambda: [path.name for path in self._folder.glob("*")])
+    return sorted(int(name) for name in names if name.isdecimal())
 
   def save(self, step: int, state: TrainState) -> None:
     """Returns once the checkpoint is whole. Until then it has another name."""
-    if step in self.steps():
+    if step in (steps := self.steps()):
       return
-    partial = self._folder / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    manifest = {}
+    partial, manifest = self._folder / "partial", {"frozen": _description(state.frozen)}
+
+    def begin() -> None:
+      shutil.rmtree(partial, ignore_errors=True)
+      partial.mkdir(parents=True)
+
+    def end() -> None:
+      (partial / "manifest.json").write_text(json.dumps(manifest))
+      partial.rename(self._folder / str(step))
+      for old in filter(None, sorted([*steps, step])[: -self._keep]):
+        (self._folder / str(old)).rename(partial)  # A kill must not leave half a checkpoint.
+        shutil.rmtree(partial)
+
+    hosts.on_first(begin)
     with ocp.StandardCheckpointer() as checkpointer:
       for name, tree in _items(state).items():
         checkpointer.save(partial / name, tree)
-        manifest[name] = {"arrays": _signature(tree), "checksums": _checksums(tree).tolist()}
+        manifest[name] = _description(tree)
       checkpointer.wait_until_finished()
-    (partial / "manifest.json").write_text(json.dumps(manifest))
-    partial.rename(self._folder / str(step))
-    for old in filter(None, self.steps()[: -self._keep]):
-      (self._folder / str(old)).rename(partial)  # A kill must not leave half a checkpoint.
-      shutil.rmtree(partial)
+    hosts.on_first(end)
 
   def restore_newest(self, like: TrainState) -> tuple[int, TrainState] | None:
-    """The newest sound checkpoint, placed like `like`, whose leaves are `ShapeDtypeStruct`s."""
+    """The newest sound checkpoint, placed like `like`, whose leaves are `ShapeDtypeStruct`s.
+
+    Frozen weights are not saved, so `like` must hold the real ones.
+    """
     damaged: dict[int, Exception] = {}
     for step in reversed(self.steps()):
       try:
+        self.check_frozen(step, like.frozen)
         params, optimizer = (self._restore(step, *item) for item in _items(like).items())
       except InputError:
         raise
@@ -60,11 +77,11 @@ class Checkpoints:
         damaged[step] = error
         continue
       for bad, reason in damaged.items():
-        moved = (self._folder / str(bad)).rename(self._folder / f"{bad}.damaged-{time.time_ns()}")
+        moved = hosts.on_first(functools.partial(self._set_aside, bad))
         _log.warning(
           f"Checkpoint {bad} is damaged ({reason!s:.200}). It is now {moved}; using step {step}."
         )
-      return step, TrainState(params, optimizer["state"], optimizer["skipped"])
+      return step, TrainState(params, optimizer["state"], optimizer["skipped"], like.frozen)
     if damaged:
       raise self._unreadable(*damaged.popitem())
     return None
@@ -75,18 +92,30 @@ class Checkpoints:
     except Exception as error:
       raise self._unreadable(step, error) from error
 
+  def check_frozen(self, step: int, frozen: Params) -> None:
+    if frozen and self._manifest(step)["frozen"] != _description(frozen):
+      raise InputError(
+        f"The weights of model.source are not those that the adapters in {self._folder} were "
+        "trained on. Put the original model back, or use a new --workdir."
+      )
+
   def delete(self) -> None:
-    shutil.rmtree(self._folder, ignore_errors=True)
+    hosts.on_first(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+
+  def _set_aside(self, step: int) -> Path:
+    return (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{time.time_ns()}")
+
+  def _manifest(self, step: int) -> dict[str, Any]:
+    return json.loads(hosts.on_first((self._folder / str(step) / "manifest.json").read_bytes))
 
   def _restore(self, step: int, name: str, like: Any) -> Any:
-    folder = self._folder / str(step)
-    manifest = json.loads((folder / "manifest.json").read_bytes())[name]
+    folder, manifest = self._folder / str(step), self._manifest(step)[name]
     if manifest["arrays"] != _signature(like):  # Orbax would cast, pad or skip without a word.
       differences = sorted(set(manifest["arrays"]) ^ set(_signature(like)))
       raise InputError(f"{folder} holds another model ({differences[:2]}). Use a new --workdir.")
     with ocp.StandardCheckpointer() as checkpointer:
       tree = checkpointer.restore(folder / name, like)
-    if _checksums(tree).tolist() != manifest["checksums"]:
+    if _description(tree) != manifest:
       raise ValueError(f"the checksum of {name} differs")
     return tree
 
@@ -102,6 +131,10 @@ def _items(state: TrainState) -> dict[str, Any]:
   return {"params": state.params, "optimizer": optimizer}
 
 
+def _description(tree: Any) -> dict[str, list[Any]]:
+  return {"arrays": _signature(tree), "checksums": [int(x) for x in _checksums(tree)]}
+
+
 def _signature(tree: Any) -> list[str]:
   return [
     f"{jax.tree_util.keystr(path, simple=True, separator='.')} {leaf.dtype}{list(leaf.shape)}"
@@ -110,13 +143,16 @@ def _signature(tree: Any) -> list[str]:
 
 
 @jax.jit
-def _checksums(tree: Any) -> jax.Array:
-  """[leaves] uint32: the wrapping sum of each array's words, which no sharding changes."""
-  return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)])
+def _checksums(tree: Any) -> list[jax.Array]:
+  """The wrapping sum of each array's bits, which no sharding changes."""
+  return [
+    x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=jnp.uint32) for x in jax.tree.leaves(tree)
+  ]
 
 
 def params_sha256(params: Params) -> str:
   digest = hashlib.sha256("\n".join(_signature(params)).encode())
   for leaf in jax.tree.leaves(params):
-    digest.update(np.ascontiguousarray(leaf).data)
+    whole = leaf if leaf.is_fully_addressable else multihost_utils.process_allgather(leaf, True)
+    digest.update(np.ascontiguousarray(whole).data)
   return digest.hexdigest()

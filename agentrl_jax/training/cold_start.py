@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,20 @@ from agentrl_jax.algos.aggregation import token_mean
 from agentrl_jax.algos.losses import negative_log_likelihood
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.gradients import Loss, Targets
-from agentrl_jax.learner.optimizer import abstract_state, init_state
+from agentrl_jax.learner.optimizer import TrainState, abstract_state, init_state
 from agentrl_jax.learner.update import Batch, Learner
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.models.transformer import Params
 from agentrl_jax.records import Episode, StopReason
 from agentrl_jax.rollout.demonstrations import tokenize
-from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.training import hosts
 from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted
 from agentrl_jax.training.logs import MetricsLog, progress_bar
 from agentrl_jax.training.parts import with_warmup
-from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.policy import Policy, frozen_params
 from agentrl_jax.training.teacher import Teacher
 
 
@@ -34,10 +36,11 @@ def cold_start(
   checkpoints: Checkpoints,
   policy: Policy,
   teacher: Teacher,
-  driver: Driver,
+  rules: Rules,
   learner: Learner,
+  check_signals: Callable[[], None],
 ) -> Params:
-  """Trains on the teacher's actions alone, with the tokens that `driver` would put around them."""
+  """Trains on the teacher's actions alone, with the tokens that a rollout would put around them."""
   steps, size = config.cold_start.steps, config.cold_start.batch_size
   if not steps:
     return policy.initial_params()
@@ -47,15 +50,15 @@ def cold_start(
     aggregation=token_mean,
     sampling=Sampling(),
     batch_size=size,
-    max_policy_tokens=driver.budgets.max_tokens,
+    max_policy_tokens=rules.budgets.max_tokens,
     epochs=1,
     minibatches=1,
   )
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
-  schedule, stop_strings = with_warmup(decay, steps // 20), driver.env.stop_strings
-  done, state = checkpoints.restore_newest(abstract_state(policy.decoder, learner.optimizer)) or (
+  schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
+  done, state = resume(checkpoints, policy, learner) or (
     0,
-    init_state(policy.decoder, learner.optimizer, policy.initial_params()),
+    init_state(learner.decoder, learner.optimizer, policy.initial_params()),
   )
   with (
     contextlib.closing(MetricsLog(workdir, "cold_start", done)) as log,
@@ -63,24 +66,35 @@ def cold_start(
   ):
     for step in range(done + 1, steps + 1):
       episodes = [
-        tokenize(c, policy.chat, driver.budgets, stop_strings) for c in teacher(step, size)
+        tokenize(c, policy.chat, rules.budgets, stop_strings) for c in teacher(step, size)
       ]
       if not any(episode.turns for episode in episodes) and step == 1:
         raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
       batch = Batch([episode for episode in episodes if episode.turns], Targets())
       state, statistics = learner.update(state, batch, float(schedule(step - 1)), seed=0)
-      over = sum(_is_over_budget(episode, driver.budgets) for episode in episodes)
+      over = sum(_is_over_budget(episode, rules.budgets) for episode in episodes)
       log.write(step, {**statistics, "over_budget": over / size})
       bar.set_postfix(loss=f"{statistics.get('loss', np.nan):.3f}", refresh=False)
       bar.update()
       try:
-        driver.between_turns()
+        hosts.each(check_signals)
       except Interrupted:
         checkpoints.save(step, state)
         raise
       if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
         checkpoints.save(step, state)
-  return state.params
+  return state.policy
+
+
+def resume(
+  checkpoints: Checkpoints, policy: Policy, learner: Learner
+) -> tuple[int, TrainState] | None:
+  """The newest step that was saved, and its state."""
+  if not checkpoints.steps():
+    return None
+  like = abstract_state(learner.decoder, learner.optimizer)
+  frozen = frozen_params(policy.source, learner.decoder)
+  return checkpoints.restore_newest(dataclasses.replace(like, frozen=frozen))
 
 
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:

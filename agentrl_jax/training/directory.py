@@ -12,9 +12,11 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
+from agentrl_jax.config.loading import flatten, nest
 from agentrl_jax.config.settings import SETTINGS
 from agentrl_jax.config.validation import as_json, identity
 from agentrl_jax.errors import InputError
+from agentrl_jax.training import hosts
 
 FORMAT_VERSION = 1  # Of everything in the directory; docs/runs.md describes it.
 _PACKAGES = ("agentrl_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -46,14 +48,7 @@ def check_belongs(workdir: Path, config: ConfigDict) -> None:
     if found := [name for name in ours if (workdir / name).exists()]:
       raise InputError(f"{workdir} has {found[0]} but no config.json. Use a new --workdir.")
     return
-  try:
-    saved = json.loads(path.read_bytes())
-    version = int(saved["format_version"])
-  except (OSError, ValueError, KeyError, TypeError):
-    raise InputError(f"{path} is not a run's config. Use a new --workdir.") from None
-  if version > FORMAT_VERSION:
-    raise InputError(f"{workdir} was written by a later agentrl_jax. Upgrade to open it.")
-  before, now = identity(saved), identity(as_json(config))
+  before, now = identity(_recorded(workdir)), identity(as_json(config))
   changed = [
     f"{key} was {before[key]!r}, now {now[key]!r}" for key in now if before[key] != now[key]
   ]
@@ -64,6 +59,24 @@ def check_belongs(workdir: Path, config: ConfigDict) -> None:
     )
 
 
+def read_config(workdir: Path) -> ConfigDict:
+  """The settings of the run in a directory. The user's own parts are only names."""
+  saved = flatten(_recorded(workdir))
+  return nest({key: saved.get(key, setting.default) for key, setting in SETTINGS.items()})
+
+
+def _recorded(workdir: Path) -> dict[str, Any]:
+  path = workdir / "config.json"
+  try:
+    saved = json.loads(path.read_bytes())
+    version = int(saved["format_version"])
+  except (OSError, ValueError, KeyError, TypeError):
+    raise InputError(f"{path} is not a run's config. Give another directory.") from None
+  if version > FORMAT_VERSION:
+    raise InputError(f"{workdir} was written by a later agentrl_jax. Upgrade to open it.")
+  return saved
+
+
 def _has_checkpoints(workdir: Path) -> bool:
   return any(workdir.glob("checkpoints/[0-9]*")) or any(workdir.glob("checkpoints/*/[0-9]*"))
 
@@ -71,15 +84,21 @@ def _has_checkpoints(workdir: Path) -> bool:
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
   lock = filelock.FileLock(workdir / ".lock", timeout=0)
-  try:
-    workdir.mkdir(parents=True, exist_ok=True)
-    lock.acquire()
-  except filelock.Timeout:
-    raise InputError(f"Another run is using {workdir}. Stop it, or use a new --workdir.") from None
-  except OSError as error:
-    raise InputError(
-      f"Cannot write to {workdir}: {error.strerror}. Use another --workdir."
-    ) from None
+
+  def acquire() -> None:
+    try:
+      workdir.mkdir(parents=True, exist_ok=True)
+      lock.acquire()
+    except filelock.Timeout:
+      raise InputError(
+        f"Another run is using {workdir}. Stop it, or use a new --workdir."
+      ) from None
+    except OSError as error:
+      raise InputError(
+        f"Cannot write to {workdir}: {error.strerror}. Use another --workdir."
+      ) from None
+
+  hosts.on_first(acquire)
   try:
     yield
   finally:
@@ -98,6 +117,15 @@ def record(workdir: Path, config: ConfigDict, tokenizer: bytes | None) -> None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       versions[package] = importlib.metadata.version(package)
   header = {"format_version": FORMAT_VERSION, "package_versions": versions}
-  write_json(workdir / "config.json", header | as_json(config))
-  if tokenizer:
-    write_whole(workdir / "tokenizer.model", tokenizer)
+
+  def write() -> None:
+    write_json(workdir / "config.json", header | as_json(config))
+    if tokenizer:
+      write_whole(workdir / "tokenizer.model", tokenizer)
+
+  def look() -> None:
+    if "config.json" not in (path.name for path in workdir.glob("*")):
+      raise InputError(f"{workdir} is not the first host's. Give a --workdir that all hosts share.")
+
+  hosts.on_first(write)
+  hosts.each(look)

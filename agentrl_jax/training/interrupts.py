@@ -14,6 +14,9 @@ class Interrupted(KeyboardInterrupt):
     super().__init__(signal.Signals(signal_number).name)
     self.exit_code = 128 + signal_number
 
+  def __reduce__(self) -> tuple[type, tuple[int]]:  # It is sent to the other hosts.
+    return Interrupted, (self.exit_code - 128,)
+
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:

@@ -1,4 +1,4 @@
-"""Writes metrics, transcripts and progress bars."""
+"""Writes metrics, transcripts and progress bars. On any host but the first, it writes nothing."""
 
 import json
 import math
@@ -11,7 +11,7 @@ import tensorboardX
 import tqdm
 
 from agentrl_jax.records import Group
-from agentrl_jax.training import transcripts
+from agentrl_jax.training import hosts, transcripts
 from agentrl_jax.training.directory import write_whole
 
 
@@ -20,36 +20,45 @@ class MetricsLog:
 
   def __init__(self, workdir: Path, name: str, resumed_step: int) -> None:
     self._path = workdir / f"{name}.jsonl"
-    self.by_step = {row["step"]: row for row in _read(self._path) if row["step"] <= resumed_step}
-    write_whole(self._path, b"".join(map(_line, self.by_step.values())))
+    self._board: Any = None
+    self.by_step = hosts.on_first(lambda: self._open(workdir / "tensorboard" / name, resumed_step))
+
+  def _open(self, board: Path, resumed_step: int) -> dict[int, dict[str, Any]]:
+    by_step = {row["step"]: row for row in _read(self._path) if row["step"] <= resumed_step}
+    write_whole(self._path, b"".join(map(_line, by_step.values())))
     self._board = tensorboardX.SummaryWriter(
-      str(workdir / "tensorboard" / name),
-      purge_step=resumed_step + 1,
-      filename_suffix=f".{resumed_step}",
-      flush_secs=10,
+      str(board), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}", flush_secs=10
     )
+    return by_step
 
   def write(self, step: int, metrics: Mapping[str, float]) -> None:
     finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
     self.by_step[step] = {"step": step, **{name: finite.get(name) for name in metrics}}
+    if not hosts.is_first():
+      return
     with self._path.open("ab") as file:
       file.write(_line(self.by_step[step]))
     for name, value in finite.items():
       self._board.add_scalar(name, value, step)
 
   def close(self) -> None:
-    self._board.close()
+    if hosts.is_first():
+      self._board.close()
 
 
 class EpisodeLog:
   def __init__(self, workdir: Path, resumed_step: int) -> None:
     self._folder = workdir / "episodes"
+    if not hosts.is_first():
+      return
     self._folder.mkdir(exist_ok=True)
     for path in self._folder.glob(f"*-{'[0-9]' * 8}.jsonl"):
       if int(path.stem[-8:]) > resumed_step:
         path.unlink()
 
   def write(self, split: str, step: int, groups: Sequence[Group], limit: int) -> None:
+    if not hosts.is_first():
+      return
     episodes = [
       (index, episode) for index, group in enumerate(groups) for episode in group.episodes
     ]
@@ -69,7 +78,7 @@ def progress_bar(label: str, done: int, total: int, *, show: bool, unit: str = "
     initial=done,
     total=total,
     unit=unit,
-    disable=not show or done == total,
+    disable=not show or done == total or not hosts.is_first(),
     leave=unit == "step",
     dynamic_ncols=True,
     mininterval=0.2 if sys.stderr.isatty() else 5,

@@ -10,13 +10,13 @@ from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.models.transformer import Params
 from agentrl_jax.records import Episode, Group
-from agentrl_jax.rollout.driver import Driver
-from agentrl_jax.training import metrics
+from agentrl_jax.training import hosts, metrics
 from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
 from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
+from agentrl_jax.training.rollouts import Rollouts
 
 _log = logging.getLogger(__name__)
 _FAILING_STEPS_ALLOWED = 3
@@ -24,10 +24,10 @@ _FAILING_STEPS_ALLOWED = 3
 
 class Monitor(contextlib.ExitStack):
   def __init__(
-    self, config: ConfigDict, workdir: Path, checkpoints: Checkpoints, driver: Driver, step: int
+    self, config: ConfigDict, workdir: Path, checkpoints: Checkpoints, rollouts: Rollouts, step: int
   ) -> None:
     super().__init__()
-    self._config, self._checkpoints, self._driver = config, checkpoints, driver
+    self._config, self._checkpoints, self._rollouts = config, checkpoints, rollouts
     self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
     self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
     self.episodes = EpisodeLog(workdir, step)
@@ -56,7 +56,7 @@ class Monitor(contextlib.ExitStack):
     if at_an_end or _is_due(step, config.checkpoint.every):
       self._checkpoints.save(step, state)
     if (at_an_end or _is_due(step, config.eval.every)) and step not in self._evals.by_step:
-      self._evaluate(step, state.params)
+      self._evaluate(step, state.policy)
 
   def summary(self, params: Params) -> dict[str, Any]:
     steps, evaluations = self._config.steps, self._evals.by_step
@@ -71,13 +71,13 @@ class Monitor(contextlib.ExitStack):
 
   def _evaluate(self, step: int, params: Params) -> None:
     config, settings = self._config, self._config.eval
-    tasks = self._driver.env.tasks("eval")[: settings.tasks]
+    tasks = self._rollouts.driver.rules.env.tasks("eval")[: settings.tasks]
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-    groups = []
-    with progress_bar("evaluation", 0, len(tasks), show=config.log.progress, unit="task") as bar:
-      for group in self._driver.roll_out(params, tasks, 1, sampling, (config.seed, "eval"), step):
-        groups.append(group)
-        bar.update()
+    count = len(hosts.own(len(tasks)))
+    with progress_bar("evaluation", 0, count, show=config.log.progress, unit="task") as bar:
+      groups = self._rollouts.held_out(
+        params, tasks, sampling, step, lambda n: bar.update(n - bar.n)
+      )
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):
       raise InputError(f"In evaluation, {reason}")

@@ -11,14 +11,14 @@ from ml_collections import ConfigDict
 
 from agentrl_jax import plugins
 from agentrl_jax.algos import advantages, losses
-from agentrl_jax.algos.aggregation import AGGREGATIONS, Aggregation
+from agentrl_jax.config.validation import is_built_in
 from agentrl_jax.data.questions import read_questions
 from agentrl_jax.envs import ENVIRONMENTS, Environment, ToolEnvironment, checked
 from agentrl_jax.envs.questions import CHECKERS
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.records import Task
-from agentrl_jax.rollout.driver import RewardTerm
+from agentrl_jax.rollout.play import RewardTerm
 from agentrl_jax.tools import TOOLS
 
 Schedule = Callable[[int], Any]  # The learning rate after this many steps.
@@ -29,35 +29,37 @@ class Parts:
   env: Environment[Any]
   reward_terms: Mapping[str, RewardTerm]
   estimator: advantages.Estimator
-  loss: Loss
-  aggregation: Aggregation
   schedule: Schedule
 
 
 def choose_parts(config: ConfigDict) -> Parts:
-  advantage, loss = config.advantage, config.loss
+  advantage = config.advantage
   estimators = {
     "grpo": advantages.grpo,
     "gae": functools.partial(advantages.gae, gamma=advantage.gamma, lam=advantage.lam),
   }
-  objectives = {"clip": losses.ClippedSurrogate(loss.clip_low, loss.clip_high, loss.dual_clip)}
   return Parts(
     reward_terms={
       name: plugins.resolve_function(f"reward.terms.{name}", term, {})
       for name, term in config.reward.terms.items()
     },
     estimator=plugins.resolve_function("advantage.name", advantage.name, estimators),
-    loss=Loss(
-      objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
-      kl_estimator=loss.kl_estimator,
-      kl_coef=loss.kl_coef or None,
-      entropy_coef=loss.entropy_coef or None,
-      value_coef=loss.value_coef or None,
-      value_clip=loss.value_clip,
-    ),
-    aggregation=AGGREGATIONS[loss.aggregation],
     schedule=_schedule(config.optimizer, config.steps),
     env=_environment(config.env, config.data),
+  )
+
+
+def choose_loss(loss: ConfigDict) -> Loss:
+  objectives = {"clip": losses.ClippedSurrogate(loss.clip_low, loss.clip_high, loss.dual_clip)}
+  return Loss(
+    objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
+    kl_estimator=loss.kl_estimator,
+    kl_coef=loss.kl_coef or None,
+    entropy_coef=loss.entropy_coef or None,
+    value_coef=loss.value_coef or None,
+    value_clip=loss.value_clip,
+    importance=loss.importance,
+    importance_cap=loss.importance_cap,
   )
 
 
@@ -78,8 +80,7 @@ def _schedule(optimizer: ConfigDict, steps: int) -> Schedule:
 
 def _environment(settings: ConfigDict, data: ConfigDict) -> Environment[Any]:
   factory = plugins.resolve("env.name", settings.name, ENVIRONMENTS)
-  built_in = isinstance(settings.name, str) and settings.name in ENVIRONMENTS
-  options = _built_in_options(settings, data) if built_in else settings.options
+  options = _built_in_options(settings, data) if is_built_in(settings.name) else settings.options
   if options and not callable(factory):
     raise InputError("env.options needs a class in env.name, not an instance.")
   if callable(factory):

@@ -1,43 +1,70 @@
 """The policy that a run starts from: a new one, or a pretrained one."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax
 from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
-from agentrl_jax.models import huggingface, sharding
+from agentrl_jax.models import lora
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.transformer import Decoder, Params, init_params
+from agentrl_jax.models.attention.tree import choose_kernel
+from agentrl_jax.models.decoder import Decoder, Params
+from agentrl_jax.models.huggingface import reading
+from agentrl_jax.models.transformer import init_params
 from agentrl_jax.seeding import seed_at
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat, scratch_chat
 from agentrl_jax.text.tokenizer import train_sentencepiece
+from agentrl_jax.training import hosts
+from agentrl_jax.training.placement import Decoders, place
 
 _VOCAB_MULTIPLE = 64  # Spare rows let the embedding split evenly over devices.
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-  decoder: Decoder
+  decoders: Decoders
   chat: ChatFormat
-  initial_params: Callable[[], Params]  # Not called when a run resumes.
+  source: str
+  seed: int
   sentencepiece_model: bytes | None = None  # From scratch only.
+
+  def initial_params(self) -> Params:
+    decoder, key = self.decoders.learning, jax.random.key(seed_at(self.seed, "weights") >> 33)
+    if self.source == "scratch":
+      return init_params(decoder, key)
+    params = reading.load_params(self.source, decoder)
+    return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
+
+
+def frozen_params(source: str, decoder: Decoder) -> Params:
+  """The weights that checkpoints leave out. Without LoRA there are none."""
+  return lora.split(decoder, reading.load_params(source, decoder))[1] if decoder.lora_rank else {}
 
 
 def choose_policy(config: ConfigDict, saved_tokenizer: bytes | None, text: Iterable[str]) -> Policy:
   """`text` is only read if a tokenizer has to be trained."""
-  model, mesh = config.model, sharding.make_mesh(**config.mesh)
-  if model.source != "scratch":
-    architecture, chat = huggingface.describe(model.source)
-    sharding.check_divides(mesh, architecture)
-    decoder = Decoder(architecture, model.dtype, mesh)
-    return Policy(decoder, chat, lambda: huggingface.load_params(model.source, decoder))
+  model, tokenizer = config.model, saved_tokenizer
+  if model.source == "scratch" and not tokenizer:
+    tokenizer = hosts.on_first(lambda: _train_tokenizer(list(text), model.vocab_size))
+  architecture, chat = describe(model, tokenizer)
+  learning, sampling = place(config, architecture, jax.devices(), jax.process_index())
+  kernel = hosts.each(lambda: choose_kernel(learning, model.attention))[0]
+  decoders = Decoders(dataclasses.replace(learning, attention=kernel), sampling)
+  return Policy(decoders, chat, model.source, config.seed, tokenizer)
 
-  tokenizer = saved_tokenizer or _train_tokenizer(list(text), model.vocab_size)
+
+def describe(model: ConfigDict, tokenizer: bytes | None) -> tuple[Architecture, ChatFormat]:
+  if model.source != "scratch":
+    return reading.describe(model.source)
+  assert tokenizer is not None
   chat = scratch_chat(tokenizer)
-  token_count = len(chat.tokenizer.pieces)
-  architecture = Architecture(
+  return scratch_architecture(model, len(chat.tokenizer.pieces)), chat
+
+
+def scratch_architecture(model: ConfigDict, token_count: int) -> Architecture:
+  return Architecture(
     vocab_size=token_count + -token_count % _VOCAB_MULTIPLE,
     token_count=token_count,
     layers=model.layers,
@@ -47,9 +74,6 @@ def choose_policy(config: ConfigDict, saved_tokenizer: bytes | None, text: Itera
     head_dim=model.width // model.heads,
     mlp_width=model.mlp_width,
   )
-  sharding.check_divides(mesh, architecture)
-  decoder, seed = Decoder(architecture, model.dtype, mesh), seed_at(config.seed, "weights") >> 33
-  return Policy(decoder, chat, lambda: init_params(decoder, jax.random.key(seed)), tokenizer)
 
 
 def _train_tokenizer(text: list[str], vocab_size: int) -> bytes:

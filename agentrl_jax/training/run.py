@@ -1,7 +1,6 @@
 """A whole run, from a config to its summary."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +9,17 @@ from ml_collections import ConfigDict
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
-from agentrl_jax.learner.optimizer import Optimizer, TrainState, abstract_state, init_state
-from agentrl_jax.learner.update import Learner
-from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.models.transformer import abstract_params
-from agentrl_jax.rollout.driver import Driver
-from agentrl_jax.rollout.episode import Budgets
-from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.learner.optimizer import TrainState, abstract_trained, init_state
+from agentrl_jax.models import lora
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.text.stops import stop_automaton
-from agentrl_jax.training import directory, transcripts
+from agentrl_jax.training import directory, hosts, transcripts
+from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.cold_start import cold_start
+from agentrl_jax.training.cold_start import cold_start, resume
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.parts import Parts, choose_parts
+from agentrl_jax.training.parts import choose_parts
 from agentrl_jax.training.policy import Policy, choose_policy
 from agentrl_jax.training.teacher import choose_teacher, task_text
 
@@ -37,31 +31,33 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
   and raises `KeyboardInterrupt`.
   """
   config, workdir = resolve(config), Path(workdir).expanduser()
-  directory.check_belongs(workdir, config)
+  hosts.connect(distributed=config.mesh.distributed)
+  hosts.on_first(lambda: directory.check_belongs(workdir, config))
   parts = choose_parts(config)
   teacher = choose_teacher(config, parts.env)
   text = task_text(config, parts.env, teacher)
-  policy = choose_policy(config, directory.saved_tokenizer(workdir), text)
+  policy = choose_policy(config, hosts.on_first(lambda: directory.saved_tokenizer(workdir)), text)
   _check_prompts_fit(parts.env, policy.chat, config.rollout.max_tokens)
 
-  with directory.locked(workdir), deferred_signals() as check_signals:
-    checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
-    if (newest := max(checkpoints.steps(), default=0)) > config.steps:
-      raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
+  with deferred_signals() as check_signals:
     loop = assemble(config, parts, policy, check_signals)
-    optimizer = loop.learner.optimizer
-    resumed = checkpoints.restore_newest(abstract_state(policy.decoder, optimizer))
-    directory.record(workdir, config, policy.sentencepiece_model)
-    if config.log.progress:
-      where = f"Resuming {workdir} at step {resumed[0]}" if resumed else f"Training in {workdir}"
-      print(f"{where}, on {_devices(policy)}.", file=sys.stderr)
-    if resumed is None:
-      early = Checkpoints(workdir / "checkpoints" / "cold_start", keep=1)
-      params = cold_start(config, workdir, early, policy, teacher, loop.driver, loop.learner)
-      resumed = 0, init_state(policy.decoder, optimizer, params)
-      checkpoints.save(*resumed)
-      early.delete()
-    return _reinforce(config, workdir, checkpoints, loop, *resumed)
+    with directory.locked(workdir), loop.rollouts:
+      checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
+      if (newest := max(checkpoints.steps(), default=0)) > config.steps:
+        raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
+      learner, rules = loop.learner, loop.rollouts.driver.rules
+      resumed = resume(checkpoints, policy, learner)
+      directory.record(workdir, config, policy.sentencepiece_model)
+      if config.log.progress and hosts.is_first():
+        where = f"Resuming {workdir} at step {resumed[0]}" if resumed else f"Training in {workdir}"
+        print(f"{where}, on {_devices(policy)}.", file=sys.stderr)
+      if resumed is None:
+        early = Checkpoints(workdir / "checkpoints" / "cold_start", keep=1)
+        params = cold_start(config, workdir, early, policy, teacher, rules, learner, check_signals)
+        resumed = 0, init_state(learner.decoder, learner.optimizer, params)
+        checkpoints.save(*resumed)
+        early.delete()
+      return _reinforce(config, workdir, checkpoints, loop, *resumed)
 
 
 def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
@@ -85,9 +81,11 @@ def _reinforce(
 ) -> dict[str, Any]:
   reference = None
   if config.loss.kl_coef:
-    reference = checkpoints.restore_params(0, abstract_params(loop.learner.decoder))
-  (workdir / "summary.json").unlink(missing_ok=True)  # Only a finished run has one.
-  with Monitor(config, workdir, checkpoints, loop.driver, step) as monitor:
+    trained = checkpoints.restore_params(0, abstract_trained(loop.learner.decoder))
+    reference = lora.join(trained, state.frozen)  # Under LoRA it costs only its adapters.
+  path = workdir / "summary.json"
+  hosts.on_first(lambda: path.unlink(missing_ok=True))  # Only a finished run has one.
+  with Monitor(config, workdir, checkpoints, loop.rollouts, step) as monitor:
     try:
       monitor.attend_to(step, state)
       while step < config.steps:
@@ -99,43 +97,14 @@ def _reinforce(
       checkpoints.save(step, state)
       raise
   summary = monitor.summary(state.params)
-  directory.write_json(workdir / "summary.json", summary)
-  if config.log.progress:
+  hosts.on_first(lambda: directory.write_json(path, summary))
+  if config.log.progress and hosts.is_first():
     print(_report(summary, monitor.episodes.read("eval", step)))
   return summary
 
 
-def assemble(
-  config: ConfigDict, parts: Parts, policy: Policy, between_turns: Callable[[], None]
-) -> Loop:
-  rollout, adam, chat = config.rollout, config.optimizer, policy.chat
-  episodes = rollout.tasks * rollout.group_size
-  budgets = Budgets(
-    rollout.max_turns, rollout.max_tokens, rollout.max_turn_tokens, rollout.max_observation_tokens
-  )
-  automaton = stop_automaton(chat.tokenizer.pieces, parts.env.stop_strings, chat.end_tokens)
-  sampler = Sampler(policy.decoder, automaton, budgets.max_tokens, budgets.max_turn_tokens)
-  slots = rollout.slots or episodes
-  driver = Driver(parts.env, chat, sampler, budgets, slots, parts.reward_terms, between_turns)
-  learner = Learner(
-    decoder=policy.decoder,
-    optimizer=Optimizer(adam.b1, adam.b2, adam.weight_decay, adam.max_grad_norm),
-    loss=parts.loss,
-    aggregation=parts.aggregation,
-    sampling=Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
-    batch_size=episodes,
-    max_policy_tokens=budgets.max_policy_tokens,
-    micro_batch_tokens=config.learner.micro_batch_tokens,
-    epochs=config.learner.epochs,
-    minibatches=config.learner.minibatches,
-  )
-  return Loop(
-    config.seed, rollout.tasks, rollout.group_size, driver, parts.estimator, learner, parts.schedule
-  )
-
-
 def _devices(policy: Policy) -> str:
-  devices = policy.decoder.mesh.devices
+  devices = policy.decoders.learning.mesh.devices
   first = devices.flat[0]
   return f"{devices.size} of {first.client.device_count()} {first.platform} device(s)"
 

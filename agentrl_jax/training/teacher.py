@@ -11,6 +11,7 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.rollout.demonstrations import Player, demonstrate
 from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
+from agentrl_jax.training import hosts
 from agentrl_jax.training.order import batch_at
 
 Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
@@ -38,11 +39,13 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
       )
 
   def teach(step: int, size: int) -> list[Conversation]:
-    rng = rng_at(*address, "luck", step)
-    return [
-      demonstrate(env, task, _player(env, rng.random() < rate), rng, config.rollout.max_turns)
-      for task in batch_at(env.tasks("train"), step, size, address)
-    ]
+    tasks, turns = batch_at(env.tasks("train"), step, size, address), config.rollout.max_turns
+
+    def play(index: int) -> Conversation:
+      rng = rng_at(*address, "luck", step, index)
+      return demonstrate(env, tasks[index], _player(env, rng.random() < rate), rng, turns)
+
+    return hosts.joined(lambda: [play(index) for index in hosts.own(size)])
 
   return teach
 

@@ -4,10 +4,13 @@ import optax
 import pytest
 
 from agentrl_jax import InputError, default_config, load_config
+from agentrl_jax.algos import aggregation, losses
 from agentrl_jax.config.loading import bundled_configs, flatten, override
+from agentrl_jax.config.settings import SETTINGS
 from agentrl_jax.config.validation import as_json, resolve
 from agentrl_jax.envs import Gridworld
 from agentrl_jax.methods import METHODS
+from agentrl_jax.models import transformer
 
 
 def resolved(*overrides, config=None):
@@ -84,7 +87,8 @@ def test_a_partial_config_with_numpy_values_and_paths(tmp_path):
     ("rollout.temperature=0", "rollout.temperature must be"),
     ("learner.minibatches=3", "learner.minibatches=3 must divide"),
     ("rollout.group_size=1", "rollout.group_size must be 2"),
-    ("rollout.slots=3", "rollout.slots"),
+    ("rollout.wait_for_tools=false", "Set rollout.workers"),
+    ("lora.rank=4", "lora.rank adapts a pretrained"),
     ("rollout.max_turns=2", "env.search.hops"),
     ("model.heads=5", "model.heads"),
     ("advantage.name=gae", "loss.value_coef"),
@@ -121,3 +125,14 @@ def test_mistakes_in_a_config_file(tmp_path, body, message):
   (tmp_path / "mine.py").write_text(f"from agentrl_jax import default_config\n{body}")
   with pytest.raises(InputError, match=message):
     load_config(tmp_path / "mine.py")
+
+
+def test_the_names_that_config_allows_are_those_that_exist():
+  """Config cannot import them, since it must not start JAX."""
+  for key, names in {
+    "loss.aggregation": aggregation.AGGREGATIONS,
+    "loss.kl_estimator": losses.KL_ESTIMATORS,
+    "loss.importance": losses.IMPORTANCE_WEIGHTS,
+    "learner.remat": transformer.KEPT,
+  }.items():
+    assert SETTINGS[key].rule.description == f"one of {', '.join(names)}"

@@ -1,13 +1,15 @@
 import functools
 import json
 import random
+import re
 import sys
 
 import pytest
 
-from agentrl_jax.envs import Task
+from agentrl_jax.envs import Task, WordProblems
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.errors import InputError
+from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.text.calls import Request
 from agentrl_jax.tools import ToolUnavailableError, calculator
 from agentrl_jax.tools.toolbox import Toolbox
@@ -168,3 +170,16 @@ def test_the_oracle_turns_annotations_into_live_calls():
   )
   plain = environment(tools=[])
   assert plain.oracle(plain.reset(TASK)[0]).startswith("Half is 48/2 = $24 now.")
+
+
+def test_word_problems_are_solved_by_the_oracle_and_one_time_in_four_by_chance():
+  env, rng, numbers = WordProblems(), random.Random(0), {}
+
+  def rate(split, player):
+    played = [demonstrate(env, task, player, rng, 2) for task in env.tasks(split)[:600]]
+    numbers[split] = {tuple(re.findall(r"\d+", c.prompt[-1].content)) for c in played}
+    return sum(conversation.exchanges[-1][1].success for conversation in played) / len(played)
+
+  assert rate("train", lambda state, _: env.oracle(state)) == 1
+  assert 0.2 < rate("eval", env.random_action) < 0.3
+  assert len(numbers["eval"]) > 100 and not numbers["train"] & numbers["eval"]

@@ -13,6 +13,7 @@ from agentrl_jax.learner import gradients, packing
 from agentrl_jax.learner.gradients import Loss, Targets
 from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
 from agentrl_jax.learner.update import Batch, Learner
+from agentrl_jax.models import lora
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Group, StopReason
 from tests import support
@@ -109,6 +110,68 @@ def test_any_micro_batch_split_gives_the_same_gradient(params, batch, monkeypatc
     assert statistics == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+  "settings", [{"remat": "products", "attention": "pallas"}, {"remat": "everything"}]
+)
+def test_rematerialisation_and_the_kernel_do_not_change_the_gradient(params, batch, settings):
+  expected, _ = make_learner().gradient(params, batch, EVERYTHING)
+  gradient, _ = make_learner(decoder=support.decoder(**settings)).gradient(
+    params, batch, EVERYTHING
+  )
+  support.assert_trees_close(gradient, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_loras_gradient_follows_from_the_merged_weights_by_the_chain_rule(batch):
+  decoder = support.decoder(lora_rank=3, lora_scale=0.5)
+  adapted, merged = support.random_params(decoder), support.random_params(support.decoder())
+  layers = adapted["layers"]
+  merged = {name: adapted[name] for name in merged} | {
+    "layers": {
+      name: np.stack([lora.merged(decoder, layers, name, i) for i in range(2)])
+      for name in merged["layers"]
+    }
+  }
+  whole, _ = make_learner().gradient(merged, batch, EVERYTHING)
+  gradient, _ = make_learner(decoder=decoder).gradient(adapted, batch, EVERYTHING)
+  assert set(gradient) == {"layers", "value_head", "value_bias"} and len(gradient["layers"]) == 14
+  for name in ("query", "down"):
+    d_weight, a, b = whole["layers"][name], layers[f"{name}_lora_a"], layers[f"{name}_lora_b"]
+    expected = 0.5 * b.mT @ d_weight, 0.5 * d_weight @ a.mT
+    actual = tuple(gradient["layers"][f"{name}_lora_{part}"] for part in "ab")
+    support.assert_trees_close(actual, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_episodes_without_an_advantage_are_not_computed_and_change_nothing(
+  params, batch, monkeypatch
+):
+  tied = Targets(batch.targets.advantages * (EVERYTHING % 4 == 1)[:, None])
+  pack, packed = packing.pack, []
+  monkeypatch.setattr(packing, "pack", lambda e, *rest: packed.append(e) or pack(e, *rest))
+  skipping, plain = (
+    make_learner(loss=Loss(objective)).gradient(params, Batch(batch.episodes, tied), EVERYTHING)
+    for objective in (LOSS.objective, LOSS.objective.__call__)
+  )
+  assert [sum(bool(episode.turns) for episode in episodes) for episodes in packed] == [2, 8]
+  support.assert_trees_close(skipping, plain, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+  ("importance", "weights"), [("truncate", [0.5, 1, 2]), ("mask", [0.5, 1, 0])]
+)
+def test_stale_tokens_are_weighted_and_the_ratio_starts_at_one(params, importance, weights):
+  episodes = [support.episode([1], [2, 3, 4])]
+  learner = make_learner(loss=Loss(LOSS.objective, importance=importance))
+  now, only = learner.score(params, episodes).logprobs, np.arange(1)
+  ratios, weights = (
+    np.pad(np.float32([x]), ((0, 0), (0, L - 3)), constant_values=1) for x in ([0.5, 1, 8], weights)
+  )
+  stale = Batch(episodes, Targets(np.ones_like(now), now - np.log(ratios)))
+  gradient, statistics = learner.gradient(params, stale, only)
+  assert statistics["loss"] == pytest.approx(-weights[0, :3].mean(), rel=1e-4)
+  expected, _ = learner.gradient(params, Batch(episodes, Targets(weights, now)), only)
+  support.assert_trees_close(gradient, expected, rtol=1e-3, atol=1e-6)
+
+
 def test_a_mesh_equals_one_device_and_splits_the_state(batch):
   results = []
   for learner in (make_learner(), make_learner((2, 2, 2))):
@@ -153,12 +216,12 @@ def test_values_past_an_episodes_end_change_nothing(params, batch):
 
 def test_new_coefficients_and_lengths_compile_nothing(params, batch):
   make_learner().gradient(params, batch, EVERYTHING)
-  compiled = gradients.micro_batch_gradient._cache_size()
+  compiled = gradients.add_gradient._cache_size()
   for count in range(1, E):
     loss = dataclasses.replace(LOSS, kl_coef=0.1 * count, entropy_coef=0.01 * count)
     learner = make_learner(loss=loss, sampling=Sampling(count / 4))
     learner.gradient(params, batch, EVERYTHING[:count])
-  assert gradients.micro_batch_gradient._cache_size() == compiled
+  assert gradients.add_gradient._cache_size() == compiled
 
 
 @pytest.mark.parametrize("max_norm", [0.0, 1.0])

@@ -1,15 +1,22 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from agentrl_jax.models.distribution import Sampling, draw, log_distribution, score_targets
+from tests import support
+
+
+def knowing(token_count):
+  return support.decoder(architecture=dataclasses.replace(support.TINY, token_count=token_count))
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.8), (9, 0.5), (99, 1e-9)])
 def test_truncation_agrees_with_sorting(top_k, top_p):
   logits = np.random.default_rng(0).normal(0, 2, (50, 40)).astype(np.float32)
-  actual = np.exp(log_distribution(logits, np.eye(40), 37, Sampling(0.7, top_k, top_p)))
+  actual = np.exp(log_distribution(knowing(37), logits, np.eye(40), Sampling(0.7, top_k, top_p)))
   for row, probabilities in zip(logits, actual, strict=True):
     order = np.argsort(-row[:37])[: top_k or None]
     weights = np.exp(row[order] / 0.7, dtype=float)
@@ -21,7 +28,7 @@ def test_truncation_agrees_with_sorting(top_k, top_p):
 
 def test_truncation_spares_the_sampled_token():
   logits, keep = np.log(np.float32([0.6, 0.3, 0.1])), np.array(2)
-  result = np.exp(log_distribution(logits, np.eye(3), 3, Sampling(1.0, top_k=1), keep))
+  result = np.exp(log_distribution(knowing(3), logits, np.eye(3), Sampling(1.0, top_k=1), keep))
   np.testing.assert_allclose(result, [6 / 7, 0, 1 / 7], atol=1e-6)
 
 
@@ -41,7 +48,9 @@ def test_the_chunked_head_equals_the_whole_one():
   weights = rng.normal(size=(2, 192, 2)) * (np.arange(192) < count)[:, None]
 
   def chunked(hidden, table):
-    return (score_targets(18, True, hidden, table, targets, count, Sampling(0.6)) * weights).sum()
+    return (
+      score_targets(knowing(18), True, hidden, table, targets, count, Sampling(0.6)) * weights
+    ).sum()
 
   def whole(hidden, table):
     logprobs = jax.nn.log_softmax(hidden @ table[:18].T / 0.6)
@@ -55,7 +64,7 @@ def test_the_chunked_head_equals_the_whole_one():
 
 def test_the_head_never_holds_all_the_logits():
   def loss(hidden, table, targets):
-    return score_targets(152_000, True, hidden, table, targets, 4096, Sampling()).sum()
+    return score_targets(knowing(152_000), True, hidden, table, targets, 4096, Sampling()).sum()
 
   shapes = [((1, 4096, 8), "float32"), ((152_000, 8), "float32"), ((1, 4096), "int32")]
   compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))

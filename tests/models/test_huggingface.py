@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 
 from agentrl_jax.errors import InputError
-from agentrl_jax.models import huggingface, transformer
 from agentrl_jax.models.architecture import Rotary
-from agentrl_jax.models.attention import TreeMask
-from agentrl_jax.models.distribution import Sampling, log_distribution
+from agentrl_jax.models.huggingface import reading
+from agentrl_jax.models.huggingface.writing import write_model
 from agentrl_jax.records import Message
 from tests import support
 
@@ -22,29 +22,10 @@ LLAMA3 = {
 }
 
 
-def load(source):
-  architecture, chat = huggingface.describe(str(source))
-  decoder = support.decoder(architecture=architecture)
-  return decoder, huggingface.load_params(str(source), decoder), chat
-
-
-def compare_logprobs(decoder, params, model, tokens, first_position=0):
-  import torch
-
-  length, count = len(tokens), decoder.architecture.token_count
-  tokens = np.pad(tokens, (0, -length % 64))[None]
-  positions = np.arange(tokens.size)[None] + first_position
-
-  @jax.jit
-  def ours(params):
-    mask = TreeMask(np.full(tokens.shape, tokens.size))
-    hidden, _ = transformer.forward(decoder, params, tokens, positions, mask)
-    return log_distribution(hidden[0], transformer.output_table(params), count, Sampling())
-
-  with torch.no_grad():
-    logits = model(torch.tensor(tokens), position_ids=torch.tensor(positions)).logits
-  theirs = logits[0, :length, :count].log_softmax(-1).numpy()
-  return np.abs(np.asarray(ours(params))[:length, :count] - theirs)
+def load(source, mesh=(1, 1, 1)):
+  architecture, chat = reading.describe(str(source))
+  decoder = support.decoder(mesh, architecture=architecture)
+  return decoder, reading.load_params(str(source), decoder), chat
 
 
 def test_smollm2_matches_transformers(transformers, smollm):
@@ -62,36 +43,98 @@ def test_smollm2_matches_transformers(transformers, smollm):
   assert tokens == expected["input_ids"]
 
   model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype="float32")
-  errors = compare_logprobs(decoder, params, model, tokens)
+  errors = support.differences(decoder, params, model, tokens)
   of_text = errors[np.arange(len(tokens) - 1), tokens[1:]]
   print(f"largest error: {of_text.max():.1e} on the text, {errors.max():.1e} on any token")
   assert of_text.max() < 1e-4
 
 
-@pytest.mark.parametrize(
-  ("rope", "tied"),
-  [
-    ({"rope_type": "default"}, True),
-    (LLAMA3, False),
-    ({"rope_type": "linear", "factor": 4.0}, True),
-  ],
-)
-def test_random_llamas_match_transformers_at_long_positions(transformers, tmp_path, rope, tied):
+def rope(**settings):
+  return {"rope_type": "default", "rope_theta": 500.0, **settings}
+
+
+LINEAR = rope(rope_type="linear", factor=4.0)
+WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+GEMMA = {
+  "sliding_window": 21,
+  "layer_types": ["sliding_attention", "full_attention"],
+  "query_pre_attn_scalar": 12,
+  "rope_parameters": {"full_attention": LINEAR, "sliding_attention": rope(rope_theta=50.0)},
+}
+FAMILIES = {
+  "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": LINEAR}),
+  "llama3": ("llama", {"rope_parameters": rope(**LLAMA3)}),
+  "qwen2.5": ("qwen2", {"rope_parameters": rope(), "tie_word_embeddings": True, **WINDOW}),
+  "qwen3": ("qwen3", {"rope_parameters": rope()}),
+  "gemma3": ("gemma3_text", GEMMA),
+}
+TOKENS = np.random.default_rng(0).integers(0, 300, 100)
+
+
+def save_random(model, folder):
+  """In bfloat16 and in several files, as real ones are. Norms and biases are random too."""
+  for name, weight in model.named_parameters():
+    weight.data.normal_(float("norm" in name and "gemma" not in model.config.model_type), 0.2)
+  model.bfloat16().save_pretrained(folder, max_shard_size="10KB")
+  support.write_tokenizer(folder)
+  return type(model).from_pretrained(folder, dtype="float32")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers_and_survives_export(transformers, tmp_path, family):
   transformers.set_seed(0)
-  config = transformers.LlamaConfig(
-    **support.LLAMA_SHAPE,
-    tie_word_embeddings=tied,
-    initializer_range=0.2,
-    rope_parameters={**rope, "rope_theta": 500.0},
-  )
-  model = transformers.LlamaForCausalLM(config).bfloat16()
-  model.save_pretrained(tmp_path, max_shard_size="10KB")
-  support.write_tokenizer(tmp_path)
-  decoder, params, _ = load(tmp_path)
+  kind, settings = FAMILIES[family]
+  config = transformers.AutoConfig.for_model(kind, **support.LLAMA_SHAPE, **settings)
+  model = save_random(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "original")
+  decoder, params, chat = load(tmp_path / "original", mesh=(1, 2, 2))
   assert {str(leaf.dtype) for leaf in jax.tree.leaves(params)} == {"float32"}
-  model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype="float32")
-  tokens = np.random.default_rng(0).integers(0, 300, 100)
-  assert compare_logprobs(decoder, params, model, tokens, first_position=1900).max() < 1e-4
+  assert params["layers"]["up"].addressable_data(0).shape == (2, 12, 8)
+  assert support.differences(decoder, params, model, TOKENS, first_position=1900).max() < 1e-4
+
+  params = jax.tree.map(lambda x: np.asarray(x) * 1.1, params)
+  write_model(tmp_path, decoder, params, chat, str(tmp_path / "original"), "float32")
+  model, notes = transformers.AutoModelForCausalLM.from_pretrained(
+    tmp_path, output_loading_info=True
+  )
+  assert not any(notes.values()) and set(model.generation_config.eos_token_id) == chat.end_tokens
+  assert support.differences(decoder, params, model, TOKENS, first_position=1900).max() < 2e-4
+  assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == support.CHATML
+  reloaded = load(tmp_path)
+  support.assert_trees_close(reloaded[1], params, rtol=0)
+
+  older = json.loads((tmp_path / "config.json").read_text())
+  del older["rope_parameters"]  # What is left is how transformers 4 spells it.
+  (tmp_path / "config.json").write_text(json.dumps(older))
+  assert reading.describe(str(tmp_path))[0] == reloaded[0].architecture == decoder.architecture
+
+
+def test_the_text_model_of_a_gemma_with_vision(transformers, tmp_path):
+  transformers.set_seed(0)
+  vision = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+  }
+  config = transformers.Gemma3Config(
+    text_config={**support.LLAMA_SHAPE, **GEMMA},
+    vision_config={**vision, "image_size": 8, "patch_size": 4},
+    mm_tokens_per_image=4,
+  )
+  model = save_random(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
+  decoder, params, _ = load(tmp_path)
+  assert support.differences(decoder, params, model, TOKENS).max() < 1e-4
+
+
+def test_gemmas_older_config_and_its_token_past_the_embedding(tmp_path):
+  shape = {"vocab_size": 300, "num_hidden_layers": 7, "sliding_window": 512}
+  support.write_llama(tmp_path, model_type="gemma3_text", **shape)
+  tokenizer = tokenizers.Tokenizer.from_str(support.byte_level_json())
+  tokenizer.add_special_tokens(["<image_soft_token>"])
+  tokenizer.save(str(tmp_path / "tokenizer.json"))
+  a, _ = reading.describe(str(tmp_path))
+  assert (a.token_count, a.window, a.local_layers) == (300, 512, (0, 1, 2, 3, 4, 6))
+  assert (a.rotary.theta, a.local_rotary.theta) == (1e6, 1e4)
 
 
 def test_both_spellings_of_rotary_settings_and_every_end_token(tmp_path):
@@ -102,7 +145,7 @@ def test_both_spellings_of_rotary_settings_and_every_end_token(tmp_path):
   ):
     support.write_llama(tmp_path, **spelling)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 106]}))
-    architecture, chat = huggingface.describe(str(tmp_path))
+    architecture, chat = reading.describe(str(tmp_path))
     assert (architecture.rotary, chat.end_tokens) == (expected, {1, 2, 106})
 
 
@@ -112,6 +155,10 @@ def test_both_spellings_of_rotary_settings_and_every_end_token(tmp_path):
     ({"model_type": "gpt2"}, "'gpt2' model"),
     ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
     ({"attention_bias": True}, "attention_bias"),
+    ({"model_type": "qwen3_moe"}, "'qwen3_moe' model"),
+    ({"model_type": "qwen2"}, "no tensor .*k_proj.bias"),
+    ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "softcapping"),
+    ({"vocab_size": 290}, "more tokens than the embedding"),
     ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
     ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ({"intermediate_size": 8}, "config.json says"),

@@ -1,4 +1,5 @@
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.slots import Slots
 from agentrl_jax.text.stops import stop_automaton
 from agentrl_jax.tools import ToolUnavailableError
 from agentrl_jax.training import metrics
@@ -39,6 +42,7 @@ class Endless(Environment):
       raise ValueError("not an integer")
     if task.data.get("raises") == "outage":
       raise ToolUnavailableError
+    task.data.get("call", lambda: None)()
     self.luck.append(rng.random())
     return task, Feedback(
       task.data.get("observation", "a"),
@@ -58,13 +62,15 @@ def params():
 
 @pytest.fixture
 def roll(chatml, params):
-  def roll(*data, size=2, sampling=None, ends=OFTEN, env=None, terms=None, step=1, **budgets):
+  def roll(
+    *data, size=2, sampling=None, ends=OFTEN, env=None, terms=None, step=1, driver=(), **budgets
+  ):
     automaton = stop_automaton(chatml.tokenizer.pieces, [], ends)
-    sampler = Sampler(support.decoder(), automaton, BUDGETS.max_tokens, BUDGETS.max_turn_tokens)
-    budgets = dataclasses.replace(BUDGETS, **budgets)
-    driver = Driver(env or Endless(), chatml, sampler, budgets, 4, terms or {})
-    tasks = [Task(str(index), data=entry) for index, entry in enumerate(data)]
-    return list(driver.roll_out(params, tasks, size, sampling or Sampling(), (0, step)))
+    sampler = Sampler(support.decoder(), automaton, BUDGETS.max_tokens, 4, 2, 2)
+    rules = Rules(env or Endless(), chatml, dataclasses.replace(BUDGETS, **budgets), terms or {})
+    tasks = {(step, index): Task(str(index), data=entry) for index, entry in enumerate(data)}
+    driver = Driver(rules, sampler, **dict(driver))
+    return driver.roll_out(sampler.weights(params), tasks, size, sampling or Sampling())
 
   return roll
 
@@ -80,12 +86,53 @@ def test_the_learner_scores_what_was_sampled_with_ratio_one(roll, params, chatml
   assert any(tuple(chatml.tokenizer.encode(turn.text)) != turn.action.tokens for turn in turns)
 
 
+def actions(groups):
+  return [tuple(t.action.tokens for t in e.turns) for e in metrics.episodes_of(groups)]
+
+
+@pytest.mark.parametrize(
+  "driver", [{"patience": 0.0}, {"workers": 3}, {"workers": 3, "wait_for_tools": False}]
+)
+def test_scheduling_does_not_change_what_is_sampled(roll, driver):
+  tasks = [{"prompt": "ab" * n, "done": n % 2} for n in range(1, 6)]
+  lockstep = roll(*tasks, size=3, driver={"patience": float("inf")})
+  assert actions(roll(*tasks, size=3, driver=driver)) == actions(lockstep)
+
+
+def test_a_finished_episode_gives_its_slot_to_the_next_while_others_go_on(roll):
+  calls = []
+  tasks = [{"done": n > 0, "call": lambda n=n: calls.append(n)} for n in range(7)]
+  roll(*tasks, size=1, ends=range(300))
+  assert calls == [0, 1, 2, 3, 0, 4, 5, 6, 0]
+
+
+def test_a_slow_tool_holds_up_no_other_episode(roll):
+  others_done, count = threading.Event(), iter(range(5 * 3 - 1, -1, -1))
+
+  def slow():
+    assert others_done.wait(60)
+
+  def quick():
+    if next(count) == 0:
+      others_done.set()
+
+  driver = {"workers": 4, "wait_for_tools": False}
+  groups = roll({"call": slow}, *[{"call": quick}] * 5, size=1, driver=driver)
+  assert [episode.stop for episode in metrics.episodes_of(groups)] == ["max_turns"] * 6
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_abandoned_rollout_closes_its_environments(roll, monkeypatch, workers):
+  env = Endless()
+  monkeypatch.setattr(Slots, "extend", lambda *_: 1 / 0)
+  with pytest.raises(ZeroDivisionError):
+    roll({}, {}, {}, env=env, driver={"workers": workers})
+  assert env.closed == env.opened == 4
+
+
 def test_every_episode_and_turn_has_its_own_randomness(roll):
   env = Endless()
   first, again, later = (roll({}, {}, {}, env=env, step=step) for step in (1, 1, 2))
-
-  def actions(groups):
-    return [tuple(t.action.tokens for t in e.turns) for e in metrics.episodes_of(groups)]
 
   assert actions(first) == actions(again) and len(set(actions(first) + actions(later))) == 12
   assert len(env.luck) == 54 and len(set(env.luck)) == 36

@@ -1,10 +1,14 @@
+import dataclasses
+import math
+
 import jax
 import numpy as np
 import pytest
 
 from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.rollout import sampler as sampler_module
-from agentrl_jax.rollout.sampler import READ_BUCKETS, Sampler
+from agentrl_jax.rollout import decoding
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.slots import PIECE_SIZES, READ_SIZES, Slots
 from agentrl_jax.text.stops import stop_automaton
 from tests import support
 
@@ -12,91 +16,148 @@ CAPACITY, TURN = 320, 12
 PIECES = [b"x"] * support.TINY.token_count
 
 
-def make(mesh=(1, 1, 1), dtype="float32", pieces=PIECES, stops=(), ends=()):
-  decoder = support.decoder(mesh, dtype)
-  sampler = Sampler(decoder, stop_automaton(pieces, stops, ends), CAPACITY, TURN)
-  return sampler, sampler.weights(support.random_params(decoder))
+def make(decoder=None, learning=None, temperature=1.0, pieces=PIECES, stops=(), ends=()):
+  decoder = decoder or support.decoder()
+  sampler = Sampler(decoder, stop_automaton(pieces, stops, ends), CAPACITY, 4, 2, 2)
+  weights = sampler.weights(support.random_params(learning or decoder))
+  return Slots(sampler, weights, Sampling(temperature))
 
 
-def one_turn(sampler, weights, prompts, seeds, temperature=1.0):
-  state = sampler.start(weights, prompts, slots=4, group_size=1)
-  return sampler.sample(weights, state, [TURN] * len(prompts), seeds, Sampling(temperature))[1]
+def finish_turns(slots):
+  samples = {}
+  while slots.busy:
+    samples |= slots.decode(0, patience=1.0)
+  return [samples[slot] for slot in sorted(samples)]
+
+
+def one_turn(slots, prompts, seeds, budget=TURN):
+  for slot, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+    slots.release(slot)
+    slots.start(slot, prompt, share=False)
+    slots.begin_turn(slot, budget, seed)
+  return finish_turns(slots)
 
 
 @pytest.mark.parametrize(
-  ("mesh", "dtype", "tolerance"),
-  [((1, 1, 1), "float32", 2e-5), ((2, 2, 2), "float32", 2e-5), ((1, 1, 1), "bfloat16", 0.2)],
+  ("decoder", "learning_mesh", "tolerance"),
+  [
+    (support.decoder(), (1, 1, 1), 2e-5),
+    (support.decoder((2, 1, 2)), (1, 4, 2), 2e-5),
+    (support.decoder(dtype="bfloat16"), (1, 1, 1), 0.2),
+    (support.decoder(architecture=support.WINDOWED, lora_rank=2), (1, 1, 1), 1e-4),
+  ],
+  ids=["plain", "sharded", "bfloat16", "windows and LoRA"],
 )
-def test_cached_decoding_equals_the_full_pass_over_several_turns(mesh, dtype, tolerance):
-  sampler, weights = make(mesh, dtype)
-  params, rng = support.random_params(support.decoder()), np.random.default_rng(0)
+def test_cached_decoding_equals_the_full_pass_over_several_turns(decoder, learning_mesh, tolerance):
+  learning = dataclasses.replace(decoder, mesh=support.make_mesh(*learning_mesh))
+  slots, rng = make(decoder, learning, 0.6), np.random.default_rng(0)
+  params = jax.device_get(support.random_params(learning))
 
   def tokens(count):
     return rng.integers(0, 300, count).tolist()
 
-  long, short = tokens(135), tokens(1)
-  contexts = [list(prompt) for prompt in (long, long, short, short)]
-  state = sampler.start(weights, list(map(tuple, contexts)), slots=4, group_size=2)
-  for budgets, sizes in [
-    ([12, 3, 7, 1], [5, 0, 130, 1]),
-    ([2, 0, 12, 5], [0, 8, 3, 2]),
-    ([4] * 4, []),
+  long, short, other = (tuple(tokens(count)) for count in (135, 1, 70))
+  contexts = {}
+  # For each slot: a new prompt or more tokens, and a budget. Only two prompts can be shared at
+  # once, each by two slots, so some of these are shared, some are not, and rows are used again.
+  for round_ in [
+    {0: (long, 12), 1: (short, 3), 2: (long, 70), 3: (other, 1)},
+    {0: (5, 2), 1: (130, 12), 3: (0, 5)},
+    {0: (8, 4), 1: (other, 4), 2: (3, 4), 3: (other, 4)},
+    {0: (long, 4), 2: (short, 4), 3: (1, 4)},
   ]:
-    state, samples = sampler.sample(weights, state, budgets, tokens(4), Sampling(0.6))
-    assert [len(sample.tokens) for sample in samples] == budgets
-    for context, sample in zip(contexts, samples, strict=True):
-      if sample.tokens:
-        expected = support.plain_logprobs(params, context, sample.tokens, 0.6)
-        np.testing.assert_allclose(sample.logprobs, expected, atol=tolerance)
-      context += sample.tokens
-    additions = [tokens(size) for size in sizes]
-    for context, addition in zip(contexts, additions, strict=False):
-      context += addition
-    state = sampler.extend(weights, state, additions)
+    for slot, (text, budget) in round_.items():
+      if isinstance(text, tuple):
+        slots.release(slot)
+        slots.start(slot, text, share=True)
+        contexts[slot] = list(text)
+      else:
+        slots.extend(slot, addition := tokens(text))
+        contexts[slot] += addition
+      slots.begin_turn(slot, budget, int(rng.integers(2**63)))
+    for (slot, (_, budget)), sample in zip(round_.items(), finish_turns(slots), strict=True):
+      assert len(sample.tokens) == budget and not sample.stopped
+      expected = support.plain_logprobs(params, contexts[slot], sample.tokens, 0.6, decoder)
+      np.testing.assert_allclose(sample.logprobs, expected, atol=tolerance)
+      contexts[slot] += sample.tokens
+
+
+def test_a_shared_prompt_is_read_once(monkeypatch):
+  slots, read, counts = make(), decoding.read, []
+
+  def counting(*arguments):
+    counts.append(int((arguments[-1].positions >= 0).sum()))
+    return read(*arguments)
+
+  monkeypatch.setattr(decoding, "read", counting)
+  for slot, prompt in enumerate([(1,) * 41, (2,) * 21] * 2):
+    slots.start(slot, prompt, share=True)
+    slots.begin_turn(slot, 1, slot)
+  finish_turns(slots)
+  assert sum(counts) == 40 + 20
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
-  sampler, weights = make()
-  [alone] = one_turn(sampler, weights, [(5, 6)], [2**64 - 1])
-  _, beside, other = one_turn(
-    sampler, weights, [(7,) * 9, (5, 6), (5, 6)], [1, 2**64 - 1, 2**32 - 1]
-  )
+  [alone] = one_turn(make(), [(5, 6)], [2**64 - 1])
+  slots = make()
+  slots.start(3, (7,) * 9, share=False)
+  slots.begin_turn(3, 50, 1)
+  assert slots.decode(waiting=1, patience=2.0) == {}  # It returns in mid-turn.
+  _, beside, other, _ = one_turn(slots, [(7,) * 9, (5, 6), (5, 6)], [1, 2**64 - 1, 2**32 - 1])
   assert alone.tokens == beside.tokens != other.tokens
   np.testing.assert_allclose(alone.logprobs, beside.logprobs, atol=1e-5)
 
 
+@pytest.mark.parametrize(("patience", "ended"), [(1.0, [0, 1]), (math.inf, [0, 1, 2])])
+def test_decoding_returns_once_finished_slots_have_waited_long_enough(patience, ended):
+  slots = make()
+  for slot, budget in enumerate([2, 3, 40]):
+    slots.start(slot, (5,), share=False)
+    slots.begin_turn(slot, budget, slot)
+  assert list(slots.decode(0, patience)) == ended
+
+
 def test_temperature_zero_is_greedy_and_spare_ids_are_never_sampled():
-  sampler, weights = make()
-  first, second = one_turn(sampler, weights, [(5, 6)] * 2, [1, 2], temperature=0.0)
-  best = jax.jit(support.plain_forward)(weights.reading, np.array([5, 6]))[0][-1].argmax()
+  first, second = one_turn(make(temperature=0.0), [(5, 6)] * 2, [1, 2])
+  params = support.random_params(support.decoder())
+  best = jax.jit(support.plain_forward)(params, np.array([5, 6]))[0][-1].argmax()
   assert first == second and first.tokens[0] == best and np.isfinite(first.logprobs).all()
-  hot = [one_turn(sampler, weights, [(5,)] * 4, range(s, s + 4), 100.0) for s in range(0, 80, 4)]
-  assert 290 < max(token for turn in hot for sample in turn for token in sample.tokens) < 300
+  hot = one_turn(make(temperature=100.0), [(5,)] * 4, range(4), budget=250)
+  assert 290 < max(token for sample in hot for token in sample.tokens) < 300
 
 
 def test_a_turn_ends_on_any_end_token_or_on_the_token_that_completes_a_stop_string():
-  prompts, seeds = [(5,)] * 3, [1, 2, 3]
-  free = [sample.tokens for sample in one_turn(*make(), prompts, seeds)]
+  prompts, seeds = [(5,)] * 3, [4, 2, 3]
+  free = [sample.tokens for sample in one_turn(make(temperature=9.0), prompts, seeds)]
   pieces = list(PIECES)
   pieces[free[2][1]], pieces[free[2][2]] = b"a</", b"s>tail"
-  stopping = make(pieces=pieces, stops=["</s>"], ends=[free[0][3], free[1][TURN - 1]])
-  samples = one_turn(*stopping, prompts, seeds)
+  ends = [free[0][3], free[1][TURN - 1]]
+  samples = one_turn(make(None, None, 9.0, pieces, ["</s>"], ends), prompts, seeds)
   assert [sample.tokens for sample in samples] == [free[0][:4], free[1], free[2][:3]]
   assert all(s.stopped and len(s.tokens) == len(s.logprobs) == len(s.entropies) for s in samples)
 
 
 def test_a_write_past_the_cache_is_an_error():
-  sampler, weights = make()
-  state = sampler.start(weights, [(1,) * 8], slots=4, group_size=1)
+  slots = make()
+  slots.start(0, (1,) * 8, share=False)
   with pytest.raises(ValueError, match="do not fit"):
-    sampler.extend(weights, state, [[1] * CAPACITY])
+    slots.extend(0, [1] * CAPACITY)
+  with pytest.raises(ValueError, match="do not fit"):
+    slots.begin_turn(0, CAPACITY, seed=0)
 
 
 def test_compilations_are_bounded_by_the_buckets():
-  sampler, weights = make()
-  functions = sampler_module._read_piece, sampler_module._decode
+  functions = decoding.cached_layer, decoding.decode
   before = [function._cache_size() for function in functions]
   for length in range(2, 300, 7):
-    one_turn(sampler, weights, [(1,) * length], [length], temperature=length / 100)
+    one_turn(make(temperature=length / 100), [(1,) * length], [length], budget=length % 5 + 1)
   reads, decodes = (f._cache_size() - size for f, size in zip(functions, before, strict=True))
-  assert reads <= len(READ_BUCKETS) and decodes <= 1
+  assert reads <= len(READ_SIZES) * len(PIECE_SIZES) and decodes <= 1
+
+
+def test_lasting_weights_survive_the_donation_of_the_learners():
+  params = support.random_params(support.decoder())
+  expected = np.array(params["embedding"])
+  weights = Sampler(support.decoder(), None, CAPACITY, 4).weights(params, lasting=True)
+  jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(params)
+  np.testing.assert_array_equal(weights.ends["embedding"], expected)

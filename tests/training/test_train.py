@@ -13,25 +13,18 @@ import pytest
 import agentrl_jax
 from agentrl_jax import InputError
 from agentrl_jax.algos import Credit
-from agentrl_jax.config.loading import override
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, Feedback, GraphSearch
-from agentrl_jax.models import huggingface
+from agentrl_jax.models.huggingface import reading
 from agentrl_jax.training import directory
 from agentrl_jax.training.order import batch_at
 from agentrl_jax.training.parts import choose_parts
 from tests import support
+from tests.support import smoke
 
 # PPO with everything that could make a resumed run differ.
 RICH = "method=ppo learner.epochs=2 learner.minibatches=2 loss.kl_coef=0.1 loss.entropy_coef=0.01"
 RICH += " optimizer.schedule=cosine optimizer.decay_steps=8 optimizer.warmup_steps=2 eval.every=2"
-
-
-def smoke(overrides=""):
-  config = agentrl_jax.load_config("smoke")
-  for text in f"log.progress=false {overrides}".split():
-    override(config, *text.split("=", 1))
-  return config
 
 
 def history(workdir):
@@ -123,6 +116,14 @@ def test_a_run_is_not_resumed_as_another(unbroken, change, message):
   assert [path.read_bytes() for path in files] == before
 
 
+def test_a_run_resumes_on_another_mesh(unbroken, tmp_path):
+  workdir = shutil.copytree(unbroken[0], tmp_path / "run")
+  shutil.rmtree(workdir / "checkpoints" / "6")
+  agentrl_jax.train(smoke(f"{RICH} steps=4 mesh.fsdp=2 rollout.slots=6"), workdir)
+  moved, expected = (history(path)["metrics.jsonl"][3] for path in (workdir, unbroken[0]))
+  assert moved == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
 def test_directories_that_are_not_ours_to_use(tmp_path):
   with directory.locked(tmp_path), pytest.raises(InputError, match="Another run"):
     agentrl_jax.train(smoke(), tmp_path)
@@ -147,11 +148,14 @@ def test_directories_that_are_not_ours_to_use(tmp_path):
     ("rollout.max_tokens=20", "rollout.max_tokens=20 is too low"),
     ("mesh.data=16", "needs 16 devices"),
     ("mesh.tensor=4", "mesh.tensor=4 must divide"),
+    ("mesh.sampler_devices=8", "leaves none"),
+    ("mesh.fsdp=2 mesh.sampler_tensor=4", "mesh.sampler_tensor=4 must divide"),
+    ("loss.objective=ppo", "loss.objective: unknown name"),
   ],
 )
 def test_mistakes_are_found_before_weights_load(tmp_path, monkeypatch, change, message):
   support.write_llama(tmp_path)
-  monkeypatch.setattr(huggingface, "load_params", lambda *_: pytest.fail("loaded the weights"))
+  monkeypatch.setattr(reading, "load_params", lambda *_: pytest.fail("loaded the weights"))
   with pytest.raises(InputError, match=message):
     agentrl_jax.train(smoke(f"model.source={tmp_path} {change}"), tmp_path / "run")
   assert not (tmp_path / "run").exists()

@@ -1,0 +1,101 @@
+"""Generated one-step word problems, with numbers that call for a calculator."""
+
+import dataclasses
+import operator
+import random
+from collections.abc import Sequence
+
+from agentrl_jax.envs.protocol import belongs_to
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.records import Task
+from agentrl_jax.rewards import math_equal
+from agentrl_jax.tools.arithmetic import calculator
+from agentrl_jax.tools.knowledge_graph import NAMES
+from agentrl_jax.tools.toolbox import Tool
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_THINGS = "apples beads books cards coins eggs marbles nails pens shells stamps tickets".split()
+# The larger number, a, always comes first, so only the words tell the operations apart.
+_STORIES = {
+  "+": (
+    "{name} has {a} {things} and finds {b} more. How many does {name} have now?",
+    "{name} sold {a} {things} in May and {b} in June. How many in all?",
+    "A shop has {a} {things} and receives another {b}. How many does it have?",
+    "{name} has {a} {things}. A friend has {b}. How many do they have together?",
+    "There are {a} {things} in a box. {name} adds {b}. How many are in the box?",
+  ),
+  "-": (
+    "{name} has {a} {things} and loses {b}. How many does {name} have now?",
+    "A shop has {a} {things} and sells {b}. How many are left?",
+    "{name} needs {a} {things} and already has {b}. How many are missing?",
+    "{name} has {a} {things}. A friend has {b}. How many more does {name} have?",
+    "There are {a} {things} in a box. {name} takes out {b}. How many are in the box?",
+  ),
+  "*": (
+    "{name} has {a} bags with {b} {things} in each. How many {things} does {name} have?",
+    "A shop sells {a} {things} a day for {b} days. How many does it sell?",
+    "{name} buys {a} {things} at {b} cents each. How many cents do they cost?",
+    "{name} has {a} {things}. A friend has {b} times as many. How many has the friend?",
+    "There are {a} rows of {b} {things}. How many {things} are there?",
+  ),
+  "/": (
+    "{name} shares {a} {things} equally among {b} friends. How many does each get?",
+    "A shop packs {a} {things} in boxes of {b}. How many boxes does it fill?",
+    "{name} pays {a} cents for {b} {things}. How many cents does one cost?",
+    "{name} has {a} {things} and uses {b} a day. How many days do they last?",
+    "There are {a} {things} in {b} equal rows. How many are in a row?",
+  ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+  text: str
+  a: int
+  operation: str
+  b: int
+
+
+def _problem(task: Task) -> _Problem:
+  """The numbers give no hint: b always divides a. Evaluation has pairs that training never sees."""
+  rng = random.Random(task.seed)
+  while True:
+    b = rng.randint(3, 29)
+    a = b * rng.randint(3, 33)
+    if belongs_to(task, f"{a} {b}"):
+      break
+  operation, name, things = rng.choice(list(_STORIES)), rng.choice(NAMES), rng.choice(_THINGS)
+  text = rng.choice(_STORIES[operation]).format(name=name.title(), things=things, a=a, b=b)
+  return _Problem(text, a, operation, b)
+
+
+@dataclasses.dataclass(frozen=True)
+class WordProblems(ToolEnvironment):
+  syntax: str = "tags"
+  instructions: bool = True
+
+  def question(self, task: Task) -> str:
+    return _problem(task).text
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    return [calculator]
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    problem = _problem(task)
+    return math_equal(answer, str(_OPERATIONS[problem.operation](problem.a, problem.b)))
+
+  def fork(self, state: ToolState) -> ToolState:
+    return state
+
+  def oracle(self, state: ToolState) -> str:
+    return self._act(state, _problem(state.task).operation)
+
+  def random_action(self, state: ToolState, rng: random.Random) -> str:
+    """Uses the calculator properly, but with a random operation: right one time in four."""
+    return self._act(state, rng.choice(list(_OPERATIONS)))
+
+  def _act(self, state: ToolState, operation: str) -> str:
+    if state.calls:
+      return self.write_answer(state.calls[-1].result)
+    problem = _problem(state.task)
+    return self.write_call("calculator", expression=f"{problem.a}{operation}{problem.b}")

@@ -1,0 +1,122 @@
+"""Attention over a KV cache in which the episodes of a group share their prompt.
+
+A slot's context is the first `shared` tokens of a prompt row, then the tokens in its own row. Only
+the filled blocks of a row are visited, so unused capacity costs no time.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
+
+
+class Rows(NamedTuple):
+  keys: jax.Array  # [rows, H, blocks, K, D]
+  values: jax.Array  # [rows, H, blocks, K, D]
+
+  def written(self, rows: jax.Array, places: jax.Array, k: jax.Array, v: jax.Array) -> "Rows":
+    """rows [B] and places [B, T]. Nothing is written at a negative place."""
+    _, heads, blocks, size, _ = self.keys.shape
+    places = jnp.where(places < 0, blocks * size, places)[..., None]
+    index = (rows[:, None, None], jnp.arange(heads), places // size, places % size)
+    return Rows(self.keys.at[index].set(k, mode="drop"), self.values.at[index].set(v, mode="drop"))
+
+  def attended(
+    self,
+    softmax: Softmax,
+    q: jax.Array,
+    span: tuple[jax.Array, jax.Array],
+    select: Callable[[jax.Array, jax.Array], jax.Array],
+  ) -> Softmax:
+    """q is [B, H, G*Q, D]. A query sees the places in its span: from, and before, [B, Q] each."""
+    size, (first, end) = self.keys.shape[3], span
+
+    def visit(block: jax.Array, softmax: Softmax) -> Softmax:
+      place = block * size + jnp.arange(size)
+      visible = (first[..., None] <= place) & (place < end[..., None])
+      scores = masked_scores(q, select(self.keys, block), visible)
+      return softmax.add(scores, select(self.values, block))
+
+    stop = jnp.maximum(end.max(), 0)
+    start = jnp.where(first < end, jnp.maximum(first, 0), stop).min()
+    return jax.lax.fori_loop(start // size, -(-stop // size), visit, softmax)
+
+
+class LayerCache(NamedTuple):
+  own: Rows  # One for each slot.
+  prompts: Rows | None  # None where nothing is shared.
+
+
+def _spans(
+  positions: jax.Array, shared: jax.Array, window: jax.Array | None
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+  """The places that each token sees in its prompt row, and in its own."""
+  end = positions + 1
+  first = jnp.zeros_like(end) if window is None else end - window
+  return (first, jnp.minimum(end, shared)), (first - shared, end - shared)
+
+
+def _result(softmax: Softmax, like: jax.Array) -> jax.Array:
+  rows, length, heads, groups, size = like.shape
+  out = softmax.weighted / jnp.maximum(softmax.total, 1)  # Padding may have seen nothing.
+  return out.reshape(rows, heads, groups, length, size).transpose(0, 3, 1, 2, 4)
+
+
+def _by_head(q: jax.Array) -> jax.Array:
+  """[B, T, H, G, D] -> [B, H, G*T, D]"""
+  return q.transpose(0, 2, 3, 1, 4).reshape(len(q), q.shape[2], -1, q.shape[-1])
+
+
+class Reading(NamedTuple):
+  """B pieces of T known tokens. Several may be of one slot, since all are written first."""
+
+  positions: jax.Array  # [B, T], and -1 for padding.
+  slot: jax.Array  # [B]
+  prompt_row: jax.Array  # [B]
+  shared: jax.Array  # [B]
+
+  def attend(
+    self, cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
+  ) -> tuple[jax.Array, LayerCache]:
+    shared, queries, prompts = self.shared[:, None], _by_head(q), cache.prompts
+    in_prompt, in_own = _spans(self.positions, shared, window)
+    softmax = Softmax.start(queries)
+    if prompts is not None:
+      places = jnp.where(self.positions < shared, self.positions, -1)
+      prompts = prompts.written(self.prompt_row, places, k, v)
+      softmax = prompts.attended(softmax, queries, in_prompt, lambda x, n: x[self.prompt_row, :, n])
+    own = cache.own.written(self.slot, self.positions - shared, k, v)
+    softmax = own.attended(softmax, queries, in_own, lambda x, n: x[self.slot, :, n])
+    return _result(softmax, q), LayerCache(own, prompts)
+
+
+class Decoding(NamedTuple):
+  """One token in each of the B slots. Each of P prompts is read once, for all M of its seats."""
+
+  positions: jax.Array  # [B, 1], and -1 for a slot that sits this token out.
+  shared: jax.Array  # [B]
+  seat: jax.Array  # [B] where the slot is in seated.ravel(), if it shares a prompt.
+  seated: jax.Array  # [P, M] slots. An empty seat may name any.
+
+  def attend(
+    self, cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
+  ) -> tuple[jax.Array, LayerCache]:
+    def block(array: jax.Array, index: jax.Array) -> jax.Array:
+      return jax.lax.dynamic_index_in_dim(array, index, axis=2, keepdims=False)
+
+    shared, queries = self.shared[:, None], _by_head(q)
+    (first, end), in_own = _spans(self.positions, shared, window)
+    softmax = Softmax.start(queries)
+    if cache.prompts is not None:
+      together, span = _by_head(q[self.seated, 0]), (first[self.seated, 0], end[self.seated, 0])
+      sums = cache.prompts.attended(Softmax.start(together), together, span, block)
+      row, member = jnp.divmod(self.seat, self.seated.shape[1])
+      softmax = Softmax(
+        *(x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1])[row, :, :, member] for x in sums)
+      )
+      softmax = softmax._replace(peak=jnp.where(shared[..., None, None] > 0, softmax.peak, MASKED))
+    own = cache.own.written(jnp.arange(len(q)), self.positions - shared, k, v)
+    return _result(own.attended(softmax, queries, in_own, block), q), cache._replace(own=own)

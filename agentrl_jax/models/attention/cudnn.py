@@ -1,0 +1,47 @@
+"""Tree attention through cuDNN's fused kernel.
+
+cuDNN takes a tree only as a dense mask, and skips none of it. Queries go in chunks, each with the
+keys up to its end, so that no mask is larger than a chunk times the row.
+"""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+_CHUNK = 1024
+
+
+def attend(
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  positions: jax.Array,
+  subtree_end: jax.Array,
+  window: jax.Array | None,
+  platform: str,
+) -> jax.Array:
+  """Off a GPU it makes the same calls to XLA's own implementation, for testing."""
+  rows, length, _, _, size = q.shape
+  implementation: Literal["cudnn", "xla"] = "cudnn" if platform == "gpu" else "xla"
+
+  @functools.partial(jax.checkpoint, static_argnums=0)  # Or every chunk's mask would be kept.
+  def chunk(start: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    end = min(start + _CHUNK, length)
+    query = jnp.arange(start, end)[:, None]
+    visible = (jnp.arange(end) <= query) & (query < subtree_end[:, None, :end])
+    if window is not None:
+      visible &= positions[:, start:end, None] < positions[:, None, :end] + window
+    return jax.nn.dot_product_attention(
+      q[:, start:end].reshape(rows, end - start, -1, size),
+      k[:, :end],
+      v[:, :end],
+      mask=visible[:, None],
+      scale=1.0,
+      implementation=implementation,
+    )
+
+  out = jnp.concatenate([chunk(start, q, k, v) for start in range(0, length, _CHUNK)], axis=1)
+  return checkpoint_name(out.reshape(q.shape), "attention")

@@ -1,0 +1,42 @@
+"""A softmax-weighted sum that takes its keys in blocks (Milakov and Gimelshein 2018)."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+MASKED = -1e30
+einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Softmax(NamedTuple):
+  """Until a query has seen a key its sums hold junk, which the first visible key wipes out."""
+
+  peak: jax.Array  # [..., queries, 1] the largest score so far.
+  total: jax.Array  # [..., queries, 1] the sum of exp(score - peak).
+  weighted: jax.Array  # [..., queries, D]
+
+  @classmethod
+  def start(cls, queries: jax.Array) -> "Softmax":
+    zeros = jnp.zeros((*queries.shape[:-1], 1))
+    return cls(zeros + MASKED, zeros, jnp.zeros(queries.shape))
+
+  def add(self, scores: jax.Array, values: jax.Array) -> "Softmax":
+    """scores [..., queries, keys] and values [..., keys, D]."""
+    peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+    weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
+    weighted = einsum("...qk,...kd->...qd", weights.astype(values.dtype), values)
+    total = self.total * decay + weights.sum(-1, keepdims=True)
+    return Softmax(peak, total, self.weighted * decay + weighted)
+
+
+def masked_scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
+  """[..., H, G*Q, D], [..., H, K, D] and [..., Q, K] -> [..., H, G*Q, K]."""
+  visible = jnp.tile(visible, (queries.shape[-2] // visible.shape[-2], 1))
+  if queries.shape[-2] <= 8:  # When decoding, the keys are the larger operand: see products.py.
+    barrier = jax.lax.optimization_barrier
+    scores = barrier(einsum("...kd,...dq->...kq", keys, barrier(queries.mT))).mT
+  else:
+    scores = einsum("...qd,...kd->...qk", queries, keys)
+  return jnp.where(visible[..., None, :, :], scores, MASKED)

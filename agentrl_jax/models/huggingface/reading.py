@@ -1,0 +1,153 @@
+"""Reads checkpoints from a folder or the Hugging Face Hub."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.models.decoder import Decoder, Params
+from agentrl_jax.models.huggingface import families
+from agentrl_jax.models.huggingface.families import Json
+from agentrl_jax.models.transformer import abstract_params
+from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
+
+INDEX = "model.safetensors.index.json"
+_DESCRIPTION_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
+# Where the language model's tensors are, in a checkpoint that has a vision tower too.
+_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+
+
+def description_folder(source: str) -> Path:
+  """A folder with everything but the weights, which it does not download."""
+  return _folder(source, _DESCRIPTION_FILES)
+
+
+def read_config(folder: Path) -> Json:
+  return families.text_config(read_json(folder / "config.json"))
+
+
+def shape_of(source: str) -> Architecture:
+  """From config.json alone."""
+  return families.architecture_of(read_config(_folder(source, ["config.json"])))
+
+
+def describe(source: str) -> tuple[Architecture, ChatFormat]:
+  folder = description_folder(source)
+  config = read_config(folder)
+  architecture, chat = families.architecture_of(config), _chat_format(folder, config)
+  pieces = chat.tokenizer.pieces
+  if any(pieces[architecture.vocab_size :]):  # Gemma's has a special token, for images, past them.
+    raise InputError("model.source: the tokenizer has more tokens than the embedding has rows.")
+  token_count = min(len(pieces), architecture.vocab_size)
+  return dataclasses.replace(architecture, token_count=token_count), chat
+
+
+def load_params(source: str, decoder: Decoder) -> Params:
+  """Each device's shard is read on its own. What a checkpoint never has, such as the value head,
+  is 0.
+  """
+  folder = _folder(source, ("model*.safetensors", INDEX))
+  names = families.tensor_names(decoder.architecture)
+  with contextlib.ExitStack() as stack:
+    tensors: dict[str, Any] = {}
+    for path in _weight_files(folder):
+      try:
+        file = stack.enter_context(safetensors.safe_open(path, "numpy"))
+      except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"model.source: cannot read {path} ({error}). Fetch it again.") from error
+      tensors |= {_unwrapped(name): file.get_slice(name) for name in list(file.keys())}
+
+    def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+      if name not in tensors:
+        raise InputError(f"model.source: {source} has no tensor {name}.")
+      if (found := tuple(tensors[name].get_shape())) != shape:
+        raise InputError(f"model.source: {name} is {found}, but config.json says {shape}.")
+      return tensors[name][index]
+
+    def load(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
+      name = names.get(jax.tree_util.keystr(path, simple=True, separator="/"), "")
+
+      def shard(index: Any) -> np.ndarray:
+        array = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        if "{}" in name:
+          for layer in range(len(array)):
+            array[layer] = read(name.format(layer), like.shape[1:], index[1:])
+        elif name:
+          array[...] = read(name, like.shape, index)
+        return array
+
+      return jax.make_array_from_callback(like.shape, like.sharding, shard)
+
+    return jax.tree.map_with_path(load, abstract_params(decoder))
+
+
+def _unwrapped(name: str) -> str:
+  prefix = next(filter(name.startswith, _PREFIXES), None)
+  return name if prefix is None else _PREFIXES[prefix] + name.removeprefix(prefix)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+  index = folder / INDEX
+  if not index.exists():
+    return [folder / "model.safetensors"]
+  return sorted({folder / name for name in read_json(index)["weight_map"].values()})
+
+
+def _folder(source: str, patterns: Sequence[str]) -> Path:
+  if (folder := Path(source).expanduser()).is_dir():
+    return folder
+  try:
+    return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
+  except Exception as error:
+    raise InputError(
+      f"model.source: {source!r} is not a folder, and the Hugging Face Hub did not provide it "
+      f"({type(error).__name__}). Check the name, the network and, for gated models, HF_TOKEN."
+    ) from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> Json:
+  if optional and not path.exists():
+    return {}
+  try:
+    return json.loads(path.read_bytes())
+  except (OSError, ValueError) as error:
+    raise InputError(f"model.source: cannot read {path}: {error}") from error
+
+
+def _chat_format(folder: Path, config: Json) -> ChatFormat:
+  tokenizer = HuggingFaceTokenizer(json.dumps(read_json(folder / "tokenizer.json")))
+  settings = read_json(folder / "special_tokens_map.json", optional=True)
+  settings |= read_json(folder / "tokenizer_config.json", optional=True)
+  template = settings.get("chat_template")
+  if (folder / "chat_template.jinja").exists():
+    template = (folder / "chat_template.jinja").read_text("utf-8")
+  elif isinstance(template, list):
+    template = {entry["name"]: entry["template"] for entry in template}.get("default")
+  if not template:
+    raise InputError(
+      f"model.source: {folder} has no chat template. Use an instruction-tuned checkpoint, or put "
+      "a chat_template.jinja in a copy of the folder."
+    )
+  variables = {
+    key: value["content"] if isinstance(value, dict) else value
+    for key, value in settings.items()
+    if key.endswith("_token") and isinstance(value, str | dict)
+  }
+  generation = read_json(folder / "generation_config.json", optional=True)
+  declared = [
+    config.get("eos_token_id"),
+    generation.get("eos_token_id"),
+    tokenizer.specials.get(variables.get("eos_token", "")),
+  ]
+  ends = [int(token) for ids in declared if ids is not None for token in np.ravel(ids)]
+  return ChatFormat(tokenizer, template, variables, ends)

@@ -1,0 +1,104 @@
+"""One decoder layer, for every model family and for sampling and training alike."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.products import project
+from agentrl_jax.models.sharding import constrain
+
+PRODUCTS = ("query", "key", "value", "output", "gate", "up", "down")
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": functools.partial(jax.nn.gelu, approximate=True)}
+
+
+class Context(Protocol):
+  """What the tokens attend to: a packed tree, or a KV cache. See `models.attention`."""
+
+  def attend(
+    self, cache: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
+  ) -> tuple[jax.Array, Any]: ...
+
+
+class Module(nn.Module):
+  decoder: Decoder
+
+  def weight(self, name: str, init: Callable[..., Any], **axes: int) -> jax.Array:
+    """Declares a weight by its logical axes and their sizes."""
+    weight: Any = self.param(name, nn.with_partitioning(init, tuple(axes)), tuple(axes.values()))
+    return weight
+
+  def norm_weight(self, name: str, size: int) -> jax.Array:
+    offset = self.decoder.architecture.norm_offset
+    return offset + self.weight(name, nn.initializers.constant(1.0 - offset), features=size)
+
+  def normalized(self, x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.decoder.architecture.norm_eps)
+
+
+class Layer(Module):
+  @nn.compact
+  def __call__(
+    self, x: jax.Array, rotation: jax.Array, window: jax.Array | None, context: Context, cache: Any
+  ) -> tuple[jax.Array, Any]:
+    """x [B, T, width] and rotation [2, B, T, 1, D/2] -> the next x, and the updated cache."""
+    a, mesh = self.decoder.architecture, self.decoder.mesh
+    h = self._norm("attention_norm", x)
+    q, k, v = (
+      self._heads(name, h, count)
+      for name, count in (("query", a.heads), ("key", a.kv_heads), ("value", a.kv_heads))
+    )
+    if a.query_key_norms:
+      q, k = self._norm("query_norm", q), self._norm("key_norm", k)
+    q, k = _rotate(q, rotation) * (a.score_size or a.head_dim) ** -0.5, _rotate(k, rotation)
+    q = q.reshape(*x.shape[:2], a.kv_heads, -1, a.head_dim)
+    q, k, v = (
+      constrain(y.astype(self.decoder.dtype), mesh, "batch", None, "heads") for y in (q, k, v)
+    )
+    h, cache = context.attend(cache, q, k, v, window)
+    h = h.reshape(*x.shape[:2], -1)
+    h = self._linear("output", h, width=a.width, heads=a.heads * a.head_dim)
+    x += self._norm("attention_output_norm", h) if a.output_norms else h
+
+    h = self._norm("mlp_norm", x)
+    gate, up = (self._linear(name, h, mlp=a.mlp_width, width=a.width) for name in ("gate", "up"))
+    h = self._linear("down", _ACTIVATIONS[a.activation](gate) * up, width=a.width, mlp=a.mlp_width)
+    x += self._norm("mlp_output_norm", h) if a.output_norms else h
+    return constrain(x, mesh, "batch"), cache
+
+  def _norm(self, name: str, x: jax.Array) -> jax.Array:
+    return self.normalized(x) * self.norm_weight(name, x.shape[-1])
+
+  def _heads(self, name: str, x: jax.Array, count: int) -> jax.Array:
+    a = self.decoder.architecture
+    y = self._linear(name, x, heads=count * a.head_dim, width=a.width)
+    if a.query_key_value_bias:
+      y += self.weight(f"{name}_bias", nn.initializers.zeros, heads=count * a.head_dim)
+    return y.reshape(*x.shape[:2], count, -1)
+
+  def _linear(self, name: str, x: jax.Array, **axes: int) -> jax.Array:
+    """`axes` are the output's, then the input's. The result is float32."""
+    decoder, (outputs, inputs) = self.decoder, ({axis: size} for axis, size in axes.items())
+
+    def times(x: jax.Array, name: str, variance: float, **axes: int) -> jax.Array:
+      weight = self.weight(name, nn.initializers.normal((variance / x.shape[-1]) ** 0.5), **axes)
+      return project(x.astype(decoder.dtype), weight.astype(decoder.dtype), decoder.mesh)
+
+    # Layers that write to the residual stream start smaller, so that depth keeps its scale.
+    y = times(x, name, 1 / (2 * decoder.architecture.layers) if "width" in outputs else 1, **axes)
+    if rank := decoder.lora_rank:
+      narrow = times(x, f"{name}_lora_a", 1, rank=rank, **inputs)
+      y += decoder.lora_scale * times(narrow, f"{name}_lora_b", 0, **outputs, rank=rank)
+    # Kept for the backward pass, and passed between devices, in the compute dtype.
+    return checkpoint_name(y.astype(decoder.dtype), name).astype(jnp.float32)
+
+
+def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
+  """Rotates pairs (i, i + D/2), the convention of Hugging Face's Llama. x is [B, T, heads, D]."""
+  (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
+  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

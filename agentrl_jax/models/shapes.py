@@ -1,0 +1,29 @@
+"""The shapes of the models that the bundled configs and benchmarks name, for use offline."""
+
+from collections.abc import Mapping
+
+from agentrl_jax.models.architecture import Architecture, Rotary
+
+
+def _qwen3(layers: int, width: int, heads: int, mlp_width: int, *, tied: bool) -> Architecture:
+  return Architecture(
+    vocab_size=151_936,
+    token_count=151_669,
+    layers=layers,
+    width=width,
+    heads=heads,
+    kv_heads=8,
+    head_dim=128,
+    mlp_width=mlp_width,
+    rotary=Rotary(1_000_000.0),
+    norm_eps=1e-6,
+    tied_embeddings=tied,
+    query_key_norms=True,
+  )
+
+
+SHAPES: Mapping[str, Architecture] = {
+  "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 16, 3072, tied=True),
+  "Qwen/Qwen3-1.7B": _qwen3(28, 2048, 16, 6144, tied=True),
+  "Qwen/Qwen3-8B": _qwen3(36, 4096, 32, 12_288, tied=False),
+}

@@ -1,0 +1,100 @@
+"""One episode in progress, and every call that it makes into the user's code."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from agentrl_jax.envs import checked
+from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.errors import InputError, describe
+from agentrl_jax.records import Episode, Message, Segment, StopReason, Task
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder
+from agentrl_jax.seeding import Address, rng_at
+from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.tools import ToolUnavailableError
+
+RewardTerm = Callable[[Episode], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+  """What all episodes have in common."""
+
+  env: Environment[Any]
+  chat: ChatFormat
+  budgets: Budgets
+  reward_terms: Mapping[str, RewardTerm] = dataclasses.field(default_factory=dict)
+
+
+class Play:
+  """Its methods may run on any thread, one at a time."""
+
+  builder: EpisodeBuilder  # Once the environment has been reset.
+
+  def __init__(self, rules: Rules, task: Task, address: Address) -> None:
+    self._rules, self._task, self.address = rules, task, address
+    self._is_open, self._error, self._failure = False, "", StopReason.ERROR
+    self.episode: Episode | None = None  # Once it is over.
+
+  def reset(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
+    rules = self._rules
+    with self._catching_errors():
+      self._state, messages = checked.reset(rules.env, self._task)
+      self._is_open = True
+      self.builder = EpisodeBuilder(rules.chat, rules.budgets, self._task, messages, root(messages))
+    if self._error:
+      self.close()
+      self.episode = Episode(self._task, (), (), self._failure, error=self._error)
+    elif self.builder.stop:
+      self._finish()
+
+  def step(self, action: Segment, *, cut: bool) -> None:
+    with self._catching_errors():
+      text = self._rules.chat.tokenizer.decode(action.tokens)
+      rng = rng_at(*self.address, len(self.builder.turns), "env")
+      self._state, feedback = checked.step(self._rules.env, self._state, text, rng)
+      feedback = dataclasses.replace(feedback, reward=_finite(feedback.reward_parts))
+      self.builder.add_turn(action, text, feedback, cut=cut)
+    if self._error or self.builder.stop:
+      self._finish()
+
+  def close(self) -> None:
+    if self._is_open:
+      self._is_open = False
+      with self._catching_errors():
+        self._rules.env.close(self._state)
+      self._state = None
+
+  def _finish(self) -> None:
+    self.close()
+    episode = self.builder.build(self.builder.stop or self._failure)
+    if not episode.failed:
+      with self._catching_errors():
+        rewards = _finite({name: term(episode) for name, term in self._rules.reward_terms.items()})
+        episode = dataclasses.replace(episode, final_rewards=rewards)
+    if self._error:
+      episode = dataclasses.replace(episode, stop=self._failure, error=self._error)
+    self.episode = episode
+
+  @contextlib.contextmanager
+  def _catching_errors(self) -> Iterator[None]:
+    """A fault in user code costs this episode, not the run."""
+    try:
+      yield
+    except InputError:
+      raise
+    except Exception as error:
+      self._error = self._error or describe(error)
+      if isinstance(error, ToolUnavailableError):
+        self._failure = StopReason.UNAVAILABLE
+
+
+def _finite(rewards: Mapping[str, Any]) -> dict[str, float]:
+  for name, value in rewards.items():
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or not math.isfinite(value):
+      raise ValueError(f"the reward {name!r} is {value!r}, not a finite number")
+  return {name: float(value) for name, value in rewards.items()}

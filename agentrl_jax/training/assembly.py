@@ -1,0 +1,75 @@
+"""Builds the loop from a resolved config."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from agentrl_jax.algos.aggregation import AGGREGATIONS
+from agentrl_jax.learner.optimizer import Optimizer
+from agentrl_jax.learner.update import Learner
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.training.loop import Loop
+from agentrl_jax.training.parts import Parts, choose_loss
+from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.rollouts import Rollouts
+
+
+def assemble(
+  config: ConfigDict, parts: Parts, policy: Policy, check_signals: Callable[[], None] = lambda: None
+) -> Loop:
+  rollout, chat, decoders = config.rollout, policy.chat, policy.decoders
+  pieces = chat.tokenizer.pieces[: decoders.learning.architecture.token_count]
+  automaton = stop_automaton(pieces, parts.env.stop_strings, chat.end_tokens)
+  sampler = sampler_for(config, decoders.sampling, automaton, jax.process_count())
+  rules = Rules(parts.env, chat, _budgets(rollout), parts.reward_terms)
+  learner = learner_for(config, decoders.learning)
+  rollouts = Rollouts(
+    Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),
+    learner.sampling,
+    seed=config.seed,
+    tasks=rollout.tasks,
+    group_size=rollout.group_size,
+    staleness=rollout.staleness,
+    last_step=config.steps,
+    check_signals=check_signals,
+  )
+  return Loop(config.seed, rollouts, parts.estimator, learner, parts.schedule)
+
+
+def sampler_for(config: ConfigDict, decoder: Decoder, automaton: np.ndarray, hosts: int) -> Sampler:
+  rollout = config.rollout
+  tasks, size = -(-rollout.tasks // hosts), rollout.group_size
+  slots = rollout.slots or tasks * size
+  # Twice what fills the slots, since a group's last episode keeps its prompt while others start.
+  prompt_rows = min(tasks, 2 * -(-slots // size)) if size > 1 else 0
+  return Sampler(decoder, automaton, rollout.max_tokens, slots, prompt_rows, min(size, slots))
+
+
+def learner_for(config: ConfigDict, decoder: Decoder) -> Learner:
+  rollout, adam = config.rollout, config.optimizer
+  return Learner(
+    decoder=decoder,
+    optimizer=Optimizer(adam.b1, adam.b2, adam.weight_decay, adam.max_grad_norm),
+    loss=choose_loss(config.loss),
+    aggregation=AGGREGATIONS[config.loss.aggregation],
+    sampling=Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
+    batch_size=rollout.tasks * rollout.group_size,
+    max_policy_tokens=_budgets(rollout).max_policy_tokens,
+    micro_batch_tokens=config.learner.micro_batch_tokens,
+    epochs=config.learner.epochs,
+    minibatches=config.learner.minibatches,
+  )
+
+
+def _budgets(rollout: ConfigDict) -> Budgets:
+  return Budgets(
+    rollout.max_turns, rollout.max_tokens, rollout.max_turn_tokens, rollout.max_observation_tokens
+  )

@@ -1,0 +1,87 @@
+"""What the machine can do at best, and the least that a step asks of it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.records import Episode, Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+  flops: float  # A second, in a large matrix product.
+  bandwidth: float  # Bytes a second, reading a large array.
+
+  def __str__(self) -> str:
+    return f"{self.flops / 1e9:,.0f} GFLOP/s and {self.bandwidth / 1e9:,.1f} GB/s"
+
+
+def measure(dtype: str) -> Limits:
+  size, rows = (2048, 1 << 16) if jax.default_backend() == "cpu" else (8192, 1 << 19)
+  square = jax.random.normal(jax.random.key(0), (size, size), dtype)
+  product = _best(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32), square)
+  large = jnp.ones((rows, 2048))
+  read = min(_best(jnp.sum, large), _best(lambda a: a @ a[0], large))
+  return Limits(2 * size**3 / product, large.nbytes / read)
+
+
+def _best(function: Callable[[jax.Array], Any], array: jax.Array) -> float:
+  compiled, seconds = jax.jit(function), []
+  for _ in range(8):
+    started = time.perf_counter()
+    compiled(array).block_until_ready()
+    seconds.append(time.perf_counter() - started)
+  return min(seconds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+  """It counts a shared segment once, and neither padding nor recomputation."""
+
+  read_flops: float
+  decode_flops: float
+  decode_bytes: float
+  update_flops: float
+
+  def least_seconds(self, limits: Limits) -> dict[str, float]:
+    decode = max(self.decode_flops / limits.flops, self.decode_bytes / limits.bandwidth)
+    return {
+      "sampling": self.read_flops / limits.flops + decode,
+      "update": self.update_flops / limits.flops,
+    }
+
+
+def work_of(a: Architecture, dtype: str, episodes: Sequence[Episode], slots: int) -> Work:
+  """For episodes of equal shape, decoded `slots` at a time."""
+  matrices = a.layers * a.width * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp_width)
+  table, itemsize = a.vocab_size * a.width, jnp.dtype(dtype).itemsize
+  starts = {}  # Each segment's first position.
+  for episode in episodes:
+    position = 0
+    for segment in episode.turns[-1].action.path():
+      starts[segment], position = position, position + len(segment.tokens)
+
+  read = decode = 0.0
+  for segment, start in starts.items():
+    count = len(segment.tokens)
+    attention = 4 * a.layers * a.heads * a.head_dim * (start + (count + 1) / 2)
+    if segment.origin is Origin.POLICY:
+      decode += count * (2 * matrices + attention + 2 * table)
+    else:
+      read += count * (2 * matrices + attention)
+
+  prompts = [len(s.tokens) for s in starts if s.origin is Origin.PROMPT]
+  actions = [s for s in starts if s.origin is Origin.POLICY]
+  own = sum(
+    len(s.tokens) * (starts[s] - len(s.path()[0].tokens) + len(s.tokens) / 2) for s in actions
+  )
+  cached = own + sum(prompts) * episodes[0].policy_tokens  # Summed over the decoding steps.
+  steps = episodes[0].policy_tokens * -(-len(episodes) // slots)
+  weight_bytes = matrices * itemsize + table * 4
+  token_bytes = 2 * a.layers * a.kv_heads * a.head_dim * itemsize
+  return Work(read, decode, steps * weight_bytes + cached * token_bytes, 3 * (read + decode))

@@ -1,0 +1,64 @@
+"""Runs one trainer on one workload, in a process and an environment of its own."""
+
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+OURS = "agentrl"
+PEER_PACKAGES = {"trl": ("torch==2.13.0", "trl==1.20.0"), "tunix": ("google-tunix==0.1.7",)}
+# Every side gets the same allocator settings. These keep freed memory, which spares page faults.
+ALLOCATORS = {
+  "default": {},
+  "retain": {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+  },
+}
+
+
+class TrainerFailedError(Exception):
+  pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+  version: str
+  peak_bytes: int
+  steps: list[dict[str, Any]]
+  least_seconds: dict[str, float] | None = None  # By phase, at the machine's limits.
+
+  def median(self, key: str = "seconds") -> float:
+    """Without the first step, which compiles or warms up."""
+    return statistics.median(step[key] for step in self.steps[1:])
+
+
+def run(trainer: str, arguments: list[str], allocator: str, python: str | None) -> Result:
+  python = python or (sys.executable if trainer == OURS else _install(trainer))
+  done = subprocess.run(
+    [python, "-m", f"benchmarks.run_{trainer}", *arguments],
+    cwd=Path(__file__).parents[1],
+    env={**os.environ, "JAX_PLATFORMS": "cpu", **ALLOCATORS[allocator]},
+    capture_output=True,
+    text=True,
+  )
+  if done.returncode:
+    cause = "killed, probably for its memory" if done.returncode == -9 else done.stderr[-3000:]
+    raise TrainerFailedError(cause)
+  return Result(**json.loads(done.stdout.splitlines()[-1]))
+
+
+@functools.cache
+def _install(peer: str) -> str:
+  folder = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "agentrl_jax" / peer
+  python = str(folder / "bin" / "python")
+  print(f"Installing {peer} in {folder}, unless it is there.", file=sys.stderr)
+  subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+  subprocess.run([python, "-m", "pip", "install", "-q", *PEER_PACKAGES[peer]], check=True)
+  return python

@@ -1,0 +1,14 @@
+"""A full fine-tune of Qwen3-1.7B on GSM8K, for a TPU v5e-8. It has been compiled, but not run."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import load_config
+
+
+def get_config() -> ConfigDict:
+  config = load_config("qwen3_gpu")
+  config.model.source = "Qwen/Qwen3-1.7B"
+  config.mesh.fsdp = -1
+  config.rollout.tasks = 32
+  config.rollout.slots = 128
+  return config

@@ -1,0 +1,16 @@
+"""A full fine-tune of Qwen3-8B on GSM8K, for a TPU v5e-64. It has been compiled, but not run."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import load_config
+
+
+def get_config() -> ConfigDict:
+  config = load_config("qwen3_v5e")
+  config.model.source = "Qwen/Qwen3-8B"
+  config.mesh.distributed = True
+  config.mesh.tensor = 4
+  config.rollout.tasks = 64
+  config.rollout.slots = 32  # On each of 16 hosts.
+  config.learner.remat = "products"
+  return config

@@ -1,0 +1,115 @@
+"""Every tree-attention kernel against dense attention. Pallas runs in interpret mode."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner import packing
+from agentrl_jax.models.attention import cudnn, pallas, tree
+from agentrl_jax.models.attention.tree import TreeMask, choose_kernel
+from tests import support
+
+KERNELS = ["xla", "pallas", "cudnn"]
+
+
+def trees():
+  """Two rows of 320 tokens, with forks at several depths, several roots, and padding."""
+  rng = np.random.default_rng(0)
+
+  def t(count):
+    return rng.integers(0, 300, count).tolist()
+
+  first, action = t(90), t(50)
+  episodes = [support.episode(first, action, t(n), t(30)) for n in (3, 40)]
+  episodes += [support.episode(first, t(1)), *(support.episode(t(n), t(60)) for n in (5, 140))]
+  [batch] = packing.pack(episodes, (6, 100), rows=2, limit=320)
+  return batch.positions, batch.subtree_end
+
+
+def dense(positions, ends, window, q, k, v):
+  index = np.arange(positions.shape[1])
+  visible = (index <= index[:, None]) & (index[:, None] < ends[:, None, :])
+  visible &= positions[:, :, None] - positions[:, None, :] < (window or 10**6)
+  scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k)
+  weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+  return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v)
+
+
+def attend(decoder, positions, ends, window, q, k, v):
+  mask = TreeMask.of(decoder, jnp.asarray(positions), jnp.asarray(ends))
+  q, k, v = (x.astype(decoder.dtype) for x in (q, k, v))
+  return mask.attend(None, q, k, v, window and jnp.int32(window))[0].astype(jnp.float32)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+  ("mesh", "dtype", "size", "window", "tolerance"),
+  [
+    ((1, 1, 1), "float32", 64, None, 2e-5),
+    ((1, 2, 2), "float32", 8, 37, 2e-5),
+    ((1, 1, 1), "bfloat16", 8, None, 0.06),
+  ],
+)
+def test_output_and_gradients_equal_dense_attention(
+  kernel, mesh, dtype, size, window, tolerance, monkeypatch
+):
+  monkeypatch.setattr(cudnn, "_CHUNK", 128)
+  shape = dataclasses.replace(support.TINY, head_dim=size)
+  decoder, rng = support.decoder(mesh, dtype, shape, attention=kernel), np.random.default_rng(1)
+  d_out, *inputs = (
+    rng.normal(0, 0.6, (2, 320, 2, *groups, size)).astype("f") for groups in ([3], [3], [], [])
+  )
+
+  def run(function):
+    out, pull_back = jax.vjp(functools.partial(function, *trees(), window), *inputs)
+    return out, *pull_back(d_out)
+
+  actual, expected = (
+    jax.jit(functools.partial(run, f))() for f in (functools.partial(attend, decoder), dense)
+  )
+  support.assert_trees_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+def test_the_pallas_kernels_lower_for_accelerators(platform):
+  def loss(q, k, v):
+    return pallas.attend(q, k, v, *trees(), jnp.int32(37), platform).astype("f").sum()
+
+  shapes = [jax.ShapeDtypeStruct((2, 320, 2, *groups, 128), "bfloat16") for groups in ([3], [], [])]
+  # Lowering for Triton asks what the GPU is.
+  kind = "NVIDIA H100 80GB HBM3" if platform == "gpu" else "TPU v5 lite"
+  device = jax.sharding.AbstractDevice(kind, 1, {"gpu": "cuda"}.get(platform, platform))
+  with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+    traced = jax.jit(jax.grad(loss, (0, 1, 2))).trace(*shapes)
+    text = traced.lower(lowering_platforms=(device.platform,)).as_text()
+  assert text.count("custom_call @") >= 3 and "key_gradient_kernel" in text
+
+
+def test_memory_is_linear_in_the_row():
+  def temporary_bytes(length):
+    def loss(positions, ends, *inputs):
+      return attend(support.decoder(), positions, ends, None, *inputs).sum()
+
+    shapes = [jax.ShapeDtypeStruct((1, length, 8, *groups, 128), "f") for groups in ([2], [], [])]
+    rows = [jax.ShapeDtypeStruct((1, length), "i")] * 2
+    compiled = jax.jit(jax.grad(loss, (2, 3, 4))).lower(*rows, *shapes).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+  assert temporary_bytes(16_384) < 8.5 * temporary_bytes(2048)
+
+
+def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
+  decoder = support.decoder(architecture=support.WINDOWED)
+  assert [choose_kernel(decoder, name) for name in ("auto", "pallas")] == ["xla", "pallas"]
+  monkeypatch.setitem(tree.FUSED_KERNELS, "cpu", ("pallas", "cudnn"))
+  monkeypatch.setattr(pallas, "attend", lambda q, *_, platform: q)
+  assert choose_kernel(decoder, "auto") == "cudnn" and "differs from XLA's" in caplog.text
+  monkeypatch.setattr(pallas, "attend", lambda *_, platform: 1 / 0)
+  with pytest.raises(InputError, match=r"model\.attention=pallas .*ZeroDivisionError"):
+    choose_kernel(decoder, "pallas")

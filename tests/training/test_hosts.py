@@ -1,0 +1,127 @@
+"""Two processes on loopback, with two CPU devices each."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import pytest
+
+import agentrl_jax
+from agentrl_jax.learner.optimizer import abstract_trained
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.training import directory, policy
+from agentrl_jax.training.checkpoints import Checkpoints
+from tests import support
+
+ROOT = Path(__file__).parents[2]
+MESH = "mesh.fsdp=2 mesh.tensor=2 loss.kl_coef=0.1 cold_start.steps=30"
+CONFIG = """
+import os, time
+import agentrl_jax
+from agentrl_jax.envs import GraphSearch
+
+def get_config():
+  close = GraphSearch.close
+
+  def noted(self, state):
+    host = os.environ["JAX_PROCESS_ID"]
+    if os.path.exists("run/evaluations.jsonl"):
+      with open(f"played-{host}", "a") as file:
+        print(state.task.id, file=file)
+      time.sleep(0.2 * int(host))  # The first host's episodes end seconds before the second's.
+    close(self, state)
+
+  GraphSearch.close = noted
+  return agentrl_jax.load_config("smoke")
+"""
+
+
+def launch(folder, overrides):
+  (folder / "config.py").write_text(CONFIG)
+  with socket.socket() as free:
+    free.bind(("127.0.0.1", 0))
+    port = free.getsockname()[1]
+  shared = {
+    "PYTHONPATH": str(ROOT),
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "2",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{port}",
+    "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+    "JAX_NUM_PROCESSES": "2",
+  }
+  # JAX's coordination client would go through a proxy, even to loopback.
+  inherited = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
+  command = [sys.executable, "-m", "experiments.launch", "--config=config.py", "--workdir=run"]
+  return [
+    subprocess.Popen(
+      command + [f"--config.{text}" for text in overrides.split()],
+      cwd=folder,
+      env=inherited | shared | {"JAX_PROCESS_ID": str(host)},
+      stdout=subprocess.PIPE,
+      text=True,
+    )
+    for host in range(2)
+  ]
+
+
+def finish(processes):
+  try:
+    return [(process.communicate(timeout=400)[0], process.returncode) for process in processes]
+  finally:
+    for process in processes:
+      process.kill()
+
+
+def final_params(workdir):
+  """Restored on one device."""
+  config = directory.read_config(workdir)
+  architecture, _ = policy.describe(config.model, directory.saved_tokenizer(workdir))
+  like = abstract_trained(Decoder(architecture, "float32", support.make_mesh()))
+  return jax.device_get(Checkpoints(workdir / "checkpoints", 1).restore_params(3, like))
+
+
+def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
+  processes = launch(tmp_path, MESH)
+  try:
+    alone = agentrl_jax.train(support.smoke(MESH), tmp_path / "alone")
+  finally:
+    (first, first_status), (second, second_status) = finish(processes)
+  assert (first_status, second_status) == (0, 0) and "before RL" in first
+  assert "before RL" not in second
+
+  played = [set((tmp_path / f"played-{host}").read_text().split()) for host in range(2)]
+  assert len(played[0]) == len(played[1]) == 3 * 2 + 8 and not played[0] & played[1]
+  together = json.loads((tmp_path / "run/summary.json").read_text())
+  assert together | {"params_sha256": ""} == alone | {"params_sha256": ""}
+  for name in ("metrics.jsonl", "evaluations.jsonl", "cold_start.jsonl"):
+    logs = [support.read_rows(tmp_path / run / name) for run in ("run", "alone")]
+    for row, expected in zip(*logs, strict=True):
+      untimed = [key for key in expected if not key.startswith(("time/", "tokens_per"))]
+      assert [row[k] for k in untimed] == pytest.approx(
+        [expected[k] for k in untimed], rel=1e-3, abs=1e-5
+      )
+  support.assert_trees_close(*(final_params(tmp_path / run) for run in ("run", "alone")), atol=2e-4)
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_host_saves_and_stops_both_and_they_resume(tmp_path):
+  settings = f"{MESH} rollout.staleness=1"
+  processes, log = launch(tmp_path, f"{settings} steps=1000"), tmp_path / "run/metrics.jsonl"
+  while not (log.exists() and log.read_text()) and all(p.poll() is None for p in processes):
+    time.sleep(0.1)
+  processes[1].send_signal(signal.SIGTERM)
+  assert [status for _, status in finish(processes)] == [143, 143]
+  reached = len(support.read_rows(log))
+  assert (tmp_path / "run/checkpoints" / str(reached)).is_dir()
+  assert [status for _, status in finish(launch(tmp_path, f"{settings} steps={reached + 2}"))] == [
+    0,
+    0,
+  ]
+  assert [row["step"] for row in support.read_rows(log)] == list(range(1, reached + 3))
