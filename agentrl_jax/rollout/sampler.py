@@ -48,17 +48,16 @@ class Sampler:
     """Every host must call this. `lasting` weights outlive the next update of `params`."""
     like, mesh = self.abstract_weights(), params["final_norm"].sharding.mesh
 
-    def placed(whole: Params, like: Params, *, copy: bool = False) -> Params:
+    def placed(whole: Params, like: Params) -> Params:
       local = {name: array.addressable_data(0) for name, array in whole.items()}
-      moved = jax.device_put(
-        local, {name: like[name].sharding for name in whole}, may_alias=not copy
-      )
+      moved = jax.device_put(local, {name: like[name].sharding for name in whole})
       return jax.block_until_ready(moved)  # So that a device never holds two parts whole.
 
     ends: Params = {}
     for name in like.ends:
       whole = jax.device_put(params[name], sharding.sharding_for(mesh, (), ()))
-      ends |= placed({name: whole}, like.ends, copy=lasting)
+      # `device_put` can alias a shard even with may_alias=False.
+      ends |= placed({name: whole.copy() if lasting else whole}, like.ends)
     layers = [
       placed(_whole_layer(self.decoder, mesh, params["layers"], index), layer)
       for index, layer in enumerate(like.layers)

@@ -65,12 +65,13 @@ def test_output_and_gradients_equal_dense_attention(
     rng.normal(0, 0.6, (2, 320, 2, *groups, size)).astype("f") for groups in ([3], [3], [], [])
   )
 
-  def run(function):
-    out, pull_back = jax.vjp(functools.partial(function, *trees(), window), *inputs)
+  @functools.partial(jax.jit, static_argnums=0)
+  def run(function, positions, ends, d_out, *inputs):
+    out, pull_back = jax.vjp(functools.partial(function, positions, ends, window), *inputs)
     return out, *pull_back(d_out)
 
   actual, expected = (
-    jax.jit(functools.partial(run, f))() for f in (functools.partial(attend, decoder), dense)
+    run(f, *trees(), d_out, *inputs) for f in (functools.partial(attend, decoder), dense)
   )
   support.assert_trees_close(actual, expected, atol=tolerance, rtol=tolerance)
 

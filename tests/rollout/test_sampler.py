@@ -156,8 +156,12 @@ def test_compilations_are_bounded_by_the_buckets():
 
 
 def test_lasting_weights_survive_the_donation_of_the_learners():
-  params = support.random_params(support.decoder())
-  expected = np.array(params["embedding"])
-  weights = Sampler(support.decoder(), None, CAPACITY, 4).weights(params, lasting=True)
-  jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(params)
-  np.testing.assert_array_equal(weights.ends["embedding"], expected)
+  decoder = support.decoder((1, 1, 2))
+  params = support.random_params(decoder)
+  weights = Sampler(decoder, None, CAPACITY, 4).weights(params, lasting=True)
+  jax.tree.map(lambda array: array.delete(), params)
+  shards = [shard.data for leaf in jax.tree.leaves(weights) for shard in leaf.addressable_shards]
+  assert not any(shard.is_deleted() for shard in shards)
+  np.testing.assert_array_equal(
+    weights.ends["final_norm"], support.random_params(decoder)["final_norm"]
+  )

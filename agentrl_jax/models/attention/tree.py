@@ -32,7 +32,9 @@ class TreeMask:
   @classmethod
   def of(cls, decoder: Decoder, positions: jax.Array, subtree_end: jax.Array) -> "TreeMask":
     kernel, head_dim = decoder.attention, decoder.architecture.head_dim
-    plan = blockwise.plan(subtree_end, head_dim) if kernel == "xla" else None
+    plan = (
+      blockwise.plan(subtree_end, head_dim, platform_of(decoder.mesh)) if kernel == "xla" else None
+    )
     return cls(kernel, decoder.mesh, positions, subtree_end, plan)
 
   def attend(
