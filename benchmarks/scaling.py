@@ -5,6 +5,7 @@ import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
+from agentrl_jax.training import fitting
 from benchmarks import limits, workloads
 from benchmarks.synthetic import SMALL, Rig, Shape
 
@@ -31,7 +32,10 @@ def _measure(shape: Shape) -> dict[str, float]:
     "GFLOP": limits.work_of(SMALL, "float32", played, episodes).update_flops / 1e9,
     "sampling s": statistics.median(sampling[1:]),
     "update s": statistics.median(update[1:]),
-    "peak GiB": workloads.peak_bytes() / 2**30,
+    # The process's peak is mostly JAX itself at this size, so the compiler's figures come too.
+    "KV cache MiB": fitting.bytes_of(rig.driver.sampler.abstract_cache()) / 2**20,
+    "update MiB": fitting.update_bytes(rig.learner, shape.tokens) / 2**20,
+    "process GiB": workloads.peak_bytes() / 2**30,
   }
 
 

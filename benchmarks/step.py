@@ -55,7 +55,11 @@ def _results(workload: str, dtype: str, args: argparse.Namespace) -> Iterator[tu
       continue
     label = f"{trainer}, batch split in {split}" if split else trainer
     job = [workload, dtype, str(args.steps + 1), str(split)]
-    kept = args.keep and args.keep / f"{'-'.join([trainer, *job, args.allocator])}.json"
+    kept = (
+      trainer != OURS
+      and args.keep
+      and args.keep / f"{'-'.join([trainer, *job, args.allocator])}.json"
+    )
     if kept and kept.exists():
       result, label = Result(**json.loads(kept.read_text())), f"{label} (from {kept})"
     else:
@@ -79,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
   everyone = [OURS, *PEER_PACKAGES]
   parser.add_argument("--trainers", nargs="+", choices=everyone, default=everyone)
   parser.add_argument("--allocator", choices=trainers.ALLOCATORS, default="retain")
-  parser.add_argument("--keep", type=Path, help="a folder of results, to resume a benchmark from")
+  parser.add_argument("--keep", type=Path, help="a folder of the peers' results, to use again")
   for peer in PEER_PACKAGES:
     parser.add_argument(f"--{peer}-python", help=f"a Python with {peer} (default: install one)")
   return parser

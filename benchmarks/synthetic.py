@@ -23,7 +23,7 @@ from agentrl_jax.records import Group
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
-from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.seeding import Address
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import STOPPED
@@ -106,7 +106,7 @@ class Rig:
     chat.end_tokens = frozenset()
     budgets = Budgets(shape.turns, shape.tokens, shape.turn_tokens, shape.observation_tokens)
     automaton, size = counting_automaton(shape.turn_tokens, count), shape.group_size
-    prompt_rows = min(shape.tasks, 2 * slots // size)
+    prompt_rows = prompt_rows_for(shape.tasks, size, slots)
     sampler = Sampler(decoder, automaton, shape.tokens, slots, prompt_rows, size)
     self.driver = Driver(Rules(_Tool(shape, latency), chat, budgets), sampler)
     self.learner = Learner(

@@ -1,5 +1,6 @@
 """Qwen3-0.6B on GSM8K with a calculator, for one GPU of 24 GB or more. It has not been run.
 
+JAX takes 75% of a GPU: on a small one, set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.
 For Qwen3-1.7B on the same GPU, add --config.model.source=Qwen/Qwen3-1.7B --config.lora.rank=16
 --config.optimizer.learning_rate=1e-5.
 """

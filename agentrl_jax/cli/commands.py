@@ -31,8 +31,8 @@ def launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
 
 
 def fit(source: str, topology: str, overrides: dict[str, str]) -> bool:
-  config = _config(source, overrides)
   os.environ["JAX_PLATFORMS"] = "cpu"  # Leaves alone any accelerator that is here.
+  config = _config(source, overrides)
 
   from agentrl_jax.training import fitting
   from agentrl_jax.training.topology import tpu_slice

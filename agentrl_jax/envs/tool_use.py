@@ -63,6 +63,7 @@ class ToolEnvironment(Environment[ToolState]):
     return ToolState(task, toolbox), opening(self.question(task), instructions)
 
   def step(self, state: ToolState, action: str, rng: random.Random) -> tuple[ToolState, Feedback]:
+    action = action.rpartition("</think>")[2].partition("<think>")[0]  # Thoughts are not actions.
     requests = self._syntax.parse(action, state.toolbox.schemas)
     if not requests:
       answer = extract_answer(action)

@@ -15,7 +15,7 @@ class Decoder:
   """It is hashable, so jitted functions take it as a static argument.
 
   Matrix products in the layers run in `dtype`. The residual stream, norms, rotary angles,
-  softmaxes and heads stay in float32.
+  softmaxes and heads stay in float32, at the device's default precision.
   """
 
   architecture: Architecture

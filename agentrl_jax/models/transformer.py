@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agentrl_jax.models.attention.softmax import NO_WINDOW
 from agentrl_jax.models.attention.tree import TreeMask
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.layer import PRODUCTS, Context, Layer, Module
 from agentrl_jax.models.sharding import constrain, shard_like, sharding_for
 
-_NO_WINDOW = 1 << 30
 # For each choice of what to recompute, what is kept of a layer besides its input.
 KEPT = {"elementwise": (*PRODUCTS, "attention"), "products": ("attention",), "everything": ()}
 
@@ -62,7 +62,7 @@ def apply_layer(
 ) -> tuple[jax.Array, Any]:
   a = decoder.architecture
   rotation = jnp.where(is_local, rotations[1], rotations[0]) if a.local_rotary else rotations[0]
-  window = jnp.where(is_local, a.window, _NO_WINDOW) if a.window else None
+  window = jnp.where(is_local, a.window, NO_WINDOW) if a.window else None
   result: Any = Layer(decoder).apply({"params": weights}, x, rotation, window, context, cache)
   return result
 

@@ -4,11 +4,13 @@ Weights and caches are held a layer at a time. A scan would copy each layer out 
 for one token a slot costs as much as using it.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agentrl_jax.models import distribution, transformer
 from agentrl_jax.models.attention.cached import Decoding, LayerCache, Reading
@@ -35,6 +37,11 @@ class Turns(NamedTuple):
   limit: jax.Array  # 0 for a slot that is not in a turn.
   automaton_state: jax.Array
   key: jax.Array  # [B, 2] uint32, this turn's.
+
+  @classmethod
+  def idle(cls, slots: int) -> Any:
+    """NumPy arrays, for the host to fill in."""
+    return cls._make([*np.zeros((5, slots), np.int32), np.zeros((slots, 2), np.uint32)])
 
   @property
   def live(self) -> jax.Array:
@@ -114,7 +121,7 @@ def decode(
   def next_token(carry: Carry) -> Carry:
     step, lost, cache, turns, sampled = carry
     live = turns.live
-    context = seating._replace(positions=jnp.where(live, turns.position, -1)[:, None])
+    context = dataclasses.replace(seating, positions=jnp.where(live, turns.position, -1)[:, None])
     x, cache = _through_layers(decoder, weights, cache, turns.newest[:, None], context)
     hidden = transformer.finish(decoder, weights.ends, x[:, 0])
     table = transformer.output_table(weights.ends)

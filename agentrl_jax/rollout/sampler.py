@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.models import sharding
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.cached import LayerCache, Rows
+from agentrl_jax.models.attention.cached import Decoding, LayerCache, Rows
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.rollout.decoding import Cache, Weights
@@ -22,6 +23,11 @@ def sampling_mesh(devices: Sequence[jax.Device], a: Architecture, tensor: int = 
   """Decoding is bound by reading weights, so by default they are split as far as they will go."""
   tensor = tensor or math.gcd(len(devices), a.kv_heads, a.mlp_width)
   return sharding.mesh_of(devices, (len(devices) // tensor, 1, tensor))
+
+
+def prompt_rows_for(tasks: int, group_size: int, slots: int) -> int:
+  """Twice what fills the slots: a straggler keeps its prompt while other groups start."""
+  return min(tasks, 2 * -(-slots // group_size)) if group_size > 1 else 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,6 +81,12 @@ class Sampler:
 
     prompts = rows(self.prompt_rows) if self.prompt_rows else None
     return [LayerCache(rows(self.slots), prompts)] * a.layers
+
+  def seating(self, shared: Any, seat: Any, seated: Any) -> Decoding:
+    """Each decoding step fills in the positions."""
+    # A GPU asks the host whether a loop goes on, which would take longer than the blocks it skips.
+    skips_blocks = sharding.platform_of(self.decoder.mesh) != "gpu"
+    return Decoding(shared[:, None], shared, seat, seated, skips_blocks)
 
   def empty_cache(self) -> Cache:
     like = self.abstract_cache()

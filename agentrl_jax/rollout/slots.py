@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.models.attention.cached import Decoding, Reading
+from agentrl_jax.models.attention.cached import Reading
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import sharding_for
 from agentrl_jax.rollout import decoding
@@ -36,8 +36,7 @@ class Slots:
   def __init__(self, sampler: Sampler, weights: Weights, sampling: Sampling) -> None:
     self._sampler, self._weights, self._sampling = sampler, weights, sampling
     self._cache, self._automaton = sampler.empty_cache(), self._placed(sampler.automaton)
-    numbers: Any = np.zeros((5, sampler.slots), np.int32)
-    self._turns: Any = Turns._make([*numbers, np.zeros((sampler.slots, 2), np.uint32)])
+    self._turns = Turns.idle(sampler.slots)
     self._shared, self._seat = np.zeros((2, sampler.slots), np.int32)
     self._seated = np.full((sampler.prompt_rows, sampler.seats), -1, np.int32)
     self._prompts: list[tuple[int, ...]] = [()] * sampler.prompt_rows
@@ -80,14 +79,13 @@ class Slots:
   def decode(self, waiting: int, patience: float) -> dict[int, Sample]:
     """Samples for a while (see `decoding.decode`). Returns the turns that ended, by slot."""
     self._read()
-    seating: Any = (None, self._shared, self._seat, np.maximum(self._seated, 0))
     self._cache, *results = decoding.decode(
       self._sampler.decoder,
       DECODE_STEPS,
       self._weights,
       self._cache,
       self._turns,
-      Decoding(*seating),
+      self._sampler.seating(self._shared, self._seat, np.maximum(self._seated, 0)),
       self._automaton,
       self._sampling,
       waiting,

@@ -110,7 +110,10 @@ class HuggingFaceTokenizer(Tokenizer):
     byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer_json).get("decoder"))
     to_bytes = _byte_level_bytes if byte_level else _metaspace_bytes
     pieces = {i: to_bytes(name) for name, i in self._markup.get_vocab(False).items()}
-    pieces |= {i: b"" if token.special else token.content.encode() for i, token in added.items()}
+    added_bytes = str.encode if byte_level else _metaspace_bytes  # Gemma adds runs of spaces.
+    pieces |= {
+      i: b"" if token.special else added_bytes(token.content) for i, token in added.items()
+    }
     self.pieces = [pieces.get(i, b"") for i in range(max(pieces) + 1)]
 
     # Llama 2's tokenizer puts a space before any text. A newline in front absorbs it.

@@ -14,7 +14,7 @@ from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
-from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.text.stops import stop_automaton
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.parts import Parts, choose_loss
@@ -48,8 +48,7 @@ def sampler_for(config: ConfigDict, decoder: Decoder, automaton: np.ndarray, hos
   rollout = config.rollout
   tasks, size = -(-rollout.tasks // hosts), rollout.group_size
   slots = rollout.slots or tasks * size
-  # Twice what fills the slots, since a group's last episode keeps its prompt while others start.
-  prompt_rows = min(tasks, 2 * -(-slots // size)) if size > 1 else 0
+  prompt_rows = prompt_rows_for(tasks, size, slots)
   return Sampler(decoder, automaton, rollout.max_tokens, slots, prompt_rows, min(size, slots))
 
 

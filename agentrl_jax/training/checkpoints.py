@@ -113,8 +113,12 @@ class Checkpoints:
     if manifest["arrays"] != _signature(like):  # Orbax would cast, pad or skip without a word.
       differences = sorted(set(manifest["arrays"]) ^ set(_signature(like)))
       raise InputError(f"{folder} holds another model ({differences[:2]}). Use a new --workdir.")
-    with ocp.StandardCheckpointer() as checkpointer:
-      tree = checkpointer.restore(folder / name, like)
+    # Each host reads alone, so that one with a damaged shard leaves none waiting inside Orbax.
+    host, trees = jax.process_index(), []
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
+      hosts.each(lambda: trees.append(checkpointer.restore(folder / name, like)))
+    [tree] = trees
     if _description(tree) != manifest:
       raise ValueError(f"the checksum of {name} differs")
     return tree
@@ -153,6 +157,8 @@ def _checksums(tree: Any) -> list[jax.Array]:
 def params_sha256(params: Params) -> str:
   digest = hashlib.sha256("\n".join(_signature(params)).encode())
   for leaf in jax.tree.leaves(params):
-    whole = leaf if leaf.is_fully_addressable else multihost_utils.process_allgather(leaf, True)
-    digest.update(np.ascontiguousarray(whole).data)
+    # A layer at a time, since a whole stack might not fit on a device.
+    for part in (leaf[i] for i in range(len(leaf))) if leaf.ndim > 2 else [leaf]:
+      whole = part if part.is_fully_addressable else multihost_utils.process_allgather(part, True)
+      digest.update(np.ascontiguousarray(whole).data)
   return digest.hexdigest()

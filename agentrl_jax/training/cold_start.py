@@ -13,7 +13,7 @@ from agentrl_jax.algos.aggregation import token_mean
 from agentrl_jax.algos.losses import negative_log_likelihood
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.gradients import Loss, Targets
-from agentrl_jax.learner.optimizer import TrainState, abstract_state, init_state
+from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
@@ -26,7 +26,7 @@ from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted
 from agentrl_jax.training.logs import MetricsLog, progress_bar
 from agentrl_jax.training.parts import with_warmup
-from agentrl_jax.training.policy import Policy, frozen_params
+from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.teacher import Teacher
 
 
@@ -56,7 +56,7 @@ def cold_start(
   )
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
   schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
-  done, state = resume(checkpoints, policy, learner) or (
+  done, state = policy.resume(checkpoints, learner.optimizer) or (
     0,
     init_state(learner.decoder, learner.optimizer, policy.initial_params()),
   )
@@ -84,17 +84,6 @@ def cold_start(
       if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
         checkpoints.save(step, state)
   return state.policy
-
-
-def resume(
-  checkpoints: Checkpoints, policy: Policy, learner: Learner
-) -> tuple[int, TrainState] | None:
-  """The newest step that was saved, and its state."""
-  if not checkpoints.steps():
-    return None
-  like = abstract_state(learner.decoder, learner.optimizer)
-  frozen = frozen_params(policy.source, learner.decoder)
-  return checkpoints.restore_newest(dataclasses.replace(like, frozen=frozen))
 
 
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:

@@ -14,7 +14,7 @@ from agentrl_jax.learner import gradients, optimizer, packing
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.cached import Decoding, Reading
+from agentrl_jax.models.attention.cached import Reading
 from agentrl_jax.models.attention.tree import FUSED_KERNELS
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.huggingface import reading
@@ -65,25 +65,32 @@ def fit(config: ConfigDict, devices: Sequence[jax.Device], capacity: int) -> Fit
   params = transformer.abstract_params(learner.decoder)
   state = optimizer.abstract_state(learner.decoder, learner.optimizer)
   resident = {
-    "weights": _bytes(params),
-    "Adam's moments": _bytes(state.optimizer_state),
-    "reference": _bytes(state.params) if config.loss.kl_coef else 0,
+    "weights": bytes_of(params),
+    "Adam's moments": bytes_of(state.optimizer_state),
+    "reference": bytes_of(state.params) if config.loss.kl_coef else 0,
   }
   update = {
-    "gradient": _bytes(state.params),
-    "the update's working memory": _update_bytes(learner, rollout.max_tokens),
+    "gradient": bytes_of(state.params),
+    "the update's working memory": update_bytes(learner, rollout.max_tokens),
   }
+  copies = {"the sampler's weights": bytes_of(sampler.abstract_weights()) * (rollout.staleness + 1)}
   sample = {
-    "the sampler's weights": _bytes(sampler.abstract_weights()) * (rollout.staleness + 1),
-    "KV cache": _bytes(sampler.abstract_cache()),
-    "the sampler's working memory": _sampler_bytes(sampler, learner.sampling),
+    "KV cache": bytes_of(sampler.abstract_cache()),
+    "the sampler's working memory": sampler_bytes(sampler, learner.sampling),
   }
+  # A table is gathered whole, copied if it must last, and cut up for the sampler's devices.
+  tables = 1 + bool(rollout.staleness) + sampling.mesh.shape["data"] if len(devices) > 1 else 0
+  handover = {"a table in transit": tables * transformer.output_table(params).size * 4}
   if config.mesh.sampler_devices:
-    phases = {"Learning chips": resident | update, "Sampling chips": sample}
+    phases = {"Sampling chips": copies | sample}
+    phases |= {"Learning chips, handing over": resident | handover}
+    phases |= {"Learning chips, updating": resident | update}
   elif rollout.staleness:
-    phases = {"Sampling while updating": resident | update | sample}
+    phases = {"Handing over while sampling": resident | copies | sample | handover}
+    phases |= {"Updating while sampling": resident | copies | sample | update}
   else:
-    phases = {"Sampling": resident | sample, "Updating": resident | update}
+    phases = {"Handing over": resident | copies | handover, "Sampling": resident | copies | sample}
+    phases |= {"Updating": resident | update}
   count = sum(x.size for x in jax.tree.leaves(params))
   setup = (
     f"{config.model.source}: {count:,} parameters on {len(devices)} chips in {hosts} host(s), "
@@ -99,7 +106,8 @@ def _architecture(model: ConfigDict) -> Architecture:
   return SHAPES.get(model.source) or reading.shape_of(model.source)
 
 
-def _update_bytes(learner: Learner, max_tokens: int) -> int:
+def update_bytes(learner: Learner, max_tokens: int) -> int:
+  """Working memory, for episodes of up to `max_tokens`."""
   decoder, adam, loss = learner.decoder, learner.optimizer, learner.loss
   params, state = transformer.abstract_params(decoder), optimizer.abstract_state(decoder, adam)
   trained, moments = state.params, state.optimizer_state
@@ -114,14 +122,14 @@ def _update_bytes(learner: Learner, max_tokens: int) -> int:
   )
 
 
-def _sampler_bytes(sampler: Sampler, sampling: Sampling) -> int:
+def sampler_bytes(sampler: Sampler, sampling: Sampling) -> int:
   def zeros(*shape: int) -> Any:
     return np.zeros(shape, np.int32)
 
   decoder, weights, cache = sampler.decoder, sampler.abstract_weights(), sampler.abstract_cache()
   each, size = zeros(sampler.slots), slots.PIECE_SIZES[-1]
-  turns = decoding.Turns._make([*[each] * 5, zeros(sampler.slots, 2).astype(np.uint32)])
-  seating = Decoding(zeros(sampler.slots, 1), each, each, zeros(sampler.prompt_rows, sampler.seats))
+  turns = decoding.Turns.idle(sampler.slots)
+  seating = sampler.seating(each, each, zeros(sampler.prompt_rows, sampler.seats))
   to_decode = (
     slots.DECODE_STEPS,
     weights,
@@ -139,11 +147,9 @@ def _sampler_bytes(sampler: Sampler, sampling: Sampling) -> int:
     lambda ends: transformer.embed(decoder, ends, tokens, tokens), weights.ends
   )
   to_read = weights.layers[0], np.False_, *embedded, Reading(tokens, rows, rows, rows), cache[0]
-  whole_table = transformer.output_table(weights.ends).size * 4  # While the weights are copied.
   return max(
     _working_bytes(decoding.decode, decoder, *to_decode),
     _working_bytes(decoding.cached_layer, decoder, *to_read),
-    whole_table,
   )
 
 
@@ -154,6 +160,6 @@ def _working_bytes(function: Any, *arguments: Any) -> int:
   return used.temp_size_in_bytes + outputs + used.generated_code_size_in_bytes
 
 
-def _bytes(tree: Any) -> int:
+def bytes_of(tree: Any) -> int:
   leaves = jax.tree.leaves(tree)
   return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

@@ -28,6 +28,7 @@ class Monitor(contextlib.ExitStack):
   ) -> None:
     super().__init__()
     self._config, self._checkpoints, self._rollouts = config, checkpoints, rollouts
+    self._tasks = rollouts.driver.rules.env.tasks("eval")[: config.eval.tasks]
     self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
     self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
     self.episodes = EpisodeLog(workdir, step)
@@ -71,12 +72,11 @@ class Monitor(contextlib.ExitStack):
 
   def _evaluate(self, step: int, params: Params) -> None:
     config, settings = self._config, self._config.eval
-    tasks = self._rollouts.driver.rules.env.tasks("eval")[: settings.tasks]
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-    count = len(hosts.own(len(tasks)))
+    count = len(hosts.own(len(self._tasks)))
     with progress_bar("evaluation", 0, count, show=config.log.progress, unit="task") as bar:
       groups = self._rollouts.held_out(
-        params, tasks, sampling, step, lambda n: bar.update(n - bar.n)
+        params, self._tasks, sampling, step, lambda n: bar.update(n - bar.n)
       )
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):

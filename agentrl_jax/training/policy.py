@@ -7,6 +7,7 @@ import jax
 from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
+from agentrl_jax.learner.optimizer import Optimizer, TrainState, abstract_state
 from agentrl_jax.models import lora
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.attention.tree import choose_kernel
@@ -17,6 +18,7 @@ from agentrl_jax.seeding import seed_at
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat, scratch_chat
 from agentrl_jax.text.tokenizer import train_sentencepiece
 from agentrl_jax.training import hosts
+from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.placement import Decoders, place
 
 _VOCAB_MULTIPLE = 64  # Spare rows let the embedding split evenly over devices.
@@ -37,6 +39,14 @@ class Policy:
     params = reading.load_params(self.source, decoder)
     return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
 
+  def resume(self, checkpoints: Checkpoints, optimizer: Optimizer) -> tuple[int, TrainState] | None:
+    """The newest step that was saved, and its state."""
+    if not checkpoints.steps():
+      return None
+    decoder = self.decoders.learning
+    like, frozen = abstract_state(decoder, optimizer), frozen_params(self.source, decoder)
+    return checkpoints.restore_newest(dataclasses.replace(like, frozen=frozen))
+
 
 def frozen_params(source: str, decoder: Decoder) -> Params:
   """The weights that checkpoints leave out. Without LoRA there are none."""
@@ -50,7 +60,8 @@ def choose_policy(config: ConfigDict, saved_tokenizer: bytes | None, text: Itera
     tokenizer = hosts.on_first(lambda: _train_tokenizer(list(text), model.vocab_size))
   architecture, chat = describe(model, tokenizer)
   learning, sampling = place(config, architecture, jax.devices(), jax.process_index())
-  kernel = hosts.each(lambda: choose_kernel(learning, model.attention))[0]
+  kernels = set(hosts.each(lambda: choose_kernel(learning, model.attention)))
+  kernel = kernels.pop() if len(kernels) == 1 else "xla"
   decoders = Decoders(dataclasses.replace(learning, attention=kernel), sampling)
   return Policy(decoders, chat, model.source, config.seed, tokenizer)
 

@@ -23,7 +23,7 @@ class _AbandonedError(Exception):
 class Rollouts:
   """With a `staleness` of n, one thread samples step s + n while step s is learnt from.
 
-  Which weights sample which step follows from the numbers alone, never from timing.
+  Which weights sample which step never depends on timing. A resumed run starts with nothing ahead.
   """
 
   def __init__(

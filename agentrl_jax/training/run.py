@@ -15,7 +15,7 @@ from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import directory, hosts, transcripts
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.cold_start import cold_start, resume
+from agentrl_jax.training.cold_start import cold_start
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
@@ -46,7 +46,7 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
         raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
       learner, rules = loop.learner, loop.rollouts.driver.rules
-      resumed = resume(checkpoints, policy, learner)
+      resumed = policy.resume(checkpoints, learner.optimizer)
       directory.record(workdir, config, policy.sentencepiece_model)
       if config.log.progress and hosts.is_first():
         where = f"Resuming {workdir} at step {resumed[0]}" if resumed else f"Training in {workdir}"

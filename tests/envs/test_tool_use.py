@@ -183,3 +183,12 @@ def test_word_problems_are_solved_by_the_oracle_and_one_time_in_four_by_chance()
   assert rate("train", lambda state, _: env.oracle(state)) == 1
   assert 0.2 < rate("eval", env.random_action) < 0.3
   assert len(numbers["eval"]) > 100 and not numbers["train"] & numbers["eval"]
+
+
+def test_thoughts_are_neither_calls_nor_answers():
+  env = WordProblems()
+  state, _ = env.reset(env.tasks("train")[0])
+  call = env.oracle(state)
+  answer = env.oracle(env.step(state, call, None)[0])
+  assert env.step(state, f"<think>Perhaps {call}?</think>{answer}", None)[1].success
+  assert not env.step(state, f"<think>Perhaps {answer}", None)[1].done

@@ -82,6 +82,21 @@ def test_cached_decoding_equals_the_full_pass_over_several_turns(decoder, learni
       contexts[slot] += sample.tokens
 
 
+def test_reading_whole_rows_as_on_a_gpu_samples_the_same(monkeypatch):
+  def samples():
+    slots = make(support.decoder(architecture=support.WINDOWED, lora_rank=2))
+    for slot, prompt in enumerate([tuple(range(70))] * 2 + [tuple(range(90))]):
+      slots.start(slot, prompt, share=slot < 2)
+      slots.begin_turn(slot, 30, slot)
+    return [sample.logprobs for sample in finish_turns(slots)]
+
+  expected, seating = samples(), Sampler.seating
+  monkeypatch.setattr(
+    Sampler, "seating", lambda *a: dataclasses.replace(seating(*a), skips_blocks=False)
+  )
+  np.testing.assert_allclose(samples(), expected, atol=1e-4)
+
+
 def test_a_shared_prompt_is_read_once(monkeypatch):
   slots, read, counts = make(), decoding.read, []
 

@@ -100,3 +100,12 @@ def test_a_huge_observation_keeps_its_delimiters(chatml, filler):
   short = shorten.to_tokens(f"<result>{filler * 10**6}</result>", 32, chatml.tokenizer)
   assert short.startswith("<result>") and short.endswith("</result>") and shorten.MARKER in short
   assert len(chatml.tokenizer.encode(short)) <= 32
+
+
+def test_added_runs_of_spaces_are_spaces_as_in_gemma():
+  tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "\u2581": 1}, []))
+  tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
+  tokenizer.decoder = tokenizers.decoders.Replace("\u2581", " ")
+  tokenizer.add_tokens([tokenizers.AddedToken("\u2581\u2581", normalized=False)])
+  ours = HuggingFaceTokenizer(tokenizer.to_str())
+  assert ours.decode([0, 2, 0]) == tokenizer.decode([0, 2, 0]) == "a  a"

@@ -120,8 +120,9 @@ def test_a_signal_to_one_host_saves_and_stops_both_and_they_resume(tmp_path):
   assert [status for _, status in finish(processes)] == [143, 143]
   reached = len(support.read_rows(log))
   assert (tmp_path / "run/checkpoints" / str(reached)).is_dir()
-  assert [status for _, status in finish(launch(tmp_path, f"{settings} steps={reached + 2}"))] == [
-    0,
-    0,
-  ]
+  # Damage that only the second host reads.
+  for file in (tmp_path / f"run/checkpoints/{reached}/params/ocdbt.process_1/d").iterdir():
+    file.write_bytes(file.read_bytes()[:100])
+  resumed = finish(launch(tmp_path, f"{settings} steps={reached + 2}"))
+  assert [status for _, status in resumed] == [0, 0] and any(tmp_path.glob("run/*/*.damaged-*"))
   assert [row["step"] for row in support.read_rows(log)] == list(range(1, reached + 3))

@@ -1,9 +1,10 @@
 """Attention over a KV cache in which the episodes of a group share their prompt.
 
-A slot's context is the first `shared` tokens of a prompt row, then the tokens in its own row. Only
-the filled blocks of a row are visited, so unused capacity costs no time.
+A slot's context is the first `shared` tokens of a prompt row, then the tokens in its own row.
+Visiting only the filled blocks of a row makes unused capacity cost no time.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
+
+_Span = tuple[jax.Array, jax.Array]
 
 
 class Rows(NamedTuple):
@@ -28,7 +31,7 @@ class Rows(NamedTuple):
     self,
     softmax: Softmax,
     q: jax.Array,
-    span: tuple[jax.Array, jax.Array],
+    span: _Span,
     select: Callable[[jax.Array, jax.Array], jax.Array],
   ) -> Softmax:
     """q is [B, H, G*Q, D]. A query sees the places in its span: from, and before, [B, Q] each."""
@@ -40,9 +43,14 @@ class Rows(NamedTuple):
       scores = masked_scores(q, select(self.keys, block), visible)
       return softmax.add(scores, select(self.values, block))
 
+    if self.keys.shape[2] == 1:
+      return visit(jnp.int32(0), softmax)
     stop = jnp.maximum(end.max(), 0)
     start = jnp.where(first < end, jnp.maximum(first, 0), stop).min()
     return jax.lax.fori_loop(start // size, -(-stop // size), visit, softmax)
+
+  def as_one_block(self) -> "Rows":
+    return Rows(*(x.reshape(*x.shape[:2], 1, -1, x.shape[-1]) for x in self))
 
 
 class LayerCache(NamedTuple):
@@ -52,7 +60,7 @@ class LayerCache(NamedTuple):
 
 def _spans(
   positions: jax.Array, shared: jax.Array, window: jax.Array | None
-) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+) -> tuple[_Span, _Span]:
   """The places that each token sees in its prompt row, and in its own."""
   end = positions + 1
   first = jnp.zeros_like(end) if window is None else end - window
@@ -93,13 +101,16 @@ class Reading(NamedTuple):
     return _result(softmax, q), LayerCache(own, prompts)
 
 
-class Decoding(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Decoding:
   """One token in each of the B slots. Each of P prompts is read once, for all M of its seats."""
 
   positions: jax.Array  # [B, 1], and -1 for a slot that sits this token out.
   shared: jax.Array  # [B]
   seat: jax.Array  # [B] where the slot is in seated.ravel(), if it shares a prompt.
   seated: jax.Array  # [P, M] slots. An empty seat may name any.
+  skips_blocks: bool = dataclasses.field(metadata={"static": True})  # Or reads whole rows.
 
   def attend(
     self, cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
@@ -107,16 +118,19 @@ class Decoding(NamedTuple):
     def block(array: jax.Array, index: jax.Array) -> jax.Array:
       return jax.lax.dynamic_index_in_dim(array, index, axis=2, keepdims=False)
 
+    def attended(rows: Rows, softmax: Softmax, q: jax.Array, span: _Span) -> Softmax:
+      return (rows if self.skips_blocks else rows.as_one_block()).attended(softmax, q, span, block)
+
     shared, queries = self.shared[:, None], _by_head(q)
     (first, end), in_own = _spans(self.positions, shared, window)
     softmax = Softmax.start(queries)
     if cache.prompts is not None:
       together, span = _by_head(q[self.seated, 0]), (first[self.seated, 0], end[self.seated, 0])
-      sums = cache.prompts.attended(Softmax.start(together), together, span, block)
+      sums = attended(cache.prompts, Softmax.start(together), together, span)
       row, member = jnp.divmod(self.seat, self.seated.shape[1])
       softmax = Softmax(
         *(x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1])[row, :, :, member] for x in sums)
       )
       softmax = softmax._replace(peak=jnp.where(shared[..., None, None] > 0, softmax.peak, MASKED))
     own = cache.own.written(jnp.arange(len(q)), self.positions - shared, k, v)
-    return _result(own.attended(softmax, queries, in_own, block), q), cache._replace(own=own)
+    return _result(attended(own, softmax, queries, in_own), q), cache._replace(own=own)

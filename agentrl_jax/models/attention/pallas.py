@@ -14,11 +14,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pallas_tpu
 
-from agentrl_jax.models.attention.softmax import MASKED
+from agentrl_jax.models.attention.softmax import MASKED, NO_WINDOW
 
 Ref = Any  # A block of an array, inside a kernel.
 _BLOCK = {"tpu": 256, "gpu": 64, "cpu": 64}
-_NO_WINDOW = 1 << 30
 
 
 class _Mask(NamedTuple):
@@ -58,7 +57,7 @@ def attend(
 
   position, end = (jnp.pad(x, ((0, 0), (0, padded - length))) for x in (positions, subtree_end))
   end = jnp.maximum(end, jnp.arange(padded) + 1)  # Padding sees itself.
-  horizon = position + (_NO_WINDOW if window is None else window)
+  horizon = position + (NO_WINDOW if window is None else window)
   mask = _Mask(*(x.reshape(rows, -1, size) for x in (position, end, horizon)))
   out = _attention(platform, blocked(q), blocked(k), blocked(v), mask)
   return out.reshape(rows, -1, padded, q.shape[-1])[:, :, :length].swapaxes(1, 2).reshape(q.shape)
@@ -170,7 +169,7 @@ def _launch(
   if platform == "tpu":
     scalars = pl.BlockSpec(memory_space=pallas_tpu.SMEM)
     resident = sum(x.size // (rows * x.shape[1]) * x.dtype.itemsize for x in others)
-    settings = pallas_tpu.CompilerParams(vmem_limit_bytes=3 * resident + (12 << 20))
+    settings = pallas_tpu.CompilerParams(vmem_limit_bytes=3 * resident + (8 << 20))
   elif platform == "gpu":
     from jax.experimental.pallas import triton  # Later versions of JAX may lack it.
 

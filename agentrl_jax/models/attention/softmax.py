@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 MASKED = -1e30
+NO_WINDOW = 1 << 30
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
