@@ -39,8 +39,8 @@ class Loss:
   importance_cap: float = 2.0
 
   @property
-  def needs_advantages(self) -> bool:
-    """True if a token without an advantage is known to add nothing to the gradient."""
+  def is_clipped_alone(self) -> bool:
+    """If so, a token's gradient is proportional to its advantage."""
     others = self.kl_coef, self.entropy_coef, self.value_coef
     return isinstance(self.objective, losses.ClippedSurrogate) and others == (None, None, None)
 
@@ -76,8 +76,11 @@ def _micro_batch_loss(
   def weighted(token_loss: jax.Array) -> jax.Array:
     return here(weights * token_loss).sum()
 
-  scores = score(decoder, loss.entropy_coef is not None, params, batch, sampling)
-  current, advantages = jax.lax.stop_gradient(scores.logprobs), here(targets.advantages)
+  advantages, slopes = here(targets.advantages), None
+  if loss.is_clipped_alone and loss.importance == "none" and targets.old_logprobs is None:
+    slopes = -weights * advantages  # Every ratio is exactly 1.
+  scores = score(decoder, loss.entropy_coef is not None, params, batch, sampling, slopes)
+  current = jax.lax.stop_gradient(scores.logprobs)
   old = current if targets.old_logprobs is None else here(targets.old_logprobs)
 
   drift = old - here(targets.sampler_logprobs)

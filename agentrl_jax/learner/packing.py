@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from agentrl_jax.models.distribution import CHUNK
+from agentrl_jax.models.head import CHUNK
 from agentrl_jax.records import Episode, Segment
 
 _BLOCK = 64  # Row lengths are multiples of this.

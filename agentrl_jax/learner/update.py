@@ -93,7 +93,7 @@ class Learner:
     padding = ((0, shape[0] - len(chosen)), (0, 0))
     targets = jax.tree.map(lambda array: np.pad(array[chosen], padding), batch.targets)
     weights = self.aggregation(batches.policy_mask(episodes, shape)).astype(np.float32)
-    if self.loss.needs_advantages and targets.advantages is not None:
+    if self.loss.is_clipped_alone and targets.advantages is not None:
       # Tied groups cost no arithmetic. One episode always stays, for the statistics.
       idle = ~np.any(targets.advantages * weights, axis=-1)
       idle[idle.argmin()] = False

@@ -1,18 +1,14 @@
 """The next-token distribution. The sampler and the learner share it, so their ratio starts at 1."""
 
 import dataclasses
-import functools
-import math
 
 import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.products import project
-from agentrl_jax.models.sharding import constrain, platform_of
 
 _EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
-CHUNK = 256  # Tokens of a row whose logits exist at once, or four times as many on an accelerator.
 
 
 @jax.tree_util.register_dataclass
@@ -78,76 +74,3 @@ def draw(key: jax.Array, logprobs: jax.Array) -> jax.Array:
   noise = jax.random.gumbel(key, (len(blocks) + size,))
   block = jnp.argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[size:])
   return block * size + jnp.argmax(blocks[block] + noise[:size])
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def score_targets(
-  decoder: Decoder,
-  with_entropy: bool,
-  hidden: jax.Array,
-  table: jax.Array,
-  targets: jax.Array,
-  count: jax.Array,
-  sampling: Sampling,
-) -> jax.Array:
-  """hidden [B, T, width] and targets [B, T] -> [B, T, 2]: log-probability and entropy (or 0).
-
-  Only the first `count` tokens of each row are scored. Neither pass holds more than a chunk
-  of logits.
-  """
-  size, table = _chunk_size(decoder, targets), constrain(table, decoder.mesh, "vocab")
-
-  def score(index: jax.Array, out: jax.Array) -> jax.Array:
-    h, t = (_chunk(x, index, size) for x in (hidden, targets))
-    scores = _score_chunk(decoder, with_entropy, sampling, t, h, table)
-    return jax.lax.dynamic_update_slice_in_dim(out, scores, index * size, axis=1)
-
-  return jax.lax.fori_loop(0, -(-count // size), score, jnp.zeros((*targets.shape, 2)))
-
-
-def _chunk_size(decoder: Decoder, targets: jax.Array) -> int:
-  return math.gcd(targets.shape[1], CHUNK if platform_of(decoder.mesh) == "cpu" else 4 * CHUNK)
-
-
-def _chunk(array: jax.Array, index: jax.Array, size: int) -> jax.Array:
-  return jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=1)
-
-
-def _score_chunk(
-  decoder: Decoder,
-  with_entropy: bool,
-  sampling: Sampling,
-  targets: jax.Array,
-  hidden: jax.Array,
-  table: jax.Array,
-) -> jax.Array:
-  logprobs = log_distribution(decoder, hidden, table, sampling, keep=targets)
-  chosen = jnp.where(jnp.arange(len(table)) == targets[..., None], logprobs, 0).sum(-1)
-  return jnp.stack([chosen, entropy(logprobs) if with_entropy else jnp.zeros_like(chosen)], -1)
-
-
-_Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array, Sampling]
-
-
-def _forward(decoder: Decoder, with_entropy: bool, *inputs: object) -> tuple[jax.Array, object]:
-  return score_targets(decoder, with_entropy, *inputs), inputs
-
-
-def _backward(
-  decoder: Decoder, with_entropy: bool, inputs: _Inputs, d_out: jax.Array
-) -> tuple[jax.Array | None, ...]:
-  hidden, table, targets, count, sampling = inputs
-  size, table = _chunk_size(decoder, targets), constrain(table, decoder.mesh, "vocab")
-
-  def pull_back(index: jax.Array, grads: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    h, t, d = (_chunk(x, index, size) for x in (hidden, targets, d_out))
-    score = functools.partial(_score_chunk, decoder, with_entropy, sampling, t)
-    d_hidden, d_table = jax.vjp(score, h, table)[1](d)
-    d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_hidden, index * size, axis=1)
-    return d_hidden, grads[1] + d_table
-
-  zeros = jnp.zeros_like(hidden), jnp.zeros_like(table)
-  return (*jax.lax.fori_loop(0, -(-count // size), pull_back, zeros), None, None, None)
-
-
-score_targets.defvjp(_forward, _backward)

@@ -74,13 +74,14 @@ class Sampler:
     a, mesh = self.decoder.architecture, self.decoder.mesh
     block = 64 if sharding.platform_of(mesh) == "cpu" else 256
 
-    def rows(count: int) -> Rows:
+    def rows(count: int, block: int) -> Rows:
+      block = min(block, self.max_tokens)
       shape = (count, a.kv_heads, -(-self.max_tokens // block), block, a.head_dim)
       placed = sharding.sharding_for(mesh, shape, ("batch", "heads"))
       return Rows(*[jax.ShapeDtypeStruct(shape, self.decoder.dtype, sharding=placed)] * 2)
 
-    prompts = rows(self.prompt_rows) if self.prompt_rows else None
-    return [LayerCache(rows(self.slots), prompts)] * a.layers
+    prompts = rows(self.prompt_rows, 2 * block) if self.prompt_rows else None
+    return [LayerCache(rows(self.slots, block), prompts)] * a.layers
 
   def seating(self, shared: Any, seat: Any, seated: Any) -> Decoding:
     """Each decoding step fills in the positions."""

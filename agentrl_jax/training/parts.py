@@ -97,7 +97,7 @@ def _environment(settings: ConfigDict, data: ConfigDict) -> Environment[Any]:
 
 
 def _built_in_options(settings: ConfigDict, data: ConfigDict) -> dict[str, Any]:
-  options = {**settings[settings.name].to_dict(), "instructions": settings.instructions}
+  options = {**settings.to_dict().get(settings.name, {}), "instructions": settings.instructions}
   if issubclass(ENVIRONMENTS[settings.name], ToolEnvironment):
     options["syntax"] = settings.syntax
   if settings.name == "qa":

@@ -144,14 +144,14 @@ def test_loras_gradient_follows_from_the_merged_weights_by_the_chain_rule(batch)
 def test_episodes_without_an_advantage_are_not_computed_and_change_nothing(
   params, batch, monkeypatch
 ):
-  tied = Targets(batch.targets.advantages * (EVERYTHING % 4 == 1)[:, None])
+  tied = Targets(batch.targets.advantages * np.isin(EVERYTHING, [1, 5, 6])[:, None])
   pack, packed = packing.pack, []
   monkeypatch.setattr(packing, "pack", lambda e, *rest: packed.append(e) or pack(e, *rest))
   skipping, plain = (
     make_learner(loss=Loss(objective)).gradient(params, Batch(batch.episodes, tied), EVERYTHING)
     for objective in (LOSS.objective, LOSS.objective.__call__)
   )
-  assert [sum(bool(episode.turns) for episode in episodes) for episodes in packed] == [2, 8]
+  assert [sum(bool(episode.turns) for episode in episodes) for episodes in packed] == [3, 8]
   support.assert_trees_close(skipping, plain, rtol=1e-4, atol=1e-6)
 
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agentrl_jax.models.distribution import Sampling, draw, log_distribution, score_targets
+from agentrl_jax.models.distribution import Sampling, draw, log_distribution
+from agentrl_jax.models.head import Request, score_targets
 from tests import support
 
 
@@ -41,7 +42,8 @@ def test_draws_follow_the_distribution():
   assert (np.abs(seen - count * p) <= 4.5 * np.sqrt(count * p)).all()
 
 
-def test_the_chunked_head_equals_the_whole_one():
+@pytest.mark.parametrize("known", [False, True], ids=["two passes", "slopes known"])
+def test_the_chunked_head_equals_the_whole_one(known):
   rng = np.random.default_rng(0)
   hidden, table = (rng.normal(size=shape).astype(np.float32) for shape in [(2, 192, 8), (20, 8)])
   targets, count = rng.integers(0, 18, (2, 192)), 100
@@ -49,7 +51,14 @@ def test_the_chunked_head_equals_the_whole_one():
 
   def chunked(hidden, table):
     return (
-      score_targets(knowing(18), True, hidden, table, targets, count, Sampling(0.6)) * weights
+      score_targets(
+        knowing(18),
+        True,
+        hidden,
+        table,
+        Request(targets, count, Sampling(0.6), weights if known else None),
+      )
+      * weights
     ).sum()
 
   def whole(hidden, table):
@@ -64,7 +73,9 @@ def test_the_chunked_head_equals_the_whole_one():
 
 def test_the_head_never_holds_all_the_logits():
   def loss(hidden, table, targets):
-    return score_targets(knowing(152_000), True, hidden, table, targets, 4096, Sampling()).sum()
+    return score_targets(
+      knowing(152_000), True, hidden, table, Request(targets, 4096, Sampling())
+    ).sum()
 
   shapes = [((1, 4096, 8), "float32"), ((152_000, 8), "float32"), ((1, 4096), "int32")]
   compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))

@@ -14,7 +14,7 @@ import agentrl_jax
 from agentrl_jax import InputError
 from agentrl_jax.algos import Credit
 from agentrl_jax.config.validation import resolve
-from agentrl_jax.envs import Environment, Feedback, GraphSearch
+from agentrl_jax.envs import ENVIRONMENTS, Environment, Feedback, GraphSearch
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.training import directory
 from agentrl_jax.training.order import batch_at
@@ -257,6 +257,11 @@ def test_a_cold_start_needs_a_teacher(tmp_path):
 def test_each_pass_takes_every_task_once_in_a_new_order():
   taken = [task for step in range(1, 6) for task in batch_at(range(10), step, 4, (0,))]
   assert sorted(taken[:10]) == sorted(taken[10:]) == list(range(10)) and taken[:10] != taken[10:]
+
+
+@pytest.mark.parametrize("name", ["search", "word_problems", "bandit", "gridworld"])
+def test_each_generated_environment_is_built_by_its_name(name):
+  assert isinstance(choose_parts(resolve(smoke(f"env.name={name}"))).env, ENVIRONMENTS[name])
 
 
 def test_schedules_by_hand():

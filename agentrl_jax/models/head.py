@@ -1,0 +1,86 @@
+"""The vocabulary head in training. Neither pass holds more than a chunk of logits."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.distribution import Sampling, entropy, log_distribution
+from agentrl_jax.models.sharding import constrain, platform_of
+
+CHUNK = 256  # Tokens of a row whose logits exist at once, or four times as many on an accelerator.
+_Pair = tuple[jax.Array, jax.Array]
+
+
+class Request(NamedTuple):
+  targets: jax.Array  # [B, T] int32
+  count: jax.Array  # [] only this many tokens of each row are scored.
+  sampling: Sampling
+  # [B, T, 2] the loss's gradient by the scores, if the caller knows it before it has them. The
+  # forward pass then finds the head's gradients too, and the logits are not computed twice.
+  slopes: jax.Array | None = None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def score_targets(
+  decoder: Decoder, with_entropy: bool, hidden: jax.Array, table: jax.Array, request: Request
+) -> jax.Array:
+  """hidden [B, T, width] -> [B, T, 2]: each target's log-probability, and the entropy (or 0)."""
+  return _sweep(decoder, with_entropy, hidden, table, request._replace(slopes=None))[0]
+
+
+def _sweep(
+  decoder: Decoder, with_entropy: bool, hidden: jax.Array, table: jax.Array, request: Request
+) -> tuple[jax.Array, _Pair | None]:
+  """The scores and, given slopes, the gradients by `hidden` and `table`."""
+  size = math.gcd(hidden.shape[1], CHUNK if platform_of(decoder.mesh) == "cpu" else 4 * CHUNK)
+  table = constrain(table, decoder.mesh, "vocab")
+
+  def visit(
+    index: jax.Array, carry: tuple[jax.Array, _Pair | None]
+  ) -> tuple[jax.Array, _Pair | None]:
+    take = functools.partial(
+      jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size, axis=1
+    )
+    put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * size, axis=1)
+    (out, grads), targets = carry, take(request.targets)
+
+    def score(hidden: jax.Array, table: jax.Array) -> jax.Array:
+      logprobs = log_distribution(decoder, hidden, table, request.sampling, keep=targets)
+      chosen = jnp.where(jnp.arange(len(table)) == targets[..., None], logprobs, 0).sum(-1)
+      return jnp.stack([chosen, entropy(logprobs) if with_entropy else jnp.zeros_like(chosen)], -1)
+
+    if grads is None or request.slopes is None:
+      return put(out, score(take(hidden), table)), None
+    scores, pull_back = jax.vjp(score, take(hidden), table)
+    d_hidden, d_table = pull_back(take(request.slopes))
+    return put(out, scores), (put(grads[0], d_hidden), grads[1] + d_table)
+
+  zeros = None if request.slopes is None else (jnp.zeros_like(hidden), jnp.zeros_like(table))
+  start = jnp.zeros((*request.targets.shape, 2)), zeros
+  return jax.lax.fori_loop(0, -(-request.count // size), visit, start)
+
+
+_Saved = tuple[jax.Array, jax.Array, Request, _Pair | None]
+
+
+def _forward(
+  decoder: Decoder, with_entropy: bool, hidden: jax.Array, table: jax.Array, request: Request
+) -> tuple[jax.Array, _Saved]:
+  scores, grads = _sweep(decoder, with_entropy, hidden, table, request)
+  return scores, (hidden, table, request, grads)
+
+
+def _backward(
+  decoder: Decoder, with_entropy: bool, saved: _Saved, d_out: jax.Array
+) -> tuple[jax.Array | None, ...]:
+  hidden, table, request, grads = saved
+  grads = grads or _sweep(decoder, with_entropy, hidden, table, request._replace(slopes=d_out))[1]
+  assert grads is not None
+  return (*grads, None)
+
+
+score_targets.defvjp(_forward, _backward)
