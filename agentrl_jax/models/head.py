@@ -17,7 +17,7 @@ _Pair = tuple[jax.Array, jax.Array]
 
 class Request(NamedTuple):
   targets: jax.Array  # [B, T] int32
-  count: jax.Array  # [] only this many tokens of each row are scored.
+  scored: jax.Array  # [] only this many tokens of each row are scored.
   sampling: Sampling
   # [B, T, 2] the loss's gradient by the scores, if the caller knows it before it has them. The
   # forward pass then finds the head's gradients too, and the logits are not computed twice.
@@ -61,7 +61,7 @@ def _sweep(
 
   zeros = None if request.slopes is None else (jnp.zeros_like(hidden), jnp.zeros_like(table))
   start = jnp.zeros((*request.targets.shape, 2)), zeros
-  return jax.lax.fori_loop(0, -(-request.count // size), visit, start)
+  return jax.lax.fori_loop(0, -(-request.scored // size), visit, start)
 
 
 _Saved = tuple[jax.Array, jax.Array, Request, _Pair | None]

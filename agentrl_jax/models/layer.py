@@ -14,7 +14,10 @@ from agentrl_jax.models.products import project
 from agentrl_jax.models.sharding import constrain
 
 PRODUCTS = ("query", "key", "value", "output", "gate", "up", "down")
-_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": functools.partial(jax.nn.gelu, approximate=True)}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+  "silu": jax.nn.silu,
+  "gelu": functools.partial(jax.nn.gelu, approximate=True),
+}
 
 
 class Context(Protocol):

@@ -33,7 +33,7 @@ class Turns(NamedTuple):
 
   position: jax.Array  # Of the newest token, which is not in the cache yet.
   newest: jax.Array
-  count: jax.Array  # Tokens sampled in this turn.
+  length: jax.Array  # Tokens sampled in this turn.
   limit: jax.Array  # 0 for a slot that is not in a turn.
   automaton_state: jax.Array
   key: jax.Array  # [B, 2] uint32, this turn's.
@@ -45,7 +45,7 @@ class Turns(NamedTuple):
 
   @property
   def live(self) -> jax.Array:
-    return (self.automaton_state != STOPPED) & (self.count < self.limit)
+    return (self.automaton_state != STOPPED) & (self.length < self.limit)
 
 
 class Sampled(NamedTuple):
@@ -131,7 +131,7 @@ def decode(
       jax.vmap(lambda key, count, row: distribution.draw(jax.random.fold_in(key, count), row)),
       lambda _, __, rows: rows.argmax(-1),
       keys,
-      turns.count,
+      turns.length,
       logprobs,
     )
     chosen = jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0]
@@ -141,7 +141,7 @@ def decode(
     turns = turns._replace(
       position=turns.position + live,
       newest=jnp.where(live, token, turns.newest),
-      count=turns.count + live,
+      length=turns.length + live,
       automaton_state=jnp.where(live, automaton[state, token], state),
     )
     return step + 1, lost + wanted - live.sum(), cache, turns, sampled

@@ -78,7 +78,8 @@ class Sampler:
       block = min(block, self.max_tokens)
       shape = (count, a.kv_heads, -(-self.max_tokens // block), block, a.head_dim)
       placed = sharding.sharding_for(mesh, shape, ("batch", "heads"))
-      return Rows(*[jax.ShapeDtypeStruct(shape, self.decoder.dtype, sharding=placed)] * 2)
+      like: Any = jax.ShapeDtypeStruct(shape, self.decoder.dtype, sharding=placed)
+      return Rows(like, like)
 
     prompts = rows(self.prompt_rows, 2 * block) if self.prompt_rows else None
     return [LayerCache(rows(self.slots, block), prompts)] * a.layers

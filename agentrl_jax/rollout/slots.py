@@ -73,7 +73,7 @@ class Slots:
     """What is sampled depends on the slot's text and this 64-bit seed, not on its neighbours."""
     turns = self._turns
     self._check_room(turns.position[slot] + budget)
-    turns.count[slot], turns.limit[slot], turns.automaton_state[slot] = 0, budget, 0
+    turns.length[slot], turns.limit[slot], turns.automaton_state[slot] = 0, budget, 0
     turns.key[slot], self._samples[slot] = divmod(seed, 1 << 32), Sample()
 
   def decode(self, waiting: int, patience: float) -> dict[int, Sample]:
@@ -92,7 +92,7 @@ class Slots:
       patience,
     )
     turns, sampled = jax.tree.map(np.array, jax.device_get(results))
-    self._turns, live, counts = turns, turns.live, turns.count - self._turns.count
+    self._turns, live, counts = turns, turns.live, turns.length - self._turns.length
     for slot, sample in self._samples.items():
       sample.tokens += sampled.tokens[slot, : counts[slot]].tolist()
       sample.logprobs += sampled.logprobs[slot, : counts[slot]].tolist()
@@ -104,7 +104,7 @@ class Slots:
     """One that holds this prompt and has a free seat, or else an unused one, if there is one."""
     free = self._seated < 0
     holding = (row for row, held in enumerate(self._prompts) if held == prompt and free[row].any())
-    return next(holding, next(iter(np.flatnonzero(free.all(-1))), None))
+    return next(holding, next(iter(np.flatnonzero(free.all(-1)).tolist()), None))
 
   def _read(self) -> None:
     def cut(size: int) -> list[tuple[int, int, Sequence[int]]]:

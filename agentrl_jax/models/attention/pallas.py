@@ -165,7 +165,8 @@ def _launch(
     )
 
   own, others = [shaped(x, 4) for x in own], [shaped(x, 3) for x in others]
-  scalars, settings = pl.BlockSpec(), None
+  scalars = pl.BlockSpec()
+  settings: Any = None
   if platform == "tpu":
     scalars = pl.BlockSpec(memory_space=pallas_tpu.SMEM)
     resident = sum(x.size // (rows * x.shape[1]) * x.dtype.itemsize for x in others)

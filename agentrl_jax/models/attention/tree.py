@@ -82,7 +82,7 @@ def _fault_of(decoder: Decoder, kernel: str) -> str:
     trial = dataclasses.replace(decoder, mesh=mesh, attention=kernel)
     mask = TreeMask.of(trial, jnp.array(positions), jnp.array(ends))
     window = jnp.int32(100) if a.window else None
-    out, pull_back = jax.vjp(lambda *x: mask.attend(None, *x, window)[0], *inputs)
+    out, pull_back = jax.vjp(lambda q, k, v: mask.attend(None, q, k, v, window)[0], *inputs)
     return [x.astype(jnp.float32) for x in (out, *pull_back(inputs[0]))]
 
   run = jax.jit(outputs, static_argnums=0)
