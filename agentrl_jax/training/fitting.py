@@ -54,7 +54,8 @@ class Fit:
 
 def fit(config: ConfigDict, devices: Sequence[jax.Device], capacity: int) -> Fit:
   architecture, rollout = _architecture(config.model), config.rollout
-  learning, sampling = place(config, architecture, devices, host=0)
+  # Offline, libtpu takes the first host's chips for a smaller slice, and fails on their ids.
+  learning, sampling = place(config, architecture, devices, host=devices[-1].process_index)
   kernel, hosts = config.model.attention, len({device.process_index for device in devices})
   if kernel == "auto":
     kernel = FUSED_KERNELS.get(sharding.platform_of(learning.mesh), ("xla",))[0]

@@ -32,6 +32,11 @@ def place(
       f"mesh.sampler_devices={apart} leaves none of this host's {len(by_host[host])} devices to "
       "learn on. Lower it; 0 shares all of them."
     )
+  if apart and devices[0].platform == "tpu" and 2 * apart != len(by_host[host]):
+    raise InputError(
+      f"On a TPU, mesh.sampler_devices must be 0 or half of a host's {len(by_host[host])} chips: "
+      "each part has to be a rectangle."
+    )
   learning = [device for own in by_host.values() for device in own[: len(own) - apart]]
   mesh = sharding.make_mesh(settings.data, settings.fsdp, settings.tensor, learning)
   sharding.check_divides(mesh, architecture)
