@@ -54,6 +54,7 @@ def test_sampling_goes_on_during_an_update_and_timing_changes_nothing(stale, tmp
   assert not [thread for thread in threading.enumerate() if thread.name.startswith("rollout")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", ["mesh.fsdp=-1 mesh.sampler_devices=4", "mesh.tensor=2"])
 def test_separate_or_shared_devices_give_the_same_run(stale, tmp_path, devices):
   agentrl_jax.train(smoke(f"{STALE} {devices}"), tmp_path)

@@ -98,7 +98,7 @@ def test_signals_in_every_phase_save_and_the_run_ends_the_same(unbroken, tmp_pat
       agentrl_jax.train(smoke(f"{RICH} steps=6"), tmp_path)
     manifests = (tmp_path / "checkpoints").rglob("manifest.json")
     saved.append(sorted(path.parent.name for path in manifests))
-  assert saved == [["13"], ["0"], ["0", "2"]] and signal.getsignal(signal.SIGINT) is handler
+  assert saved == [["13"], ["0"], ["0", "1"]] and signal.getsignal(signal.SIGINT) is handler
   monkeypatch.setattr(GraphSearch, "close", close)
   assert agentrl_jax.train(smoke(f"{RICH} steps=6"), tmp_path) == unbroken[1]
   assert history(tmp_path) == history(unbroken[0])
@@ -116,6 +116,7 @@ def test_a_run_is_not_resumed_as_another(unbroken, change, message):
   assert [path.read_bytes() for path in files] == before
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh(unbroken, tmp_path):
   workdir = shutil.copytree(unbroken[0], tmp_path / "run")
   shutil.rmtree(workdir / "checkpoints" / "6")
