@@ -1,4 +1,7 @@
-"""SmolLM2-135M-Instruct learns by RL which sum a word problem calls for, on two CPU cores."""
+"""SmolLM2-135M-Instruct must learn by RL which operation a word problem calls for.
+
+Sized for two CPU cores. With these settings it has not been seen to learn: see docs/results.md.
+"""
 
 from ml_collections import ConfigDict
 

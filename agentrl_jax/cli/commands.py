@@ -72,7 +72,8 @@ def list_names(*, as_json: bool) -> None:
     "studies": [],
     "configs": list(bundled_configs()),
   }
-  lines = (f"{kind}: {', '.join(items)}" for kind, items in names.items() if items)
+  shown = names | {"methods": [f"{name} [{method.paper}]" for name, method in METHODS.items()]}
+  lines = (f"{kind}: {', '.join(items)}" for kind, items in shown.items() if items)
   print(json.dumps(names) if as_json else "\n".join(lines))
 
 
