@@ -60,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
   export.add_argument("run", type=Path, help="the run directory")
   export.add_argument("--out", type=Path, help="a new folder (default: export/ in the run's)")
   export.add_argument("--step", type=int, help="a checkpoint (default: the newest)")
-  export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+  export.add_argument(
+    "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
+  )
   names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
   names.add_argument("--json", action="store_true", help="print one JSON object")
   data = subparsers.add_parser("data", help="print a file's tasks as they are read")

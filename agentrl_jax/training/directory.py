@@ -61,6 +61,8 @@ def check_belongs(workdir: Path, config: ConfigDict) -> None:
 
 def read_config(workdir: Path) -> ConfigDict:
   """The settings of the run in a directory. The user's own parts are only names."""
+  if not (workdir / "config.json").exists():
+    raise InputError(f"There is no run in {workdir}. Give the directory that has its config.json.")
   saved = flatten(_recorded(workdir))
   return nest({key: saved.get(key, setting.default) for key, setting in SETTINGS.items()})
 

@@ -8,10 +8,12 @@ from ml_collections import ConfigDict
 from agentrl_jax.data.conversations import Conversation, read_conversations
 from agentrl_jax.envs.protocol import Environment, implements
 from agentrl_jax.errors import InputError
+from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.demonstrations import Player, demonstrate
 from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.training import hosts
+from agentrl_jax.training.logs import progress_bar
 from agentrl_jax.training.order import batch_at
 
 Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
@@ -45,7 +47,8 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
       rng = rng_at(*address, "luck", step, index)
       return demonstrate(env, tasks[index], _player(env, rng.random() < rate), rng, turns)
 
-    return hosts.joined(lambda: [play(index) for index in hosts.own(size)])
+    with threads.executor(config.rollout.workers, "teacher") as pool:
+      return hosts.joined(lambda: list(pool.map(play, hosts.own(size))))
 
   return teach
 
@@ -60,8 +63,11 @@ def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> It
   players = [_player(env, expert) for expert in experts] or [lambda state, rng: ""]
   rng, turns = rng_at("tokenizer"), config.rollout.max_turns
   conversations = teacher(1, _TOKENIZER_EPISODES) if config.cold_start.data else []
-  for index, task in enumerate(env.tasks("train")[:_TOKENIZER_EPISODES]):
-    conversations.append(demonstrate(env, task, players[index % len(players)], rng, turns))
+  tasks = env.tasks("train")[:_TOKENIZER_EPISODES]
+  with progress_bar("tokenizer text", 0, len(tasks), show=config.log.progress, unit="task") as bar:
+    for index, task in enumerate(tasks):
+      conversations.append(demonstrate(env, task, players[index % len(players)], rng, turns))
+      bar.update()
   for conversation in conversations:
     yield from (message.content for message in conversation.prompt)
     for action, feedback in conversation.exchanges:

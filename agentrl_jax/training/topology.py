@@ -26,7 +26,7 @@ def tpu_slice(topology: str) -> tuple[Sequence[jax.Device], int]:
   if not match or match[1] not in _CHIPS:
     raise InputError(f"--topology must be like v5e:2x4, of {', '.join(_CHIPS)}; not {topology!r}.")
   if not importlib.util.find_spec("libtpu"):
-    raise InputError('Compiling for a TPU needs libtpu, but no TPU: pip install "jax[tpu]"')
+    raise InputError('libtpu is not installed (a TPU is not needed). Run: pip install "jax[tpu]"')
   (gibibytes, kind), sides = _CHIPS[match[1]], [int(side) for side in match[2].split("x")]
   # With these set, libtpu does not ask a cloud's metadata service where it is.
   os.environ["TPU_SKIP_MDS_QUERY"] = "1"

@@ -82,7 +82,7 @@ def test_an_export_overwrites_nothing_and_names_the_steps(adapted, tmp_path, cap
   for arguments, message in [
     ([workdir, f"--out={source}"], "not an empty folder"),
     ([workdir, "--step=1"], "Choose from [0, 3]"),
-    ([tmp_path], "not a run's config"),
+    ([tmp_path], "There is no run in"),
   ]:
     assert cli.main(["export", *map(str, arguments)]) == 2
     assert message in capsys.readouterr().err
