@@ -49,7 +49,7 @@ def _build(workload: Workload, dtype: str) -> tuple[Policy, Loop]:
   config.rollout.max_turns = workload.turns
   config.rollout.max_turn_tokens = workload.turn_tokens
   config.rollout.max_tokens = 192 if single else 512
-  config.learner.micro_batch_tokens = 640 if single else 2048  # One group.
+  config.learner.micro_batch_tokens = 1216 if single else 2048  # The batch, or one group.
   config.optimizer.learning_rate = workloads.LEARNING_RATE
   config = resolve(config)
   policy = choose_policy(config, None, ())

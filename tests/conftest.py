@@ -32,5 +32,6 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def transformers():
-  pytest.importorskip("torch", reason="needs the parity extra")
+  torch = pytest.importorskip("torch", reason="needs the parity extra")
+  torch.set_num_threads(1)  # On several, MKL's first cos or sin can be wrong by 1e-4.
   return pytest.importorskip("transformers", reason="needs the parity extra")
