@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--tasks", type=int, default=_SHAPE.tasks, help="each with 8 episodes")
   parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to compile")
-  parser.add_argument("--micro-batch-tokens", type=int, default=8192)
+  parser.add_argument("--micro-batch-tokens", type=int, default=14_592, help="half a group")
   parser.add_argument("--attention", choices=("auto", "xla", "pallas", "cudnn"), default="auto")
   parser.add_argument("--remat", choices=KEPT, default="elementwise")
   parser.add_argument("--tiny", action="store_true", help="shrink everything, to try it on a CPU")

@@ -14,11 +14,11 @@ def get_config() -> ConfigDict:
   config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.env.name = "word_problems"
   config.env.instructions = False  # The cold start teaches the format.
-  config.cold_start.steps = 30
-  config.cold_start.batch_size = 4
-  config.cold_start.expert_rate = 0.0  # Every demonstration picks its operation at random.
+  config.cold_start.steps = 40
+  config.cold_start.batch_size = 6
+  config.cold_start.expert_rate = 0.6  # The other demonstrations pick an operation at random.
   config.cold_start.learning_rate = 2e-4
-  config.rollout.tasks = 8
+  config.rollout.tasks = 12
   config.rollout.group_size = 4
   config.rollout.max_turns = 2
   config.rollout.max_tokens = 128

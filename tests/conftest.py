@@ -1,13 +1,19 @@
+import os
+
 import jax
 import pytest
 
 from agentrl_jax.text.chat import ChatFormat
 from tests import support
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
-# The models here are so small that compiling takes far longer than running.
-jax.config.update("jax_disable_most_optimizations", True)
+if os.environ.get("JAX_PLATFORMS") == "cuda":  # Tests that need several devices then skip.
+  os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+  jax.config.update("jax_default_matmul_precision", "highest")
+else:
+  jax.config.update("jax_platforms", "cpu")
+  jax.config.update("jax_num_cpu_devices", 8)
+  # The models here are so small that compiling takes far longer than running.
+  jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

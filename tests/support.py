@@ -7,6 +7,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import safetensors.numpy
 import tokenizers
 
@@ -54,6 +55,8 @@ def byte_level_tokenizer():
 
 
 def decoder(mesh=(1, 1, 1), dtype="float32", architecture=TINY, **settings):
+  if np.prod(mesh) > jax.device_count():
+    pytest.skip(f"needs {np.prod(mesh)} devices")
   return Decoder(architecture, dtype, make_mesh(*mesh), **settings)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from agentrl_jax.models.head import CHUNK
+from agentrl_jax.models.head import CHUNK, LARGE_CHUNK
 from agentrl_jax.records import Episode, Segment
 
 _BLOCK = 64  # Row lengths are multiples of this.
@@ -146,7 +146,7 @@ def _place(row: _Row) -> Iterator[tuple[int, _Path, np.ndarray, int]]:
 def _micro_batch(
   filled: Sequence[_Row], shape: tuple[int, int], rows: int, length: int
 ) -> MicroBatch:
-  room = _round_up(length, CHUNK)
+  room = _round_up(length, CHUNK if length < LARGE_CHUNK else LARGE_CHUNK)
   tokens, positions = np.zeros((2, rows, length), np.int32)
   targets, predictors = np.zeros((2, rows, room), np.int32)
   subtree_end = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))

@@ -11,7 +11,7 @@ from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import Sampling, entropy, log_distribution
 from agentrl_jax.models.sharding import constrain, platform_of
 
-CHUNK = 256  # Tokens of a row whose logits exist at once, or four times as many on an accelerator.
+CHUNK, LARGE_CHUNK = 256, 1024  # A row's tokens whose logits exist at once, on a CPU and elsewhere.
 _Pair = tuple[jax.Array, jax.Array]
 
 
@@ -36,7 +36,7 @@ def _sweep(
   decoder: Decoder, with_entropy: bool, hidden: jax.Array, table: jax.Array, request: Request
 ) -> tuple[jax.Array, _Pair | None]:
   """The scores and, given slopes, the gradients by `hidden` and `table`."""
-  size = math.gcd(hidden.shape[1], CHUNK if platform_of(decoder.mesh) == "cpu" else 4 * CHUNK)
+  size = math.gcd(hidden.shape[1], CHUNK if platform_of(decoder.mesh) == "cpu" else LARGE_CHUNK)
   table = constrain(table, decoder.mesh, "vocab")
 
   def visit(

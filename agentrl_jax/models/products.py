@@ -20,7 +20,8 @@ _matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
   if platform_of(mesh) != "cpu":
-    return _plain(x, weight)
+    # A float32 result would make the backward products float32 too, at half the speed.
+    return jnp.einsum("...i,oi->...o", x, weight).astype(jnp.float32)
   tokens = x.size // x.shape[-1]
   # When decoding, and in the vocabulary head, the weight is by far the larger operand.
   if tokens <= _FEW_TOKENS or len(weight) > 16 * x.shape[-1]:

@@ -133,7 +133,8 @@ class Slots:
       slots[row], tokens[row, : len(text)] = slot, text
       positions[row, : len(text)] = range(position, position + len(text))
     places = positions, slots, self._seat[slots] // self._sampler.seats, self._shared[slots]
-    inputs = self._placed(tokens), Reading(*self._placed(places))
+    reading = Reading(*self._placed(places), fused_on=self._sampler.fused_on)
+    inputs = self._placed(tokens), reading
     self._cache = decoding.read(self._sampler.decoder, self._weights, self._cache, *inputs)
 
   def _placed(self, arrays: Any) -> Any:

@@ -147,7 +147,8 @@ def sampler_bytes(sampler: Sampler, sampling: Sampling) -> int:
   embedded = jax.eval_shape(
     lambda ends: transformer.embed(decoder, ends, tokens, tokens), weights.ends
   )
-  to_read = weights.layers[0], np.False_, *embedded, Reading(tokens, rows, rows, rows), cache[0]
+  pieces = Reading(tokens, rows, rows, rows, sampler.fused_on)
+  to_read = weights.layers[0], np.False_, *embedded, pieces, cache[0]
   return max(
     _working_bytes(decoding.decode, decoder, *to_decode),
     _working_bytes(decoding.cached_layer, decoder, *to_read),

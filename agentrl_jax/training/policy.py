@@ -62,7 +62,7 @@ def choose_policy(config: ConfigDict, saved_tokenizer: bytes | None, text: Itera
   learning, sampling = place(config, architecture, jax.devices(), jax.process_index())
   kernels = set(hosts.each(lambda: choose_kernel(learning, model.attention)))
   kernel = kernels.pop() if len(kernels) == 1 else "xla"
-  decoders = Decoders(dataclasses.replace(learning, attention=kernel), sampling)
+  decoders = Decoders(*(dataclasses.replace(d, attention=kernel) for d in (learning, sampling)))
   return Policy(decoders, chat, model.source, config.seed, tokenizer)
 
 

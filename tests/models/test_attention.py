@@ -51,18 +51,21 @@ def attend(decoder, positions, ends, window, q, k, v):
   ("mesh", "dtype", "size", "window", "tolerance"),
   [
     ((1, 1, 1), "float32", 64, None, 2e-5),
-    ((1, 2, 2), "float32", 8, 37, 2e-5),
-    ((1, 1, 1), "bfloat16", 8, None, 0.06),
+    ((1, 2, 2), "float32", 16, 37, 2e-5),
+    ((1, 1, 1), "bfloat16", 128, 150, 0.06),
   ],
 )
 def test_output_and_gradients_equal_dense_attention(
   kernel, mesh, dtype, size, window, tolerance, monkeypatch
 ):
+  if (kernel, dtype, jax.default_backend()) == ("cudnn", "float32", "gpu"):
+    pytest.skip("cuDNN has no float32 attention")
   monkeypatch.setattr(cudnn, "_CHUNK", 128)
   shape = dataclasses.replace(support.TINY, head_dim=size)
   decoder, rng = support.decoder(mesh, dtype, shape, attention=kernel), np.random.default_rng(1)
   d_out, *inputs = (
-    rng.normal(0, 0.6, (2, 320, 2, *groups, size)).astype("f") for groups in ([3], [3], [], [])
+    rng.normal(0, size**-0.25, (2, 320, 2, *groups, size)).astype("f")
+    for groups in ([3], [3], [], [])
   )
 
   @functools.partial(jax.jit, static_argnums=0)
@@ -92,6 +95,10 @@ def test_the_pallas_kernels_lower_for_accelerators(platform):
   assert text.count("custom_call @") >= 3 and "key_gradient_kernel" in text
 
 
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a CPU's kernels")
+
+
+@on_cpu
 def test_memory_is_linear_in_the_row():
   def temporary_bytes(length):
     def loss(positions, ends, *inputs):
@@ -105,6 +112,7 @@ def test_memory_is_linear_in_the_row():
   assert temporary_bytes(16_384) < 8.5 * temporary_bytes(2048)
 
 
+@on_cpu
 def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
   decoder = support.decoder(architecture=support.WINDOWED)
   assert [choose_kernel(decoder, name) for name in ("auto", "pallas")] == ["xla", "pallas"]

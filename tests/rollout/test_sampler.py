@@ -13,6 +13,7 @@ from agentrl_jax.text.stops import stop_automaton
 from tests import support
 
 CAPACITY, TURN = 320, 12
+FUSED = {"attention": "pallas", "architecture": dataclasses.replace(support.WINDOWED, head_dim=16)}
 PIECES = [b"x"] * support.TINY.token_count
 
 
@@ -39,16 +40,20 @@ def one_turn(slots, prompts, seeds, budget=TURN):
 
 
 @pytest.mark.parametrize(
-  ("decoder", "learning_mesh", "tolerance"),
+  ("settings", "learning_mesh", "tolerance"),
   [
-    (support.decoder(), (1, 1, 1), 2e-5),
-    (support.decoder((2, 1, 2)), (1, 4, 2), 2e-5),
-    (support.decoder(dtype="bfloat16"), (1, 1, 1), 0.2),
-    (support.decoder(architecture=support.WINDOWED, lora_rank=2), (1, 1, 1), 1e-4),
+    ({}, (1, 1, 1), 2e-5),
+    ({"mesh": (2, 1, 2)}, (1, 4, 2), 2e-5),
+    ({"dtype": "bfloat16"}, (1, 1, 1), 0.2),
+    ({"architecture": support.WINDOWED, "lora_rank": 2}, (1, 1, 1), 1e-4),
+    ({"mesh": (1, 1, min(jax.device_count(), 2)), **FUSED}, (1, 1, 1), 1e-4),
   ],
-  ids=["plain", "sharded", "bfloat16", "windows and LoRA"],
+  ids=["plain", "sharded", "bfloat16", "windows and LoRA", "pallas"],
 )
-def test_cached_decoding_equals_the_full_pass_over_several_turns(decoder, learning_mesh, tolerance):
+def test_cached_decoding_equals_the_full_pass_over_several_turns(
+  settings, learning_mesh, tolerance
+):
+  decoder = support.decoder(**settings)
   learning = dataclasses.replace(decoder, mesh=support.make_mesh(*learning_mesh))
   slots, rng = make(decoder, learning, 0.6), np.random.default_rng(0)
   params = jax.device_get(support.random_params(learning))

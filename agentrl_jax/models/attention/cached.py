@@ -5,11 +5,12 @@ Visiting only the filled blocks of a row makes unused capacity cost no time.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
 
@@ -68,8 +69,11 @@ def _spans(
 
 
 def _result(softmax: Softmax, like: jax.Array) -> jax.Array:
+  return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), like)  # Padding sees nothing.
+
+
+def _by_token(out: jax.Array, like: jax.Array) -> jax.Array:
   rows, length, heads, groups, size = like.shape
-  out = softmax.weighted / jnp.maximum(softmax.total, 1)  # Padding may have seen nothing.
   return out.reshape(rows, heads, groups, length, size).transpose(0, 3, 1, 2, 4)
 
 
@@ -78,27 +82,44 @@ def _by_head(q: jax.Array) -> jax.Array:
   return q.transpose(0, 2, 3, 1, 4).reshape(len(q), q.shape[2], -1, q.shape[-1])
 
 
-class Reading(NamedTuple):
+def _fused(
+  mesh: Mesh, cache: LayerCache, q: jax.Array, rows: Sequence[jax.Array], spans: Sequence[_Span]
+) -> jax.Array:
+  """`rows` and `spans` are in the prompts, then in the slots' own rows."""
+  from agentrl_jax.models.attention import pallas_cached  # Pallas takes a while to import.
+
+  held = zip((cache.prompts, cache.own), rows, spans, strict=True)
+  sources = [pallas_cached.Source(*kv, row, *span) for kv, row, span in held if kv is not None]
+  return _by_token(pallas_cached.attend(mesh, _by_head(q), sources), q)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reading:
   """B pieces of T known tokens. Several may be of one slot, since all are written first."""
 
   positions: jax.Array  # [B, T], and -1 for padding.
   slot: jax.Array  # [B]
   prompt_row: jax.Array  # [B]
   shared: jax.Array  # [B]
+  fused_on: Mesh | None = dataclasses.field(metadata={"static": True})  # None: plain XLA.
 
   def attend(
     self, cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
   ) -> tuple[jax.Array, LayerCache]:
     shared, queries, prompts = self.shared[:, None], _by_head(q), cache.prompts
-    in_prompt, in_own = _spans(self.positions, shared, window)
-    softmax = Softmax.start(queries)
+    in_prompt, in_own = spans = _spans(self.positions, shared, window)
     if prompts is not None:
       places = jnp.where(self.positions < shared, self.positions, -1)
       prompts = prompts.written(self.prompt_row, places, k, v)
+    cache = LayerCache(cache.own.written(self.slot, self.positions - shared, k, v), prompts)
+    if self.fused_on is not None:
+      return _fused(self.fused_on, cache, q, (self.prompt_row, self.slot), spans), cache
+    softmax = Softmax.start(queries)
+    if prompts is not None:
       softmax = prompts.attended(softmax, queries, in_prompt, lambda x, n: x[self.prompt_row, :, n])
-    own = cache.own.written(self.slot, self.positions - shared, k, v)
-    softmax = own.attended(softmax, queries, in_own, lambda x, n: x[self.slot, :, n])
-    return _result(softmax, q), LayerCache(own, prompts)
+    softmax = cache.own.attended(softmax, queries, in_own, lambda x, n: x[self.slot, :, n])
+    return _result(softmax, q), cache
 
 
 @jax.tree_util.register_dataclass
@@ -110,6 +131,7 @@ class Decoding:
   shared: jax.Array  # [B]
   seat: jax.Array  # [B] where the slot is in seated.ravel(), if it shares a prompt.
   seated: jax.Array  # [P, M] slots. An empty seat may name any.
+  fused_on: Mesh | None = dataclasses.field(metadata={"static": True})  # None: plain XLA.
   skips_blocks: bool = dataclasses.field(metadata={"static": True})  # Or reads whole rows.
 
   def attend(
@@ -121,16 +143,18 @@ class Decoding:
     def attended(rows: Rows, softmax: Softmax, q: jax.Array, span: _Span) -> Softmax:
       return (rows if self.skips_blocks else rows.as_one_block()).attended(softmax, q, span, block)
 
-    shared, queries = self.shared[:, None], _by_head(q)
-    (first, end), in_own = _spans(self.positions, shared, window)
+    shared, queries, slots = self.shared[:, None], _by_head(q), jnp.arange(len(q))
+    (first, end), in_own = spans = _spans(self.positions, shared, window)
+    row, member = jnp.divmod(self.seat, self.seated.shape[1])
+    cache = cache._replace(own=cache.own.written(slots, self.positions - shared, k, v))
+    if self.fused_on is not None:  # A prompt's later readers find it in the GPU's own cache.
+      return _fused(self.fused_on, cache, q, (row, slots), spans), cache
     softmax = Softmax.start(queries)
     if cache.prompts is not None:
       together, span = _by_head(q[self.seated, 0]), (first[self.seated, 0], end[self.seated, 0])
       sums = attended(cache.prompts, Softmax.start(together), together, span)
-      row, member = jnp.divmod(self.seat, self.seated.shape[1])
       softmax = Softmax(
         *(x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1])[row, :, :, member] for x in sums)
       )
       softmax = softmax._replace(peak=jnp.where(shared[..., None, None] > 0, softmax.peak, MASKED))
-    own = cache.own.written(jnp.arange(len(q)), self.positions - shared, k, v)
-    return _result(attended(own, softmax, queries, in_own), q), cache._replace(own=own)
+    return _result(attended(cache.own, softmax, queries, in_own), q), cache

@@ -1,7 +1,7 @@
 """Tree attention as FlashAttention-2 (Dao 2023) in Pallas: Mosaic on a TPU, Triton on a GPU.
 
-A row is N blocks of K tokens. A program owns one block of one query head, and loops over just the
-blocks that it shares a visible pair with. On a CPU the kernels are interpreted, for testing.
+A program owns one block of one query head, and loops over just the blocks that it shares a visible
+pair with: first those that need no mask. On a CPU the kernels are interpreted, for testing.
 """
 
 import functools
@@ -14,27 +14,31 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pallas_tpu
 
-from agentrl_jax.models.attention.softmax import MASKED, NO_WINDOW
-
-Ref = Any  # A block of an array, inside a kernel.
-_BLOCK = {"tpu": 256, "gpu": 64, "cpu": 64}
+from agentrl_jax.models.attention import tiles
+from agentrl_jax.models.attention.softmax import NO_WINDOW
+from agentrl_jax.models.attention.tiles import Ref, Tiling, product
 
 
 class _Mask(NamedTuple):
-  """[B, N, K] each. A key is visible from its own index until `end`, and before `horizon`."""
+  """[B, 1, T] each. A key is visible from its own index until `end`, and before `horizon`."""
 
   position: jax.Array
   end: jax.Array
   horizon: jax.Array
 
-  def visits(self, *, by_key: bool) -> tuple[jax.Array, jax.Array]:
-    """For each block, the blocks that it meets first in [B, N*N], and how many in [B, N]."""
-    rows, blocks, size = self.end.shape
-    first = size * jnp.arange(blocks)[:, None]
-    meets = (first.T <= first) & (first < self.end.max(-1)[:, None, :])  # [B, query N, key N]
-    meets &= self.position.min(-1)[..., None] < self.horizon.max(-1)[:, None, :]
-    meets = meets.mT if by_key else meets
-    return jnp.argsort(~meets, axis=-1).reshape(rows, -1), meets.sum(-1)
+  def visits(self, tiling: Tiling, *, by_key: bool) -> tuple[jax.Array, ...]:
+    """For each of N blocks: the M others in visiting order, [B, N*M]; how many it sees whole,
+    [B, N]; and how many it sees at all, [B, N]."""
+    rows, (queries, keys) = len(self.end), tiling[1::-1] if by_key else tiling[:2]
+    position = self.position.reshape(rows, -1, 1, queries)
+    end, horizon = (x.reshape(rows, 1, -1, keys) for x in (self.end, self.horizon))
+    query, key = queries * jnp.arange(position.shape[1])[:, None], keys * jnp.arange(end.shape[2])
+    meets = (key < query + queries) & (query < end.max(-1)) & (position.min(-1) < horizon.max(-1))
+    whole = (key + keys <= query) & (query + queries <= end.min(-1))
+    whole &= position.max(-1) < horizon.min(-1)
+    meets, whole = (x.mT if by_key else x for x in (meets, whole))
+    order = jnp.argsort(2 - meets.astype(jnp.int32) - whole, axis=-1)
+    return order.reshape(rows, -1), whole.sum(-1), meets.sum(-1)
 
 
 def attend(
@@ -46,31 +50,25 @@ def attend(
   window: jax.Array | None,
   platform: str,
 ) -> jax.Array:
-  (rows, length), size = positions.shape, _BLOCK[platform]
-  padded = length + -length % size
+  rows, length = positions.shape
+  padding = -length % max(max(tiling[:2]) for tiling in tiles.tilings(platform, q))
 
-  def blocked(array: jax.Array) -> jax.Array:
-    """[B, T, ..., D] -> [B, heads, N, K, D]"""
+  def by_head(array: jax.Array) -> jax.Array:
+    """[B, T, ..., D] -> [B, heads, T, D]"""
     array = array.reshape(rows, length, -1, array.shape[-1]).swapaxes(1, 2)
-    array = jnp.pad(array, ((0, 0), (0, 0), (0, padded - length), (0, 0)))
-    return array.reshape(rows, -1, padded // size, size, array.shape[-1])
+    return jnp.pad(array, ((0, 0), (0, 0), (0, padding), (0, 0)))
 
-  position, end = (jnp.pad(x, ((0, 0), (0, padded - length))) for x in (positions, subtree_end))
-  end = jnp.maximum(end, jnp.arange(padded) + 1)  # Padding sees itself.
-  horizon = position + (NO_WINDOW if window is None else window)
-  mask = _Mask(*(x.reshape(rows, -1, size) for x in (position, end, horizon)))
-  out = _attention(platform, blocked(q), blocked(k), blocked(v), mask)
-  return out.reshape(rows, -1, padded, q.shape[-1])[:, :, :length].swapaxes(1, 2).reshape(q.shape)
+  position, end = (jnp.pad(x, ((0, 0), (0, padding)))[:, None] for x in (positions, subtree_end))
+  end = jnp.maximum(end, jnp.arange(length + padding) + 1)  # Padding sees itself.
+  mask = _Mask(position, end, position + (NO_WINDOW if window is None else window))
+  out = _attention(platform, by_head(q), by_head(k), by_head(v), mask)
+  return out[:, :, :length].swapaxes(1, 2).reshape(q.shape)
 
 
-def _product(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array:
-  """a @ b, or a @ b.T"""
-  axes = (((1,), (int(transposed),)), ((), ()))
-  return jax.lax.dot_general(a.astype(b.dtype), b, axes, preferred_element_type=jnp.float32)
-
-
-def _indices(block: jax.Array, size: int, axis: int) -> jax.Array:
-  return block * size + jax.lax.broadcasted_iota(jnp.int32, (size, size), axis)
+def _indices(own: jax.Array, other: jax.Array, tile: tuple[int, int]) -> Sequence[jax.Array]:
+  """In the row, of a tile's own tokens, which run down, and of the others, which run across."""
+  iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, tile)
+  return own * tile[0] + iota(0), other * tile[1] + iota(1)
 
 
 def _visible(
@@ -79,116 +77,111 @@ def _visible(
   return (key <= query) & (query < end) & (position < horizon)
 
 
-def _sweep(order: Ref, counts: Ref, visit: Callable[..., Any], start: Any) -> Any:
-  """Folds visit(own block, other block, carry) over the blocks that this program's meets."""
-  row, own = pl.program_id(0), pl.program_id(2)
+def _sweep(visits: Sequence[Ref], visit: Callable[..., Any], carry: Any, others: Ref) -> Any:
+  """Folds visit(own block, other block, whether to mask, carry) over this program's visits."""
+  (order, whole, met), row, own = visits, pl.program_id(0), pl.program_id(2)
 
-  def step(index: jax.Array, carry: Any) -> Any:
-    return visit(own, order[row, own * counts.shape[1] + index], carry)
+  def step(index: jax.Array, carry: Any, *, masked: bool) -> Any:
+    return visit(own, order[row, own * others.shape[0] + index], masked, carry)
 
-  return jax.lax.fori_loop(0, counts[row, own], step, start)
+  carry = jax.lax.fori_loop(0, whole[row, own], functools.partial(step, masked=False), carry)
+  masked = functools.partial(step, masked=True)
+  return jax.lax.fori_loop(whole[row, own], met[row, own], masked, carry)
 
 
 def _forward_kernel(*refs: Ref) -> None:
-  order, counts, q, position, k, v, end, horizon, out, log_total = refs
-  size, queries, position = q.shape[0], q[...], position[...]
+  *visits, q, position, k, v, end, horizon, out, log_total = refs
+  q, position, tile = q[...], position[...], (q.shape[0], k.shape[1])
 
-  def visit(own: jax.Array, n: jax.Array, carry: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    old_peak, total, weighted = carry
-    visible = _visible(_indices(own, size, 0), _indices(n, size, 1), position, end[n], horizon[n])
-    scores = jnp.where(visible, _product(queries, k[n], transposed=True), MASKED)
-    peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
-    weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-    total = total * decay + weights.sum(1, keepdims=True)
-    return peak, total, weighted * decay + _product(weights, v[n])
+  def visit(own: jax.Array, n: jax.Array, masked: bool, sums: Any) -> Sequence[jax.Array]:
+    query, key = _indices(own, n, tile)
+    visible = _visible(query, key, position, end[n], horizon[n]) if masked else None
+    return tiles.added(sums, tiles.scores(q, k[n], visible), v[n])
 
-  start = jnp.full((size, 1), MASKED, jnp.float32), jnp.zeros((size, 1)), jnp.zeros(q.shape)
-  peak, total, weighted = _sweep(order, counts, visit, start)
+  peak, total, weighted = _sweep(visits, visit, tiles.no_sums(q), k)
   out[...] = (weighted / total).astype(out.dtype)
-  log_total[...] = peak + jnp.log(total)
+  log_total[...] = peak + jnp.log(total) * tiles.LOG2_E
 
 
 def _query_gradient_kernel(*refs: Ref) -> None:
-  order, counts, *own_refs, k, v, end, horizon, dq = refs
-  q, position, d_out, log_total, mean = (ref[...] for ref in own_refs)
+  q, position, d_out, log_total, mean = (ref[...] for ref in refs[3:8])
+  k, v, end, horizon, dq = refs[8:]
 
-  def visit(own: jax.Array, n: jax.Array, total: jax.Array) -> jax.Array:
-    query, key = _indices(own, len(q), 0), _indices(n, len(q), 1)
-    visible, keys = _visible(query, key, position, end[n], horizon[n]), k[n]
-    weights = jnp.exp(jnp.where(visible, _product(q, keys, transposed=True), MASKED) - log_total)
-    return total + _product(weights * (_product(d_out, v[n], transposed=True) - mean), keys)
+  def visit(own: jax.Array, n: jax.Array, masked: bool, total: jax.Array) -> jax.Array:
+    (query, key), keys = _indices(own, n, (len(q), k.shape[1])), k[n]
+    visible = _visible(query, key, position, end[n], horizon[n]) if masked else None
+    weights = jnp.exp2(tiles.scores(q, keys, visible) - log_total)
+    return total + product(weights * (product(d_out, v[n], transposed=True) - mean), keys)
 
-  dq[...] = _sweep(order, counts, visit, jnp.zeros(q.shape)).astype(dq.dtype)
+  dq[...] = _sweep(refs[:3], visit, jnp.zeros(q.shape), k).astype(dq.dtype)
 
 
 def _key_gradient_kernel(*refs: Ref) -> None:
   """Here keys run down and queries across."""
-  order, counts, *own_refs, q, position, d_out, log_total, mean, dk, dv = refs
-  k, v, end, horizon = (ref[...] for ref in own_refs)
+  k, v, end, horizon = (ref[...] for ref in refs[3:7])
+  q, position, d_out, log_total, mean, dk, dv = refs[7:]
 
-  def visit(own: jax.Array, n: jax.Array, totals: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    query, key = _indices(n, len(k), 1), _indices(own, len(k), 0)
-    visible, queries, d_outs = _visible(query, key, position[n], end, horizon), q[n], d_out[n]
-    scores = jnp.where(visible, _product(k, queries, transposed=True), MASKED)
-    weights = jnp.exp(scores - log_total[n])
-    d_scores = weights * (_product(v, d_outs, transposed=True) - mean[n])
-    return totals[0] + _product(d_scores, queries), totals[1] + _product(weights, d_outs)
+  def visit(own: jax.Array, n: jax.Array, masked: bool, totals: Any) -> Sequence[jax.Array]:
+    (key, query), queries, d_outs = _indices(own, n, (len(k), q.shape[1])), q[n], d_out[n]
+    visible = _visible(query, key, position[n], end, horizon) if masked else None
+    weights = jnp.exp2(tiles.scores(k, queries, visible) - log_total[n])
+    d_scores = weights * (product(v, d_outs, transposed=True) - mean[n])
+    return totals[0] + product(d_scores, queries), totals[1] + product(weights, d_outs)
 
-  totals = _sweep(order, counts, visit, (jnp.zeros(k.shape), jnp.zeros(v.shape)))
-  dk[...], dv[...] = totals
+  totals = _sweep(refs[:3], visit, (jnp.zeros(k.shape), jnp.zeros(v.shape)), q)
+  dk[...], dv[...] = totals[0].astype(dk.dtype), totals[1].astype(dv.dtype)
 
 
 def _launch(
   platform: str,
   kernel: Callable[..., None],
+  tiling: Tiling,
   visits: Sequence[jax.Array],
   own: Sequence[jax.Array],
   others: Sequence[jax.Array],
-  outputs: Sequence[jax.ShapeDtypeStruct],
+  outputs: Sequence[jax.ShapeDtypeStruct | jax.Array],
 ) -> list[jax.Array]:
-  """A program gets its block of `own` and of `outputs`, and every block of `others`.
+  """A program gets its block of `own` and of arrays like `outputs`, and every block of `others`.
 
-  Arrays are [B, heads, N, K, D], or one number a token, [B, heads, N, K] or [B, N, K]. Those
-  arrive as a column if they are the program's own and as rows if not, so that they broadcast.
+  Arrays are [B, heads, T, D], or one number a token, [B, heads, T]. Those arrive as a column if
+  they are the program's own and as rows if not, so that they broadcast.
   """
-  rows, heads, blocks = outputs[0].shape[:3]
+  rows, heads, length = outputs[0].shape[:3]
 
-  def shaped(array: jax.Array, new_axis: int) -> jax.Array:
-    array = array[:, None] if array.ndim == 3 else array
-    return jnp.expand_dims(array, new_axis) if array.ndim == 4 else array
+  def blocked(shape: Sequence[int], size: int, *, column: bool) -> tuple[int, ...]:
+    tile = (size, shape[3]) if shape[3:] else (size, 1) if column else (1, size)
+    return (*shape[:2], length // size, *tile)
 
   def spec(shape: Sequence[int], *, whole: bool) -> pl.BlockSpec:
     group = heads // shape[1]
     return pl.BlockSpec(
-      (None, None, blocks if whole else None, *shape[3:]),
+      (None, None, shape[2] if whole else None, *shape[3:]),
       lambda b, h, n: (b, jax.lax.div(h, group), 0 if whole else n, 0, 0),
     )
 
-  own, others = [shaped(x, 4) for x in own], [shaped(x, 3) for x in others]
-  scalars = pl.BlockSpec()
-  settings: Any = None
+  own = [x.reshape(blocked(x.shape, tiling.own, column=True)) for x in own]
+  others = [x.reshape(blocked(x.shape, tiling.other, column=False)) for x in others]
+  like = [jax.ShapeDtypeStruct(blocked(x.shape, tiling.own, column=True), x.dtype) for x in outputs]
+  scalars, settings = pl.BlockSpec(), tiling.for_triton() if platform == "gpu" else None
   if platform == "tpu":
     scalars = pl.BlockSpec(memory_space=pallas_tpu.SMEM)
     resident = sum(x.size // (rows * x.shape[1]) * x.dtype.itemsize for x in others)
     settings = pallas_tpu.CompilerParams(vmem_limit_bytes=3 * resident + (8 << 20))
-  elif platform == "gpu":
-    from jax.experimental.pallas import triton  # Later versions of JAX may lack it.
-
-    settings = triton.CompilerParams(num_warps=4, num_stages=2)
-  return pl.pallas_call(
+  results = pl.pallas_call(
     kernel,
-    out_shape=outputs,
-    grid=(rows, heads, blocks),
+    out_shape=like,
+    grid=(rows, heads, length // tiling.own),
     in_specs=[
       *(scalars for _ in visits),
       *(spec(x.shape, whole=False) for x in own),
       *(spec(x.shape, whole=True) for x in others),
     ],
-    out_specs=[spec(x.shape, whole=False) for x in outputs],
+    out_specs=[spec(x.shape, whole=False) for x in like],
     compiler_params=settings,
     interpret=platform == "cpu",
     name=f"tree_attention{kernel.__name__}",
   )(*visits, *own, *others)
+  return [result.reshape(x.shape) for result, x in zip(results, outputs, strict=True)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -202,21 +195,22 @@ _Saved = tuple[jax.Array, jax.Array, jax.Array, _Mask, jax.Array, jax.Array]
 def _forward(
   platform: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: _Mask
 ) -> tuple[jax.Array, _Saved]:
-  outputs = [jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((*q.shape[:4], 1), "f4")]
-  keys, visits = (k, v, mask.end, mask.horizon), mask.visits(by_key=False)
-  out, log_total = _launch(platform, _forward_kernel, visits, (q, mask.position), keys, outputs)
-  out, log_total = (checkpoint_name(x, "attention") for x in (out, log_total[..., 0]))
+  tiling, outputs = tiles.tilings(platform, q).forward, (q, jax.ShapeDtypeStruct(q.shape[:3], "f4"))
+  keys, visits = (k, v, mask.end, mask.horizon), mask.visits(tiling, by_key=False)
+  results = _launch(platform, _forward_kernel, tiling, visits, (q, mask.position), keys, outputs)
+  out, log_total = (checkpoint_name(x, "attention") for x in results)
   return out, (q, k, v, mask, out, log_total)
 
 
 def _backward(platform: str, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
   q, k, v, mask, out, log_total = saved
   queries = q, mask.position, d_out, log_total, (d_out.astype(jnp.float32) * out).sum(-1)
-  keys, launch = (k, v, mask.end, mask.horizon), functools.partial(_launch, platform)
-  like_q, per_head = (jax.ShapeDtypeStruct(q.shape, dtype) for dtype in (q.dtype, jnp.float32))
-  [dq] = launch(_query_gradient_kernel, mask.visits(by_key=False), queries, keys, [like_q])
-  grads = launch(_key_gradient_kernel, mask.visits(by_key=True), keys, queries, [per_head] * 2)
-  dk, dv = (x.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2).astype(k.dtype) for x in grads)
+  keys, (_, by_query, by_key, _) = (k, v, mask.end, mask.horizon), tiles.tilings(platform, q)
+  visits = mask.visits(by_query, by_key=False)
+  [dq] = _launch(platform, _query_gradient_kernel, by_query, visits, queries, keys, [q])
+  visits = mask.visits(by_key, by_key=True)
+  per_head = _launch(platform, _key_gradient_kernel, by_key, visits, keys, queries, [q, q])
+  dk, dv = (x.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2) for x in per_head)
   return dq, dk, dv, None
 
 

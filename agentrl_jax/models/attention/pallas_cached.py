@@ -1,0 +1,101 @@
+"""Attention over the KV cache as one GPU kernel, which reads only the blocks that are filled.
+
+An XLA loop over blocks would ask the host after each whether to go on. Where there are too few
+queries to fill the GPU, S programs share each one's blocks, as in Flash-Decoding (Dao et al. 2023).
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.sharding import Mesh, PartitionSpec
+
+from agentrl_jax.models.attention import tiles
+from agentrl_jax.models.attention.softmax import NO_WINDOW
+from agentrl_jax.models.attention.tiles import Ref
+from agentrl_jax.models.sharding import platform_of, sharding_for
+
+PROGRAMS = 256  # About two for each of a large GPU's processors.
+_LEAST_QUERIES = 16  # In a tensor core's product.
+
+
+class Source(NamedTuple):
+  keys: jax.Array  # [rows, H, blocks, K, D]
+  values: jax.Array
+  row: jax.Array  # [B]
+  first: jax.Array  # [B, T] a token sees the row's places from this,
+  end: jax.Array  # [B, T] and before this.
+
+
+def attend(mesh: Mesh, q: jax.Array, sources: Sequence[Source]) -> jax.Array:
+  """q is [B, H, G*T, D], and so is the result. Devices may split the heads, but not the rows."""
+  heads, whole = sharding_for(mesh, q.shape, (None, "heads")).spec, PartitionSpec()
+  specs = heads, [Source(heads, heads, whole, whole, whole)] * len(sources)
+  per_device = functools.partial(launch, platform_of(mesh))
+  return jax.shard_map(per_device, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)(
+    q, list(sources)
+  )
+
+
+def launch(platform: str, q: jax.Array, sources: Sequence[Source]) -> jax.Array:
+  (rows, heads, count, size), tiling = q.shape, tiles.tilings(platform, q).cached
+  own = min(max(pl.next_power_of_2(count), _LEAST_QUERIES), tiling.own)
+  blocks, padding = -(-count // own), -count % own
+  splits = max(min(PROGRAMS // (rows * heads * blocks), 16), 1)
+
+  def inputs(source: Source) -> Source:
+    """Keys in the kernel's own blocks, and a span for each query as a column."""
+    keys, values = (x.reshape(len(x), heads, -1, tiling.other, size) for x in source[:2])
+    spans = (jnp.tile(x, (1, count // x.shape[1])) for x in (source.first, source.end))
+    first, end = (jnp.pad(x, ((0, 0), (0, padding)))[..., None] for x in spans)
+    return Source(keys, values, source.row, first, end)
+
+  def result(width: int) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
+    like = jax.ShapeDtypeStruct((splits, rows, heads, count + padding, width), jnp.float32)
+    place = lambda b, h, n: (jax.lax.rem(n, splits), b, h, jax.lax.div(n, splits), 0)  # noqa: E731
+    return like, pl.BlockSpec((None, None, None, own, width), place)
+
+  span = pl.BlockSpec((None, own, 1), lambda b, h, n: (b, jax.lax.div(n, splits), 0))
+  query = pl.BlockSpec((None, None, own, size), lambda b, h, n: (b, h, jax.lax.div(n, splits), 0))
+  like, out_specs = zip(result(1), result(1), result(size), strict=True)
+  peak, total, weighted = pl.pallas_call(
+    functools.partial(_kernel, splits),
+    out_shape=like,
+    grid=(rows, heads, blocks * splits),
+    in_specs=[query, [Source(*[pl.BlockSpec()] * 3, span, span)] * len(sources)],
+    out_specs=out_specs,
+    compiler_params=tiling.for_triton() if platform == "gpu" else None,
+    interpret=platform == "cpu",
+    name="cached_attention",
+  )(jnp.pad(q, ((0, 0), (0, 0), (0, padding), (0, 0))), [inputs(source) for source in sources])
+  peak, total, weighted = (x[:, :, :, :count] for x in (peak, total, weighted))
+  share = jnp.exp2(peak - peak.max(0))
+  return (share * weighted).sum(0) / jnp.maximum((share * total).sum(0), 1)  # Padding sees nothing.
+
+
+def _kernel(splits: int, q: Ref, sources: Sequence[Source], *out: Ref) -> None:
+  q, sums = q[...], tiles.no_sums(q[...])
+  for source in sources:
+    sums = _sweep(splits, q, source, sums)
+  for ref, value in zip(out, sums, strict=True):
+    ref[...] = value
+
+
+def _sweep(splits: int, q: jax.Array, source: Source, sums: Any) -> Any:
+  row, head, split = source.row[pl.program_id(0)], pl.program_id(1), pl.program_id(2)
+  first, end, size = jnp.maximum(source.first[...], 0), source.end[...], source.keys.shape[3]
+  stop = jnp.maximum(end.max(), 0)
+  start = jax.lax.div(jnp.where(first < end, first, NO_WINDOW).min(), size)
+  start += jax.lax.rem(split, splits)
+
+  def visit(index: jax.Array, sums: Any) -> Any:
+    block = start + index * splits
+    place = block * size + jax.lax.broadcasted_iota(jnp.int32, (len(q), size), 1)
+    scores = tiles.scores(q, source.keys[row, head, block], (first <= place) & (place < end))
+    return tiles.added(sums, scores, source.values[row, head, block])
+
+  count = pl.cdiv(jnp.maximum(pl.cdiv(stop, size) - start, 0), splits)
+  return jax.lax.fori_loop(0, count, visit, sums)
