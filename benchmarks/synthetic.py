@@ -14,7 +14,7 @@ from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.learner.optimizer import Optimizer, init_state
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.tree import choose_kernel
+from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import make_mesh

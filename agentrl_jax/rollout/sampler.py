@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.models import sharding
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.cached import Decoding, LayerCache, Rows
+from agentrl_jax.models.attention.cached import Decoding, LayerCache, Rows, fused_on
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.rollout.decoding import Cache, Weights
@@ -38,13 +38,6 @@ class Sampler:
   slots: int  # Episodes decoded at once.
   prompt_rows: int = 0  # Prompts held at once for sharing,
   seats: int = 1  # and how many slots can share each.
-
-  @property
-  def fused_on(self) -> Mesh | None:
-    """The mesh, if the cache is read by a Pallas kernel and not by plain XLA."""
-    mesh = self.decoder.mesh
-    suits = sharding.platform_of(mesh) != "tpu" and sharding.shard_count(mesh, "batch") == 1
-    return mesh if suits and self.decoder.attention == "pallas" else None
 
   def abstract_weights(self) -> Weights:
     """Each array's shape, dtype and sharding, as `jax.ShapeDtypeStruct`."""
@@ -82,7 +75,7 @@ class Sampler:
     block = 64 if sharding.platform_of(mesh) == "cpu" else 256
 
     def rows(count: int, block: int) -> Rows:
-      block = block if self.fused_on else min(block, self.max_tokens)
+      block = block if fused_on(self.decoder) else min(block, self.max_tokens)
       shape = (count, a.kv_heads, -(-self.max_tokens // block), block, a.head_dim)
       placed = sharding.sharding_for(mesh, shape, ("batch", "heads"))
       like: Any = jax.ShapeDtypeStruct(shape, self.decoder.dtype, sharding=placed)
@@ -95,7 +88,7 @@ class Sampler:
     """Each decoding step fills in the positions."""
     # A GPU asks the host whether a loop goes on, which would take longer than the blocks it skips.
     skips_blocks = sharding.platform_of(self.decoder.mesh) != "gpu"
-    return Decoding(shared[:, None], shared, seat, seated, self.fused_on, skips_blocks)
+    return Decoding(shared[:, None], shared, seat, seated, fused_on(self.decoder), skips_blocks)
 
   def empty_cache(self) -> Cache:
     like = self.abstract_cache()

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.models.attention.cached import Reading
+from agentrl_jax.models.attention.cached import Reading, fused_on
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import sharding_for
 from agentrl_jax.rollout import decoding
@@ -132,9 +132,9 @@ class Slots:
     for row, (slot, position, text) in enumerate(pieces):
       slots[row], tokens[row, : len(text)] = slot, text
       positions[row, : len(text)] = range(position, position + len(text))
-    places = positions, slots, self._seat[slots] // self._sampler.seats, self._shared[slots]
-    reading = Reading(*self._placed(places), fused_on=self._sampler.fused_on)
-    inputs = self._placed(tokens), reading
+    prompt_rows, fused = self._seat[slots] // self._sampler.seats, fused_on(self._sampler.decoder)
+    places: Any = positions, slots, prompt_rows, self._shared[slots], fused
+    inputs = self._placed((tokens, Reading(*places)))
     self._cache = decoding.read(self._sampler.decoder, self._weights, self._cache, *inputs)
 
   def _placed(self, arrays: Any) -> Any:

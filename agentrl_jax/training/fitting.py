@@ -14,8 +14,8 @@ from agentrl_jax.learner import gradients, optimizer, packing
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.cached import Reading
-from agentrl_jax.models.attention.tree import FUSED_KERNELS
+from agentrl_jax.models.attention.cached import Reading, fused_on
+from agentrl_jax.models.attention.choice import FUSED_KERNELS
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
@@ -147,7 +147,7 @@ def sampler_bytes(sampler: Sampler, sampling: Sampling) -> int:
   embedded = jax.eval_shape(
     lambda ends: transformer.embed(decoder, ends, tokens, tokens), weights.ends
   )
-  pieces = Reading(tokens, rows, rows, rows, sampler.fused_on)
+  pieces = Reading(tokens, rows, rows, rows, fused_on(decoder))
   to_read = weights.layers[0], np.False_, *embedded, pieces, cache[0]
   return max(
     _working_bytes(decoding.decode, decoder, *to_decode),

@@ -10,7 +10,7 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, abstract_state
 from agentrl_jax.models import lora
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.tree import choose_kernel
+from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.transformer import init_params

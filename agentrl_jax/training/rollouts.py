@@ -56,11 +56,12 @@ class Rollouts:
     """`params` are the weights after `step - 1` steps."""
     ahead = range(step, max(min(step + self._staleness, self._last_step), step) + 1)
     due = [n for n in ahead if n not in self._started]
-    weights = self.driver.sampler.weights(params, lasting=self._staleness > 0) if due else None
+    sampler, lasting = self.driver.sampler, self._staleness > 0
+    jobs = dict.fromkeys(due, sampler.weights(params, lasting=lasting)) if due else {}
 
     def own_groups() -> list[Group]:
       self._check_signals()
-      for n in due:
+      for n, weights in jobs.items():
         self._started[n] = self._thread.submit(self._train, weights, n, version=step - 1)
       return self._started.pop(step).result()
 
@@ -85,8 +86,7 @@ class Rollouts:
     # On the sampling thread, so that an environment is never called from two at once.
     return hosts.joined(lambda: self._thread.submit(play).result())
 
-  def _train(self, weights: Weights | None, step: int, version: int) -> list[Group]:
-    assert weights is not None
+  def _train(self, weights: Weights, step: int, version: int) -> list[Group]:
     everything = self.driver.rules.env.tasks("train")
     tasks = batch_at(everything, step, self._tasks, (self._seed, "tasks"))
     own = _own(tasks, (self._seed, "train", step))

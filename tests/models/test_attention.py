@@ -10,8 +10,9 @@ import pytest
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner import packing
-from agentrl_jax.models.attention import cudnn, pallas, tree
-from agentrl_jax.models.attention.tree import TreeMask, choose_kernel
+from agentrl_jax.models.attention import choice, cudnn, pallas, pallas_cached
+from agentrl_jax.models.attention.choice import choose_kernel
+from agentrl_jax.models.attention.tree import TreeMask
 from tests import support
 
 KERNELS = ["xla", "pallas", "cudnn"]
@@ -116,8 +117,8 @@ def test_memory_is_linear_in_the_row():
 def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
   decoder = support.decoder(architecture=support.WINDOWED)
   assert [choose_kernel(decoder, name) for name in ("auto", "pallas")] == ["xla", "pallas"]
-  monkeypatch.setitem(tree.FUSED_KERNELS, "cpu", ("pallas", "cudnn"))
-  monkeypatch.setattr(pallas, "attend", lambda q, *_, platform: q)
+  monkeypatch.setitem(choice.FUSED_KERNELS, "cpu", ("pallas", "cudnn"))
+  monkeypatch.setattr(pallas_cached, "attend", lambda mesh, q, sources: q)
   assert choose_kernel(decoder, "auto") == "cudnn" and "differs from XLA's" in caplog.text
   monkeypatch.setattr(pallas, "attend", lambda *_, platform: 1 / 0)
   with pytest.raises(InputError, match=r"model\.attention=pallas .*ZeroDivisionError"):

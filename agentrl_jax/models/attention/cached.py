@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.sharding import platform_of, shard_count
 
 _Span = tuple[jax.Array, jax.Array]
 
@@ -80,6 +82,12 @@ def _by_token(out: jax.Array, like: jax.Array) -> jax.Array:
 def _by_head(q: jax.Array) -> jax.Array:
   """[B, T, H, G, D] -> [B, H, G*T, D]"""
   return q.transpose(0, 2, 3, 1, 4).reshape(len(q), q.shape[2], -1, q.shape[-1])
+
+
+def fused_on(decoder: Decoder) -> Mesh | None:
+  """The mesh, if the cache is read by a Pallas kernel there and not by plain XLA."""
+  suits = platform_of(decoder.mesh) != "tpu" and shard_count(decoder.mesh, "batch") == 1
+  return decoder.mesh if suits and decoder.attention == "pallas" else None
 
 
 def _fused(

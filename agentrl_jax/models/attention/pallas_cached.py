@@ -33,7 +33,7 @@ class Source(NamedTuple):
 def attend(mesh: Mesh, q: jax.Array, sources: Sequence[Source]) -> jax.Array:
   """q is [B, H, G*T, D], and so is the result. Devices may split the heads, but not the rows."""
   heads, whole = sharding_for(mesh, q.shape, (None, "heads")).spec, PartitionSpec()
-  specs = heads, [Source(heads, heads, whole, whole, whole)] * len(sources)
+  specs = heads, [Source._make([heads, heads, whole, whole, whole])] * len(sources)
   per_device = functools.partial(launch, platform_of(mesh))
   return jax.shard_map(per_device, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)(
     q, list(sources)
@@ -53,9 +53,11 @@ def launch(platform: str, q: jax.Array, sources: Sequence[Source]) -> jax.Array:
     first, end = (jnp.pad(x, ((0, 0), (0, padding)))[..., None] for x in spans)
     return Source(keys, values, source.row, first, end)
 
+  def place(row: jax.Array, head: jax.Array, program: jax.Array) -> tuple[Any, ...]:
+    return jax.lax.rem(program, splits), row, head, jax.lax.div(program, splits), 0
+
   def result(width: int) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
     like = jax.ShapeDtypeStruct((splits, rows, heads, count + padding, width), jnp.float32)
-    place = lambda b, h, n: (jax.lax.rem(n, splits), b, h, jax.lax.div(n, splits), 0)  # noqa: E731
     return like, pl.BlockSpec((None, None, None, own, width), place)
 
   span = pl.BlockSpec((None, own, 1), lambda b, h, n: (b, jax.lax.div(n, splits), 0))
@@ -65,7 +67,7 @@ def launch(platform: str, q: jax.Array, sources: Sequence[Source]) -> jax.Array:
     functools.partial(_kernel, splits),
     out_shape=like,
     grid=(rows, heads, blocks * splits),
-    in_specs=[query, [Source(*[pl.BlockSpec()] * 3, span, span)] * len(sources)],
+    in_specs=[query, [Source._make([*[pl.BlockSpec()] * 3, span, span])] * len(sources)],
     out_specs=out_specs,
     compiler_params=tiling.for_triton() if platform == "gpu" else None,
     interpret=platform == "cpu",

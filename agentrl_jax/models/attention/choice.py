@@ -1,0 +1,65 @@
+"""Picks an attention kernel. A fused one is used only once it has agreed with plain XLA."""
+
+import dataclasses
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.models.attention.cached import LayerCache, Reading, Rows, fused_on
+from agentrl_jax.models.attention.tree import TreeMask
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.sharding import mesh_of, platform_of, sharding_for
+
+_log = logging.getLogger(__name__)
+FUSED_KERNELS = {"tpu": ("pallas",), "gpu": ("pallas", "cudnn")}  # In order of preference.
+_PROMPT, _REPLY, _LENGTH = 200, 156, 512  # The trial is a prompt with two replies.
+
+
+def choose_kernel(decoder: Decoder, name: str) -> str:
+  candidates = FUSED_KERNELS.get(platform_of(decoder.mesh), ()) if name == "auto" else (name,)
+  for kernel in candidates:
+    if kernel == "xla" or not (fault := _fault_of(decoder, kernel)):
+      return kernel
+    if name != "auto":
+      raise InputError(f"model.attention={name} does not work here ({fault}). Use auto or xla.")
+    _log.warning(f"Not using the {kernel} attention kernel: {fault}")
+  return "xla"
+
+
+def _fault_of(decoder: Decoder, kernel: str) -> str:
+  a, mesh = decoder.architecture, mesh_of(decoder.mesh.local_devices[:1], (1, 1, 1))
+  rng, shapes = (
+    np.random.default_rng(0),
+    [(a.heads // a.kv_heads, a.head_dim), *[(a.head_dim,)] * 2],
+  )
+  inputs = [rng.normal(0, 0.5, (1, _LENGTH, 1, *shape)).astype(decoder.dtype) for shape in shapes]
+  inputs = jax.device_put(inputs, sharding_for(mesh, (), ()))
+  run = jax.jit(_trial, static_argnums=0)
+  try:
+    fused, plain = (
+      run(dataclasses.replace(decoder, mesh=mesh, attention=name), *inputs)
+      for name in (kernel, "xla")
+    )
+    pairs = zip(fused, plain, strict=True)
+    errors = [float(jnp.linalg.norm(x - y) / jnp.linalg.norm(y)) for x, y in pairs]
+  except Exception as error:
+    return f"{type(error).__name__}: {error!s:.300}"
+  return "" if all(error < 0.03 for error in errors) else f"it differs from XLA's by {errors}"
+
+
+def _trial(decoder: Decoder, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+  """Attention over the tree and its gradients, then over a cache of the same keys."""
+  first_end, window = _PROMPT + _REPLY, jnp.int32(100) if decoder.architecture.window else None
+  positions = np.r_[:first_end, _PROMPT:first_end][None]
+  ends = np.repeat([_LENGTH, first_end, _LENGTH], [_PROMPT, _REPLY, _REPLY])[None]
+  mask = TreeMask.of(decoder, jnp.array(positions), jnp.array(ends))
+  out, pull_back = jax.vjp(lambda q, k, v: mask.attend(None, q, k, v, window)[0], q, k, v)
+
+  cache = LayerCache(Rows(*(x.reshape(1, 1, 2, _LENGTH // 2, -1) for x in (k, v))), None)
+  zero, last = jnp.zeros(1, jnp.int32), jnp.arange(_LENGTH - 32, _LENGTH)
+  reading = Reading(last[None], zero, zero, zero, fused_on(decoder))
+  read, _ = reading.attend(cache, q[:, last], k[:, last], v[:, last], window)
+  return [x.astype(jnp.float32) for x in (out, *pull_back(q), read)]
