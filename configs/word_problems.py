@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct must learn by RL which operation a word problem calls for.
 
-Sized for two CPU cores. With these settings it has not been seen to learn: see docs/results.md.
+Sized for two CPU cores.
 """
 
 from ml_collections import ConfigDict
