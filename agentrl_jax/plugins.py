@@ -1,5 +1,6 @@
 """Turns a config value into a part: a built-in name, "module:attribute", or the object itself."""
 
+import importlib
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,16 @@ def resolve_function(key: str, value: Any, built_in: Mapping[str, Any]) -> Any:
   if not callable(function):
     raise InputError(f"{key}: {value!r} is not a function.")
   return function
+
+
+def optional(module: str, extra: str) -> Any:
+  """A module that an extra installs."""
+  try:
+    return importlib.import_module(module)
+  except ImportError as error:
+    raise InputError(
+      f'Cannot import {module} ({error}). In your clone of agentrl_jax: pip install ".[{extra}]"'
+    ) from None
 
 
 def name_of(part: Any) -> str:

@@ -17,7 +17,7 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class Message:
-  role: str  # "system", "user" or "assistant".
+  role: str  # "system", "user", "assistant" or "tool".
   content: str
 
 
@@ -48,6 +48,10 @@ class Feedback:
   valid: bool = True  # False if the action could not be understood.
   calls: tuple[ToolCall, ...] = ()
   inline: bool = False  # The observation continues the policy's message instead of opening one.
+  role: str = "user"  # Of the message that it opens otherwise: "user" or "tool".
+  truncated: bool = False  # With `done`: the environment ran out of time, with nothing decided.
+  boundary: bool = False  # One of the episodes in a block ended here.
+  context: tuple[Message, ...] | None = None  # The policy next sees this, and nothing before it.
 
   @property
   def reward_parts(self) -> Mapping[str, float]:

@@ -1,9 +1,14 @@
+import http.server
+import json
 import os
+import shutil
+import threading
 
 import jax
 import pytest
 
 from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.tools import Python
 from tests import support
 
 if os.environ.get("JAX_PLATFORMS") == "cuda":  # Tests that need several devices then skip.
@@ -19,6 +24,48 @@ else:
 @pytest.fixture(scope="session")
 def chatml():
   return ChatFormat(support.byte_level_tokenizer(), support.CHATML)
+
+
+@pytest.fixture
+def python():
+  """Makes sandboxed Python tools."""
+  if not shutil.which("bwrap"):
+    pytest.skip("needs bubblewrap")
+  made = []
+  yield lambda **settings: made.append(Python(**settings)) or made[-1]
+  for tool in made:
+    tool.close()
+
+
+@pytest.fixture
+def serve():
+  """Starts a server on loopback. `answer(route, body)` gives a JSON value, bytes or a status."""
+  servers = []
+
+  def start(answer):
+    class Handler(http.server.BaseHTTPRequestHandler):
+      def do_POST(self):
+        start.headers = self.headers
+        reply = answer(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.send_response(reply if isinstance(reply, http.HTTPStatus) else 200)
+        self.end_headers()
+        self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+      def log_message(self, *_):
+        pass
+
+    servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+  def stop():
+    while servers:
+      servers[-1].shutdown()
+      servers.pop().server_close()
+
+  start.stop = stop
+  yield start
+  stop()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+import random
+import shlex
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ import tokenizers
 
 import agentrl_jax
 from agentrl_jax.config.loading import override
+from agentrl_jax.config.validation import resolve
+from agentrl_jax.config.world import choose_environment
 from agentrl_jax.models import transformer
 from agentrl_jax.models.architecture import Architecture, Rotary
 from agentrl_jax.models.decoder import Decoder
@@ -65,6 +69,23 @@ def smoke(overrides=""):
   for text in f"log.progress=false {overrides}".split():
     override(config, *text.split("=", 1))
   return config
+
+
+def environment(name, overrides=""):
+  """A bundled config's environment, and its limit on turns."""
+  config = agentrl_jax.load_config(name)
+  for text in shlex.split(overrides):
+    override(config, *text.split("=", 1))
+  return choose_environment(resolve(config)), config.rollout.max_turns
+
+
+def played(env, task, *actions):
+  """The last state, and each action's feedback."""
+  (state, _), feedbacks = env.reset(task), []
+  for turn, action in enumerate(actions):
+    state, feedback = env.step(state, action, random.Random(turn))
+    feedbacks.append(feedback)
+  return state, feedbacks
 
 
 def random_params(model, seed=0):

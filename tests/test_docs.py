@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -27,3 +28,16 @@ def test_the_example_environment_runs(tmp_path):
   config = agentrl_jax.load_config(ROOT / "examples" / "own_environment.py")
   config.steps, config.model.layers, config.rollout.tasks, config.eval.tasks = 1, 1, 8, 64
   assert agentrl_jax.train(config, tmp_path)["success_before"] > 0.1
+
+
+@pytest.mark.parametrize("name", ["own_tool", "own_dataset"])
+def test_the_other_examples_learn_to_use_their_tool(name, tmp_path):
+  config = agentrl_jax.load_config(ROOT / "examples" / f"{name}.py")
+  config.steps, config.model.layers, config.rollout.tasks, config.eval.tasks = 1, 1, 4, 16
+  config.cold_start.steps, config.cold_start.learning_rate = 40, 2e-2
+  agentrl_jax.train(config, tmp_path)
+  assert json.loads((tmp_path / "metrics.jsonl").read_text())["tool_calls/ok"] > 0.3
+
+
+def test_the_examples_are_short():
+  assert all(len(path.read_text().splitlines()) < 40 for path in ROOT.glob("examples/*.*"))

@@ -1,10 +1,13 @@
 """What each subcommand does. Each imports what it needs, so that `--help` is quick."""
 
+import argparse
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
+
+from agentrl_jax.errors import InputError
 
 _HOW_TO_SAVE_MEMORY = (
   "To save memory, lower learner.micro_batch_tokens, rollout.slots or rollout.max_tokens, or set "
@@ -12,11 +15,17 @@ _HOW_TO_SAVE_MEMORY = (
 )
 
 
-def _config(source: str, overrides: dict[str, str]) -> Any:
+def _config(source: str | Path, overrides: dict[str, str]) -> Any:
+  """`source` is a config's name or file, or as a Path a run directory."""
   from agentrl_jax.config import loading, validation
 
   sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
-  config = loading.load_config(source)
+  if isinstance(source, Path):
+    from agentrl_jax.training import directory
+
+    config = directory.read_config(source)
+  else:
+    config = loading.load_config(source)
   for key, text in overrides.items():
     loading.override(config, key, text)
   return validation.resolve(config)
@@ -59,6 +68,53 @@ def export(workdir: Path, out: Path | None, step: int | None, dtype: str) -> Non
   print(f"Wrote step {exporting.export(workdir.expanduser(), out, step, dtype)} to {out}.")
 
 
+def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+  from agentrl_jax.cli import playing
+  from agentrl_jax.config.validation import is_built_in
+  from agentrl_jax.config.world import choose_environment
+  from agentrl_jax.envs.protocol import players
+
+  workdir = args.workdir and args.workdir.expanduser()
+  if not workdir and (not args.config or args.step is not None):
+    raise InputError("Give --config to play, or --workdir to watch a run, with any --step.")
+  config = _config(args.config or workdir, overrides)
+  if not (workdir or args.player or "env.instructions" in overrides) and is_built_in(
+    config.env.name
+  ):
+    config.env.instructions = True  # A person needs the rules.
+  env = choose_environment(config)
+  if not (tasks := env.tasks("eval")[args.task : args.task + args.episodes]):
+    raise InputError(f"--task must be below {len(env.tasks('eval'))}, the number held out.")
+  if workdir:
+    from agentrl_jax.training import transcripts, watching
+
+    episodes = watching.watch(config, env, tasks, workdir, args.step)
+    print(*(transcripts.to_text(transcripts.to_json(e)) for e in episodes), sep="\n\n")
+    return
+  if not (player := players(env).get(args.player) if args.player else playing.person):
+    raise InputError(f"This environment has no player {args.player}. It has {list(players(env))}.")
+  for task in tasks:
+    if not playing.play(env, task, player, config.rollout.max_turns, config.seed):
+      break
+
+
+def check(source: str, tasks: int | None, overrides: dict[str, str]) -> None:
+  from agentrl_jax.config.world import choose_environment
+  from agentrl_jax.envs import checked, conformance, protocol
+
+  config = _config(source, overrides)
+  env, turns, tasks = (
+    choose_environment(config),
+    config.rollout.max_turns,
+    tasks or config.eval.tasks,
+  )
+  print(f"Passed: {'; '.join(conformance.check_environment(env, turns, min(tasks, 64)))}.")
+  for name, player in protocol.players(env).items():
+    with checked.stopping_on_faults():
+      score = conformance.score(env, player, turns, tasks)
+    print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}")
+
+
 def list_names(*, as_json: bool) -> None:
   from agentrl_jax.config.loading import bundled_configs
   from agentrl_jax.envs import ENVIRONMENTS
@@ -77,10 +133,13 @@ def list_names(*, as_json: bool) -> None:
   print(json.dumps(names) if as_json else "\n".join(lines))
 
 
-def print_tasks(source: str) -> None:
-  from agentrl_jax.data.questions import read_questions
+def print_tasks(source: str, columns: list[str]) -> None:
+  from agentrl_jax.data.questions import FIELDS, read_questions
 
-  tasks = read_questions(source)
+  names = {field: name for field, _, name in (column.partition("=") for column in columns)}
+  if not all(field in FIELDS.names and name for field, name in names.items()):
+    raise InputError(f"Write --column FIELD=NAME, where FIELD is one of {', '.join(FIELDS.names)}.")
+  tasks = read_questions(source, names)
   try:
     for task in tasks:
       print(json.dumps({"id": task.id, **task.data}), flush=True)

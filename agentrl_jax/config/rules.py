@@ -19,6 +19,13 @@ class Rule:
     return isinstance(value, types) and self.accepts(value)
 
 
+@dataclasses.dataclass(frozen=True)
+class Setting:
+  default: Any
+  rule: Rule
+  meaning: str
+
+
 def integer(low: int, high: float = math.inf) -> Rule:
   limits = f"{low} or more" if high == math.inf else f"from {low} to {high}"
   return Rule(int, f"an integer, {limits}", lambda value: low <= value <= high)
@@ -38,4 +45,5 @@ MASS = Rule(float, "a number above 0, up to 1", lambda value: 0 < value <= 1)
 MESH_SIZE = Rule(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
 PART = Rule(object, "a name, module:attribute or an object", lambda value: value is not None)
 PARTS = Rule(list, "a list of names, module:attribute strings or functions")
+WORDS = Rule(list, "a list of strings", lambda value: all(isinstance(x, str) for x in value))
 OPTIONS = Rule(dict, "a dict")

@@ -1,8 +1,6 @@
 """Every config key, with its default, its rule and its meaning."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from agentrl_jax.config import rules
 from agentrl_jax.config.rules import (
@@ -12,21 +10,16 @@ from agentrl_jax.config.rules import (
   POSITIVE,
   TEXT,
   Rule,
+  Setting,
   integer,
   one_of,
 )
-from agentrl_jax.envs import Bandit, GraphSearch, Gridworld
+from agentrl_jax.config.world_settings import WORLD_SETTINGS
+from agentrl_jax.data import conversations, questions
 from agentrl_jax.methods import METHODS
 from agentrl_jax.text.calls import SYNTAXES
-from agentrl_jax.tools.knowledge_graph import NAMES, RELATIONS
 
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-  default: Any
-  rule: Rule
-  meaning: str
-
+COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names})
 
 # These are None until a method or the user sets them, which is how an explicit value wins.
 METHOD_KEYS = ("reward.", "advantage.", "loss.", "learner.epochs", "learner.minibatches")
@@ -59,29 +52,31 @@ SETTINGS: Mapping[str, Setting] = {
   "model.vocab_size": Setting(1024, integer(400), "The most pieces that the tokenizer learns."),
   "lora.rank": Setting(0, integer(0), "Of an adapter on each matrix of the layers. 0: no LoRA."),
   "lora.alpha": Setting(32.0, POSITIVE, "An adapter's output is scaled by alpha / rank."),
-  "env.name": Setting(
-    "search", PART, "`search`, `qa`, `word_problems`, `bandit`, `gridworld`, or your own."
-  ),
+  "env.name": Setting("search", PART, "A [built-in environment](environments.md), or your own."),
   "env.options": Setting({}, rules.OPTIONS, "Keyword arguments for your own environment class."),
-  "env.syntax": Setting("tags", one_of(*SYNTAXES), "Of tool calls: `tags` or `hermes`."),
+  "env.syntax": Setting(
+    "tags", one_of(*SYNTAXES), "Of tool calls: `tags`, `hermes`, `fenced` or `llama`."
+  ),
   "env.instructions": Setting(
-    None, rules.FLAG, "Explain the task in a system message. Unset: only to pretrained models."
+    None,
+    rules.FLAG,
+    "Rules and natural language, not terse text. Unset: only for pretrained models.",
   ),
-  "env.search.hops": Setting(GraphSearch.hops, integer(1, 8), "Searches that a question needs."),
-  "env.search.entities": Setting(
-    GraphSearch.entities, integer(3, len(NAMES)), "People in a graph."
+  "env.qa.tools": Setting(["calculator"], rules.PARTS, "The [tools](tools.md) on offer."),
+  "env.qa.checker": Setting(
+    "math",
+    PART,
+    "`math`, `exact_match`, `unit_tests`, `json_schema`, or a function (answer, gold).",
   ),
-  "env.search.relations": Setting(
-    GraphSearch.relations, integer(2, len(RELATIONS)), "Facts about each person."
-  ),
-  "env.qa.tools": Setting(["calculator"], rules.PARTS, "The tools on offer."),
-  "env.qa.checker": Setting("math", PART, "`math`, `exact_match`, or a function (answer, gold)."),
-  "env.bandit.arms": Setting(Bandit.arms, integer(2, 26), "Number of arms."),
-  "env.bandit.pulls": Setting(Bandit.pulls, integer(1), "Turns in an episode."),
-  "env.gridworld.size": Setting(Gridworld.size, integer(3, 26), "Cells along a side."),
-  "env.gridworld.walls": Setting(Gridworld.walls, integer(0), "Blocked cells."),
-  "data.train": Setting("", TEXT, "Questions for `qa`: a file, or `tfds:NAME:SPLIT`."),
+  "data.train": Setting("", TEXT, "Questions: a [file](data.md), or `tfds:NAME:SPLIT`."),
   "data.eval": Setting("", TEXT, "Held-out questions, likewise."),
+  "data.columns": Setting(
+    {},
+    Rule(
+      dict, f"a dict with keys among {', '.join(COLUMNS)}", lambda value: {*value} <= {*COLUMNS}
+    ),
+    "Your files' own names for `question`, `answer` and the other fields.",
+  ),
   "reward.terms": Setting(
     {}, rules.OPTIONS, "By name, functions of an `Episode` that add to its reward."
   ),
@@ -94,7 +89,10 @@ SETTINGS: Mapping[str, Setting] = {
   ),
   "rollout.staleness": Setting(0, integer(0), "Steps that sampling runs ahead of the update."),
   "rollout.max_turns": Setting(8, integer(1), "Actions in an episode."),
-  "rollout.max_tokens": Setting(256, integer(2), "In an episode, with prompt and observations."),
+  "rollout.max_tokens": Setting(256, integer(2), "In a context, with prompt and observations."),
+  "rollout.max_sampled_tokens": Setting(
+    0, integer(0), "In all the actions of an episode whose context is rewritten. 0: `max_tokens`."
+  ),
   "rollout.max_turn_tokens": Setting(32, integer(1), "In one action."),
   "rollout.max_observation_tokens": Setting(128, integer(16), "Longer ones lose their middle."),
   "rollout.temperature": Setting(1.0, POSITIVE, "The learner scores at the same temperature."),
@@ -106,7 +104,7 @@ SETTINGS: Mapping[str, Setting] = {
   "cold_start.expert_rate": Setting(
     1.0, FRACTION, "Share of demonstrations by the oracle. The rest take random actions."
   ),
-  "cold_start.data": Setting("", TEXT, "Chat-format demonstrations, to use in place of those."),
+  "cold_start.data": Setting("", TEXT, "A file of demonstrations, to use in place of those."),
   "advantage.name": Setting("grpo", PART, "`grpo`, `gae`, or your own estimator."),
   "advantage.gamma": Setting(1.0, FRACTION, "GAE's discount, per policy token."),
   "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, per policy token."),
@@ -180,4 +178,5 @@ SETTINGS: Mapping[str, Setting] = {
   "log.episodes_every": Setting(10, integer(0), "Steps between saved transcripts. 0: none."),
   "log.episodes": Setting(16, integer(1), "Transcripts saved each time."),
   "log.progress": Setting(True, rules.FLAG, "Print progress bars and the final result."),
+  **WORLD_SETTINGS,
 }

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from agentrl_jax.config.loading import flatten, nest, unknown_key
 from agentrl_jax.config.settings import RESUMABLE, SETTINGS
+from agentrl_jax.data.files import FORMATS
 from agentrl_jax.errors import InputError
 from agentrl_jax.methods import METHODS
 from agentrl_jax.plugins import name_of
@@ -83,22 +84,20 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
   if [config.mesh.data, config.mesh.fsdp, config.mesh.tensor].count(-1) > 1:
     yield "Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1."
 
+  needs_data = env.name in ("qa", "verl_tool") or (env.name == "sql" and env.sql.databases)
   for key in ("train", "eval"):
-    if env.name == "qa" and not config.data[key]:
-      yield f"data.{key} is needed with env.name=qa. Give a JSON Lines file or tfds:NAME:SPLIT."
-    if env.name != "qa" and config.data[key]:
-      yield f"data.{key} is only read by env.name=qa. Choose that, or leave data.{key} empty."
+    if needs_data and not config.data[key]:
+      yield f"data.{key} is needed with env.name={env.name}. Give {FORMATS}."
+    if not needs_data and config.data[key]:
+      yield (
+        f"data.{key} is only read by env.name=qa, by verl_tool, and by sql with env.sql.databases. "
+        f"Choose one of those, or leave data.{key} empty."
+      )
   if is_built_in(env.name) and env.options:
     yield "env.options is for your own class. Built-in ones have keys such as env.search.hops."
   own_syntax = env.syntax != "tags" and not config.cold_start.data
   if not is_built_in(env.name) and (own_syntax or env.instructions is not None):
     yield "env.syntax and env.instructions are for built-in environments. Set them on your class."
-  if env.name == "search" and rollout.max_turns <= env.search.hops:
-    yield f"rollout.max_turns must exceed env.search.hops={env.search.hops}, to allow an answer."
-  if env.name == "word_problems" and rollout.max_turns < 2:
-    yield "rollout.max_turns must be at least 2 with env.name=word_problems: a call and an answer."
-  if env.name == "bandit" and rollout.max_turns < env.bandit.pulls:
-    yield f"rollout.max_turns must be at least env.bandit.pulls={env.bandit.pulls}."
   if config.cold_start.data and not config.cold_start.steps:
     yield "cold_start.data is set, so cold_start.steps must be above 0."
 

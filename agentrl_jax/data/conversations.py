@@ -1,16 +1,28 @@
-"""Chat-format demonstrations: rows with OpenAI-style `messages`."""
+"""Demonstrations: rows with OpenAI-style `messages`, or with a prompt and a reply."""
 
 import dataclasses
 import itertools
 import json
+from collections.abc import Mapping
 from typing import Any
 
+from agentrl_jax.data.fields import Fields, Row
 from agentrl_jax.data.rows import read_rows
+from agentrl_jax.data.tables import structured
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Feedback, Message
 from agentrl_jax.text.calls import Syntax
 
 _ROLES = ("system", "user", "assistant", "tool")
+_OTHER_ROLES = {"human": "user", "gpt": "assistant", "developer": "system", "ipython": "tool"}
+FIELDS = Fields(
+  {
+    "messages": ("messages", "conversations", "conversation"),
+    "question": ("prompt", "question", "problem", "instruction", "query", "input"),
+    "reply": ("response", "completion", "output", "solution", "answer"),
+  },
+  needed=[["messages"], ["question", "reply"]],
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +32,36 @@ class Conversation:
   exchanges: tuple[tuple[str, Feedback], ...]  # Each reply, and what came back.
 
 
-def read_conversations(source: str, syntax: Syntax) -> list[Conversation]:
+def read_conversations(
+  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None
+) -> list[Conversation]:
   """Tool calls and their results are written in `syntax`."""
-  return [_conversation(place, row.get("messages"), syntax) for place, row in read_rows(source)]
+  fields = FIELDS.renamed(columns or {})
+  return [
+    _conversation(place, read_messages(place, _raw_messages(row, fields), syntax), syntax)
+    for place, row in read_rows(source, fields)
+  ]
 
 
-def _conversation(place: str, raw: Any, syntax: Syntax) -> Conversation:
+def read_messages(place: str, raw: Any, syntax: Syntax) -> list[Message]:
   if not isinstance(raw, list):
     raise InputError(f'{place}: expected "messages", a list of {{"role", "content"}} objects.')
-  messages = [_message(place, item, syntax) for item in raw]
+  return [_message(place, item, syntax) for item in raw]
+
+
+def _raw_messages(row: Row, fields: Fields) -> Any:
+  if fields.column("messages", row):
+    return structured(fields.get("messages", row))
+  prompt, messages = fields.get("question", row), list[Any]()
+  if fields.column("question", row) == "instruction" and row.get("input"):  # As in Alpaca.
+    prompt = f"{prompt}\n\n{row['input']}"
+  for role, part in (("user", prompt), ("assistant", fields.get("reply", row))):
+    is_chat = isinstance(parsed := structured(part), list) and "'role'" in str(parsed[:1])
+    messages += parsed if is_chat else [{"role": role, "content": str(part).strip()}]
+  return messages
+
+
+def _conversation(place: str, messages: list[Message], syntax: Syntax) -> Conversation:
   # Runs of messages that alternate between the others and the assistant.
   runs = [list(run) for _, run in itertools.groupby(messages, lambda m: m.role == "assistant")]
   if len(runs) < 2 or runs[0][0].role == "assistant":
@@ -46,12 +79,14 @@ def _feedback(messages: list[Message], syntax: Syntax) -> Feedback:
   results = [message.content for message in messages if message.role == "tool"]
   said = [message.content for message in messages if message.role != "tool"]
   shown = [syntax.write_results(results)] if results else []
-  return Feedback("\n".join(shown + said), inline=syntax.inline and not said)
+  role = "user" if said else syntax.role
+  return Feedback("\n".join(shown + said), inline=syntax.inline and not said, role=role)
 
 
 def _message(place: str, raw: Any, syntax: Syntax) -> Message:
   try:
-    role, content = raw["role"].strip().lower(), raw.get("content") or ""
+    role = (raw.get("from") or raw["role"]).strip().lower()  # ShareGPT has "from" and "value".
+    role, content = _OTHER_ROLES.get(role, role), raw.get("content") or raw.get("value") or ""
     if isinstance(content, list):
       content = "".join(part["text"] for part in content)
     calls = [_call(call.get("function", call), syntax) for call in raw.get("tool_calls") or ()]

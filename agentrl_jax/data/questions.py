@@ -1,52 +1,117 @@
 """Question-answer tasks."""
 
+import decimal
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from agentrl_jax.data.rows import Row, read_rows
+from agentrl_jax.data.conversations import read_messages
+from agentrl_jax.data.fields import Fields, Row
+from agentrl_jax.data.rows import read_rows
+from agentrl_jax.data.tables import structured
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Task
+from agentrl_jax.text.calls import SYNTAXES
 
-_QUESTION_KEYS = ("question", "problem", "prompt")
-_ANSWER_KEYS = ("answer", "answers", "golden_answers")
+_LISTS = ("answers", "golden_answers", "reward_model")  # In these, a cell's text may be a list.
+_OTHERS = ("final_answer", "ground_truth", "gold", "target", "label", "output", "response")
+# The columns for each kind of gold. Where it is a test or a schema, an answer is only a solution.
+_GOLDS = {
+  "answer": ("answer", *_LISTS, *_OTHERS, "completion"),
+  "tests": ("tests", "test_list", "test", "input_output"),
+  "schema": ("schema", "json_schema"),
+  "sql": ("query", "sql"),
+}
+FIELDS = Fields(
+  {
+    "question": ("question", "problem", "prompt", "instruction", "query", "input", "text"),
+    "answer": [name for names in _GOLDS.values() for name in names],
+    "solution": ("solution", "canonical_solution", "code"),
+    "id": ("id", "task_id", "question_id"),
+    "database": ("db_id", "database"),
+  },
+  needed=[["question", "answer"]],
+)
 
 
-def read_questions(source: str) -> list[Task]:
-  """Tasks whose data holds `question`, `answers` (any is right) and `solution` (may be empty)."""
-  return [_task(index, place, row) for index, (place, row) in enumerate(read_rows(source))]
+def read_questions(
+  source: str, columns: Mapping[str, str] | None = None, gold: str | None = None
+) -> list[Task]:
+  """Tasks whose data holds `question`, `answers` (any is right) and `solution` (may be empty).
+
+  It may also hold `earlier`, the [role, content] of messages before the question, and `database`.
+  `gold` says that answers are "tests", a "schema" or "sql". By default their column's name tells.
+  """
+  names = dict(FIELDS.names)
+  if gold:
+    names["answer"] = [*_GOLDS[gold], *(_GOLDS["answer"] if gold == "sql" else ["reward_model"])]
+    names["solution"] = [*names["solution"], "answer", "output", "response"]
+  fields = Fields(names, FIELDS.needed).renamed(columns or {})
+  return [_task(index, *row, fields, gold) for index, row in enumerate(read_rows(source, fields))]
 
 
-def _task(index: int, place: str, row: Row) -> Task:
-  question = _field(place, row, _QUESTION_KEYS)
-  if not isinstance(question, str) or not question.strip():
-    raise InputError(f"{place}: the question must be text, not {str(question)[:60]!r}.")
-  if isinstance(row.get("body"), str):  # SVAMP keeps the story apart from the question.
-    question = f"{row['body'].strip()} {question.strip()}"
-
-  answer, solution = _field(place, row, _ANSWER_KEYS), row.get("solution", "")
-  if isinstance(answer, str) and "####" in answer:  # GSM8K: the working, then the answer.
-    solution, _, answer = answer.rpartition("####")
+def _task(index: int, place: str, row: Row, fields: Fields, gold: str | None) -> Task:
+  asked = fields.column("question", row) or ""
+  if not (column := fields.column("answer", [name for name in row if name != asked])):
+    raise fields.missing(place, [name for name in row if name != "query"])
+  gold = gold or next((kind for kind, names in _GOLDS.items() if column in names), "answer")
+  others = {name: value for name, value in row.items() if name not in (asked, column)}
+  data = _question(place, row[asked], others)
+  answer, solution = _gold(row, column, gold), fields.get("solution", others, "")
+  solution = solution if isinstance(solution, str) else json.dumps(solution, default=str)
+  if gold == "answer" and isinstance(answer, str) and "####" in answer:
+    solution, _, answer = answer.rpartition("####")  # GSM8K: the working, then the answer.
   answers = [_answer(place, item) for item in (answer if isinstance(answer, list) else [answer])]
   if not answers:
     raise InputError(f"{place}: the list of answers is empty. Add one, or remove the row.")
-  data = {"question": question.strip(), "answers": answers, "solution": str(solution).strip()}
-  return Task(id=str(row.get("id", index)), seed=index, data=data)
+  if "canonical_solution" in row and "entry_point" in row:  # HumanEval's continues its prompt.
+    solution = f"{row[asked]}{solution}"
+  data |= {"answers": answers, "solution": solution.strip()}
+  if database := fields.get("database", row):
+    data["database"] = str(database)
+  return Task(id=str(fields.get("id", row, index)), seed=index, data=data)
 
 
-def _field(place: str, row: Row, keys: Sequence[str]) -> Any:
-  for key in keys:
-    if key in row:
-      return row[key]
-  raise InputError(
-    f"{place}: no {keys[0]}. Name its field {' or '.join(keys)}; this row has {list(row)[:10]}."
+def _question(place: str, question: Any, others: Row) -> dict[str, Any]:
+  earlier = []
+  if isinstance(parsed := structured(question), list) and parsed and isinstance(parsed[0], dict):
+    *messages, last = read_messages(place, parsed, SYNTAXES["tags"])
+    if last.role != "user":
+      raise InputError(
+        f"{place}: the prompt must end with a user's message, not the {last.role}'s."
+      )
+    question, earlier = last.content, [[message.role, message.content] for message in messages]
+  if not isinstance(question, str) or not question.strip():
+    raise InputError(f"{place}: the question must be text, not {str(question)[:60]!r}.")
+  # SVAMP keeps its story apart from the question, SQuAD its passage, and Alpaca its input.
+  body, passage, extra = (
+    str(others.get(name, "")).strip() for name in ("body", "context", "input")
   )
+  question = "\n\n".join(filter(None, [passage, f"{body} {question.strip()}".strip(), extra]))
+  return {"question": question} | ({"earlier": earlier} if earlier else {})
+
+
+def _gold(row: Row, column: str, kind: str) -> Any:
+  gold = structured(row[column]) if column in _LISTS else row[column]
+  nesting = ("ground_truth", "target", "text") if kind == "answer" else ("ground_truth",)
+  for key in nesting:  # As in verl, Search-R1 and SQuAD.
+    gold = gold[key] if isinstance(gold, dict) and key in gold else gold
+  if kind not in ("tests", "schema"):
+    return gold
+  gold = structured(gold)
+  if isinstance(gold, list) and gold and all(isinstance(test, str) for test in gold):
+    gold = "\n".join([str(row.get("test_setup_code", "")), *gold])  # All must pass.
+  if kind == "tests" and "entry_point" in row:
+    return f"{gold}\ncheck({row['entry_point']})"
+  return gold if isinstance(gold, str) else json.dumps(gold, ensure_ascii=False)
 
 
 def _answer(place: str, value: Any) -> str:
   if isinstance(value, float) and value.is_integer():
     value = int(value)
   not_a_number = isinstance(value, float) and not math.isfinite(value)  # pandas writes NaN.
-  if not isinstance(value, str | int | float) or not_a_number or not str(value).strip():
+  is_plain = isinstance(value, str | int | float | decimal.Decimal)
+  if not is_plain or not_a_number or not str(value).strip():
     raise InputError(f"{place}: an answer must be text or a number, not {str(value)[:60]!r}.")
   return str(value).strip()

@@ -1,6 +1,5 @@
-"""Rows of a JSON Lines file, a JSON array or a TFDS split, each with its place for messages."""
+"""Rows of a file or a TFDS split, each with its place for messages."""
 
-import codecs
 import contextlib
 import importlib
 import json
@@ -10,30 +9,64 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.data import files
+from agentrl_jax.data.fields import Fields, Row, column_name
+from agentrl_jax.data.tables import table_rows
 from agentrl_jax.errors import InputError
 
-MAX_FILE_BYTES = 1 << 31
 _TFDS_PREFIX = "tfds:"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
-Row = dict[str, Any]
 
-
-def read_rows(source: str) -> Iterator[tuple[str, Row]]:
-  """(place, row) pairs. Keys are lower-cased, and null values are left out."""
-  rows = _tfds_rows(source) if source.startswith(_TFDS_PREFIX) else _file_rows(source)
+def read_rows(source: str, fields: Fields) -> Iterator[tuple[str, Row]]:
+  """(place, row) pairs that have the needed fields. Names are lower-cased, and nulls left out."""
+  rows = _tfds_rows(source) if source.startswith(_TFDS_PREFIX) else _file_rows(source, fields)
   empty = True
-  for place, row in rows:
-    if not isinstance(row, dict):
-      raise InputError(f"{place}: expected a JSON object, found {str(row)[:60]!r}.")
+  for place, row in _checked(rows, fields):
     empty = False
-    yield place, {key.strip().lower(): value for key, value in row.items() if value is not None}
+    yield place, row
   if empty:
     raise InputError(f"{source} has no rows.")
 
 
-def _file_rows(source: str) -> Iterator[tuple[str, Any]]:
-  text = _read_text(source).rstrip()
+def _checked(rows: Iterator[tuple[str, Any]], fields: Fields) -> Iterator[tuple[str, Row]]:
+  for place, raw in rows:
+    if not isinstance(raw, dict):
+      raise InputError(f"{place}: expected a JSON object, found {str(raw)[:60]!r}.")
+    row = {column_name(key): value for key, value in raw.items() if value is not None}
+    lists = [x for x in row.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    if fields.needed_among(row):
+      yield place, row
+    elif len(lists) == 1 and fields.needed_among(list(map(column_name, lists[0][0]))):
+      inner = ((f"{place}, item {n}", item) for n, item in enumerate(lists[0], 1))
+      yield from _checked(inner, fields)  # As in {"data": [...]}.
+    elif row:
+      raise fields.missing(place, row)
+
+
+def _file_rows(source: str, fields: Fields) -> Iterator[tuple[str, Any]]:
+  raw, suffix = files.read_bytes(source), Path(source).suffix.lower()
+  if raw.startswith(b"PAR1") or suffix == ".parquet":
+    return _parquet_rows(source, raw)
+  text = files.decode(source, raw)
+  is_json = suffix.startswith(".json") or text.startswith(("[", "{"), _skip(text, 0))
+  if is_json and suffix not in (".csv", ".tsv"):
+    return _json_rows(source, text.rstrip())
+  return table_rows(source, text, fields)
+
+
+def _parquet_rows(source: str, raw: bytes) -> Iterator[tuple[str, Any]]:
+  import pyarrow.parquet  # Slow to import.
+
+  try:
+    batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).iter_batches(1024)
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+      yield f"{source}, row {number}", _plain(row)
+  except (pyarrow.ArrowException, OSError) as error:
+    raise InputError(f"{source} is not a whole Parquet file ({error}). Fetch it again.") from None
+
+
+def _json_rows(source: str, text: str) -> Iterator[tuple[str, Any]]:
   position, end = _skip(text, 0), len(text)
   if text.startswith("[", position) and text.endswith("]"):
     position, end = position + 1, end - 1
@@ -54,25 +87,6 @@ def _file_rows(source: str) -> Iterator[tuple[str, Any]]:
 def _skip(text: str, position: int) -> int:
   gap = _BETWEEN_ROWS.match(text, position)
   return gap.end() if gap else position
-
-
-def _read_text(source: str) -> str:
-  path = Path(source).expanduser()
-  try:
-    if path.stat().st_size > MAX_FILE_BYTES:
-      raise InputError(f"{source} is larger than {MAX_FILE_BYTES >> 30} GiB. Use a part of it.")
-    raw = path.read_bytes()
-  except OSError as error:
-    raise InputError(
-      f"Cannot read {source}: {error.strerror}. Give a JSON Lines file or tfds:NAME:SPLIT."
-    ) from None
-  utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-  try:
-    text = raw.decode("utf-16" if utf16 else "utf-8")
-  except UnicodeDecodeError as error:
-    line = raw.count(b"\n", 0, error.start) + 1
-    raise InputError(f"{source}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-  return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _tfds_rows(source: str) -> Iterator[tuple[str, Any]]:
@@ -100,7 +114,7 @@ def _tfds_rows(source: str) -> Iterator[tuple[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-  """TFDS gives bytes and NumPy values."""
+  """TFDS and Parquet give bytes, and TFDS NumPy values."""
   value = value.tolist() if hasattr(value, "tolist") else value
   if isinstance(value, dict):
     return {key: _plain(item) for key, item in value.items()}

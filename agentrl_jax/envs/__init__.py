@@ -3,21 +3,61 @@
 from collections.abc import Mapping
 from typing import Any
 
+from agentrl_jax.envs.adapters.agentgym import AgentGym
+from agentrl_jax.envs.adapters.gymnasium import Gymnasium
+from agentrl_jax.envs.adapters.reasoning_gym import ReasoningGym
+from agentrl_jax.envs.adapters.textworld import TextWorld
+from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.bandit import Bandit
-from agentrl_jax.envs.gridworld import Gridworld
+from agentrl_jax.envs.conformance import check_environment
+from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
+from agentrl_jax.envs.games.frozen_lake import FrozenLake
+from agentrl_jax.envs.games.gridworld import Gridworld
+from agentrl_jax.envs.games.minesweeper import Minesweeper
+from agentrl_jax.envs.games.sokoban import Sokoban
+from agentrl_jax.envs.memory import Memory
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.envs.questions import QuestionAnswering
+from agentrl_jax.envs.sat import Sat
 from agentrl_jax.envs.search import GraphSearch
-from agentrl_jax.envs.tool_use import ToolEnvironment
+from agentrl_jax.envs.searchgym import SearchGym
+from agentrl_jax.envs.sql import TextToSql
+from agentrl_jax.envs.support.environment import Support
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.envs.word_problems import WordProblems
 from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.tools.toolbox import Tool
 
 ENVIRONMENTS: Mapping[str, type[Environment[Any]]] = {
+  "agentgym": AgentGym,
   "bandit": Bandit,
+  "dark_room": DarkRoom,
+  "frozen_lake": FrozenLake,
   "gridworld": Gridworld,
+  "gymnasium": Gymnasium,
+  "key_to_door": KeyToDoor,
+  "memory": Memory,
+  "minesweeper": Minesweeper,
   "qa": QuestionAnswering,
+  "reasoning_gym": ReasoningGym,
+  "sat": Sat,
   "search": GraphSearch,
+  "searchgym": SearchGym,
+  "sokoban": Sokoban,
+  "sql": TextToSql,
+  "support": Support,
+  "textworld": TextWorld,
+  "verl_tool": VerlTool,
   "word_problems": WordProblems,
 }
 
-__all__ = ["Environment", "Feedback", "Message", "Task", "ToolEnvironment"]
+__all__ = [
+  "Environment",
+  "Feedback",
+  "Message",
+  "Task",
+  "Tool",
+  "ToolEnvironment",
+  "ToolState",
+  "check_environment",
+]

@@ -1,56 +1,99 @@
-"""A Bernoulli bandit whose best arm must be found anew in every episode."""
+"""Bandits whose best arm must be found anew in every task, and the classical ways to play them."""
 
 import dataclasses
+import math
 import random
 import string
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from agentrl_jax.envs.protocol import Environment, Prompt, opening
+from agentrl_jax.envs.protocol import Environment, Player, Prompt, opening, reply_of
 from agentrl_jax.records import Feedback, Task
+
+COLOURS = ("red", "blue", "green", "black", "white", "pink", "grey", "brown")
+
+
+class Pull(NamedTuple):
+  context: int
+  arm: str  # Empty if the action was not one.
+  payout: float
 
 
 @dataclasses.dataclass(frozen=True)
 class BanditState:
-  odds: dict[str, float]  # Each arm's chance of paying.
-  best: str
-  pulled: int = 0
+  means: tuple[dict[str, float], ...]  # Of each arm, in each context.
+  contexts: tuple[int, ...]  # Those of the pulls to come.
+  history: tuple[Pull, ...] = ()
+
+  @property
+  def best(self) -> str:
+    means = self.means[self.contexts[0]]
+    return max(means, key=means.__getitem__)
+
+  def payouts(self) -> dict[str, list[float]]:
+    """All that a player knows: what each arm has paid in this context."""
+    here = [pull for pull in self.history if pull.context == self.contexts[0]]
+    return {arm: [pull.payout for pull in here if pull.arm == arm] for arm in self.means[0]}
 
 
 @dataclasses.dataclass(frozen=True)
 class Bandit(Environment[BanditState]):
-  """One arm pays with chance 0.8 to 1, the others 0 to 0.2.
+  """Means are uniform from 0 to 1 - `gap`, and one arm's is `gap` higher.
 
-  The return is the share of pulls that paid. Success is ending on the best arm.
+  The return is the mean payout. Success is ending on the best arm.
   """
 
   arms: int = 3
   pulls: int = 6
+  gap: float = 0.8
+  payouts: str = "bernoulli"  # Or "gaussian".
+  noise: float = 0.5  # A Gaussian payout's standard deviation.
+  contexts: int = 1  # With more, each pull is shown a colour, and each colour has its own means.
   instructions: bool = True
 
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return self.pulls
+
   def reset(self, task: Task) -> tuple[BanditState, Prompt]:
-    rng = random.Random(task.seed)
-    names = string.ascii_lowercase[: self.arms]
-    best = rng.choice(names)
-    odds = {name: rng.uniform(0, 0.2) + 0.8 * (name == best) for name in names}
-    rules = f"One arm pays far more often than the others. You have {self.pulls} pulls. "
+    rng, names = random.Random(task.seed), string.ascii_lowercase[: self.arms]
+
+    def means() -> dict[str, float]:
+      raised = rng.choice(names)
+      return {name: rng.uniform(0, 1 - self.gap) + self.gap * (name == raised) for name in names}
+
+    state = BanditState(
+      tuple(means() for _ in range(self.contexts)),
+      tuple(rng.randrange(self.contexts) for _ in range(self.pulls)),
+    )
+    rules = f"Some arms pay more than others. Earn as much as you can in {self.pulls} pulls. "
+    rules += "Which arm is best depends on the colour of the light. " * (self.contexts > 1)
     rules += "Reply with the letter of an arm and nothing else."
-    text = f"arms {' '.join(names)}"
-    return BanditState(odds, best), opening(text, rules if self.instructions else None)
+    text = f"The arms are {', '.join(names)}." if self.instructions else f"arms {' '.join(names)}"
+    return state, opening(text + self._light(state), rules if self.instructions else None)
 
   def step(
     self, state: BanditState, action: str, rng: random.Random
   ) -> tuple[BanditState, Feedback]:
-    arm = action.strip().lower().rstrip(".")
-    valid = arm in state.odds
-    paid = valid and rng.random() < state.odds[arm]
-    state = dataclasses.replace(state, pulled=state.pulled + 1)
-    done = state.pulled == self.pulls
-    return state, Feedback(
-      "win" if paid else "loss" if valid else "invalid",
-      reward={"payout": paid / self.pulls},
-      done=done,
-      success=done and arm == state.best,
-      valid=valid,
-    )
+    (context, *later), arm = state.contexts, reply_of(action).lower().rstrip(".")
+    means, best = state.means[context], state.best
+    if arm not in means:
+      arm, payout, seen = "", 0.0, "invalid"
+    elif self.payouts == "gaussian":
+      payout = round(rng.gauss(means[arm], self.noise), 1) + 0.0  # Never "-0.0".
+      seen = f"It paid {payout}." if self.instructions else str(payout)
+    else:
+      payout = float(rng.random() < means[arm])
+      seen = f"It paid {payout:g}." if self.instructions else "win" if payout else "loss"
+    state = BanditState(state.means, tuple(later), (*state.history, Pull(context, arm, payout)))
+    reward, won = {"payout": payout / self.pulls}, not later and arm == best
+    return state, Feedback(seen + self._light(state), reward, not later, won, valid=bool(arm))
+
+  def _light(self, state: BanditState) -> str:
+    if self.contexts == 1 or not state.contexts:
+      return ""
+    colour = COLOURS[state.contexts[0]]
+    return f" The light is {colour}." if self.instructions else f" {colour}"
 
   def fork(self, state: BanditState) -> BanditState:
     return state
@@ -59,4 +102,33 @@ class Bandit(Environment[BanditState]):
     return state.best
 
   def random_action(self, state: BanditState, rng: random.Random) -> str:
-    return rng.choice(list(state.odds))
+    return rng.choice(list(state.means[0]))
+
+  def optimal_value(self, state: BanditState) -> float:
+    return sum(max(state.means[context].values()) for context in state.contexts) / self.pulls
+
+  def baselines(self) -> Mapping[str, Player]:
+    return {"ucb1": self._ucb1, "thompson": self._thompson}
+
+  def _ucb1(self, state: BanditState, rng: random.Random) -> str:
+    """Auer et al. 2002: the highest mean + sqrt(2 ln t / n), after trying each arm once."""
+    payouts = state.payouts()
+    total = sum(map(len, payouts.values()))
+
+    def bound(arm: str) -> float:
+      n = len(payouts[arm])
+      return sum(payouts[arm]) / n + math.sqrt(2 * math.log(total) / n) if n else math.inf
+
+    return max(payouts, key=lambda arm: (bound(arm), rng.random()))
+
+  def _thompson(self, state: BanditState, rng: random.Random) -> str:
+    """The prior is Beta(1, 1), or a normal one with that mean and variance."""
+
+    def draw(paid: list[float]) -> float:
+      if self.payouts == "bernoulli":
+        return rng.betavariate(1 + sum(paid), 1 + len(paid) - sum(paid))
+      precision = 12 + len(paid) / self.noise**2
+      return rng.gauss((6 + sum(paid) / self.noise**2) / precision, precision**-0.5)
+
+    payouts = state.payouts()
+    return max(payouts, key=lambda arm: draw(payouts[arm]))

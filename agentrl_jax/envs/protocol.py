@@ -2,14 +2,21 @@
 
 import abc
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, overload
 
+from agentrl_jax.errors import InputError
 from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.rewards import extract_answer
 from agentrl_jax.seeding import seed_at
 
 State = TypeVar("State")
+World = TypeVar("World")
 Prompt = str | Sequence[Message]
+Player = Callable[[Any, random.Random], str]  # An action for an environment's state.
+
+SHAPING = "progress"  # The name of the reward part that only guides, and is not the task's own.
+_MAX_DRAWS = 10_000
 
 
 class Environment(abc.ABC, Generic[State]):
@@ -19,6 +26,7 @@ class Environment(abc.ABC, Generic[State]):
   """
 
   stop_strings: tuple[str, ...] = ()  # A turn ends after one of these, or at an end token.
+  turns_needed: int = 1  # A lower `rollout.max_turns` is refused.
 
   def tasks(self, split: str) -> Sequence[Task]:
     """The tasks of "train" or "eval". By default, a billion seeds for each."""
@@ -47,10 +55,26 @@ class Environment(abc.ABC, Generic[State]):
     """A well-formed action chosen without skill."""
     raise NotImplementedError(f"{type(self).__name__} has no `random_action` method")
 
+  def optimal_value(self, state: State) -> float:
+    """The reward still to come for the oracle, in expectation and without any `SHAPING` part."""
+    raise NotImplementedError(f"{type(self).__name__} has no `optimal_value` method")
 
-def implements(env: Environment[Any], method: str) -> bool:
-  """Whether an environment supplies `fork`, `oracle` or `random_action`."""
-  return getattr(type(env), method) is not getattr(Environment, method)
+  def baselines(self) -> Mapping[str, Player]:
+    """Players to compare with, who know no more than the policy."""
+    return {}
+
+  def supports(self, method: str) -> bool:
+    """Whether `fork`, `oracle`, `random_action` or `optimal_value` can be called."""
+    return getattr(type(self), method) is not getattr(Environment, method)
+
+
+def players(env: Environment[Any]) -> dict[str, Player]:
+  """All who can play without a model, by name."""
+  known: dict[str, Player] = {"random": env.random_action} if env.supports("random_action") else {}
+  known |= env.baselines()
+  if env.supports("oracle"):
+    known["oracle"] = lambda state, _: env.oracle(state)
+  return known
 
 
 class GeneratedTasks(Sequence[Task]):
@@ -74,10 +98,36 @@ class GeneratedTasks(Sequence[Task]):
     return Task(f"{self._split}-{number}", seed, {"split": self._split})
 
 
-def belongs_to(task: Task, world: str) -> bool:
-  """Keeps a fifth of all worlds for evaluation, for generators that may repeat themselves."""
-  return (seed_at(world) % 5 == 0) == (task.data.get("split") == "eval")
+def draw_world(
+  task: Task, generate: Callable[[random.Random], World | None], identity: Callable[[World], str]
+) -> World:
+  """A world for this task's split. A fifth of all identities are kept for evaluation.
+
+  `generate` returns None to reject a draw.
+  """
+  rng, held_out = random.Random(task.seed), task.data.get("split") == "eval"
+  for _ in range(_MAX_DRAWS):
+    world = generate(rng)
+    if world is not None and (seed_at(identity(world)) % 5 == 0) == held_out:
+      return world
+  raise InputError(
+    "The environment's settings allow too few different tasks to hold some out. Choose larger ones."
+  )
 
 
-def opening(text: str, instructions: str | None) -> Prompt:
-  return [Message("system", instructions), Message("user", text)] if instructions else text
+def opening(text: str, instructions: str | None) -> tuple[Message, ...]:
+  user = Message("user", text)
+  return (Message("system", instructions), user) if instructions else (user,)
+
+
+def without_thoughts(action: str) -> str:
+  return action.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def reply_of(action: str) -> str:
+  """What an action marks as its answer, or else all of it but its thoughts."""
+  said = without_thoughts(action)
+  for _ in range(2):  # A box may sit inside answer tags.
+    marked = extract_answer(said)
+    said = said if marked is None else marked
+  return said.strip()

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.plugins import name_of
 from agentrl_jax.records import Task
-from agentrl_jax.rewards import exact_match, math_equal
-from agentrl_jax.tools.toolbox import Tool
+from agentrl_jax.rewards import math_equal
+from agentrl_jax.tools.toolbox import Tool, Toolbox
 
 Checker = Callable[[str, str], bool]  # (answer, one gold answer)
-CHECKERS: Mapping[str, Checker] = {"math": math_equal, "exact_match": exact_match}
 
 # GSM8K writes "48/2 = <<48/2=24>>24". The repeated result is left to the tool.
 _ANNOTATION = re.compile(r"\$?<<([^<>=]*)=[^<>]*>>(?:-?[\d,]*\.?\d+(?!/))?")
@@ -24,9 +23,11 @@ class QuestionAnswering(ToolEnvironment):
     checker: Checker = math_equal,
     syntax: str = "tags",
     instructions: bool = True,
+    shows_solutions: bool = False,
   ) -> None:
+    """`shows_solutions`: a gold is only a test, so the answer to demonstrate is the solution."""
     self._splits, self._tools, self._checker = splits, tools, checker
-    self.syntax, self.instructions = syntax, instructions
+    self.syntax, self.instructions, self._shows_solutions = syntax, instructions, shows_solutions
 
   def tasks(self, split: str) -> Sequence[Task]:
     return self._splits[split]
@@ -40,9 +41,23 @@ class QuestionAnswering(ToolEnvironment):
   def is_correct(self, task: Task, answer: str) -> bool:
     return any(self._checker(answer, gold) for gold in task.data["answers"])
 
+  def supports(self, method: str) -> bool:
+    if method == "fork":
+      return not Toolbox(self._tools).has_state
+    if method == "oracle" and self._shows_solutions:
+      return all(task.data["solution"] for task in self._splits["train"])
+    return super().supports(method)
+
+  def fork(self, state: ToolState) -> ToolState:
+    if state.toolbox.has_state:
+      raise NotImplementedError("A tool that keeps state cannot be forked.")
+    return state
+
   def oracle(self, state: ToolState) -> str:
     """Follows the task's worked solution, making a live call for each annotation in it."""
     solution, answer = state.task.data["solution"], state.task.data["answers"][0]
+    if self._shows_solutions:
+      return self.write_answer(solution)
     if "calculator" not in map(name_of, self._tools):
       solution = re.sub(r"<<[^<>]*>>", "", solution)
     parts = _ANNOTATION.split(solution)  # text, expression, text, ..., text

@@ -34,6 +34,10 @@ class GraphSearch(ToolEnvironment):
     if self.entities <= self.hops + self.relations:
       raise InputError("env.search.entities must exceed env.search.hops + env.search.relations.")
 
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return self.hops + 1
+
   def _puzzle(self, task: Task) -> _Puzzle:
     return _generate(task.seed, self.hops, self.entities, self.relations)
 

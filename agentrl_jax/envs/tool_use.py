@@ -1,19 +1,21 @@
-"""Episodes in which the policy calls tools and then answers a question."""
+"""Episodes in which the policy calls tools, and at last answers a question."""
 
 import abc
 import dataclasses
+import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
-from agentrl_jax.envs.protocol import Environment, Prompt, opening
-from agentrl_jax.records import Feedback, Task, ToolCall
+from agentrl_jax.envs.protocol import Environment, Prompt, opening, without_thoughts
+from agentrl_jax.records import Feedback, Message, Task, ToolCall
 from agentrl_jax.rewards import extract_answer
 from agentrl_jax.text.calls import SYNTAXES, Request, Syntax
 from agentrl_jax.tools.toolbox import Tool, Toolbox
 
 MAX_CALLS_PER_TURN = 8
-_HOW_TO_ANSWER = "Give your final answer as <answer> ... </answer>."
-_NO_REWARD = {"correct": 0.0}
+HOW_TO_ANSWER = "Give your final answer as <answer> ... </answer>."
+NO_REWARD = {"correct": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +25,55 @@ class ToolState:
   calls: tuple[ToolCall, ...] = ()
 
 
-class ToolEnvironment(Environment[ToolState]):
-  """Subclasses write `question`, `tools` and `is_correct`. A right answer earns 1."""
+State = TypeVar("State", bound=ToolState)
 
-  syntax: str = "tags"  # Or "hermes".
+
+class ToolCalling(Environment[State]):
+  """It runs the calls in a turn, and leaves a turn without any to `respond`."""
+
+  syntax: str = "tags"
   instructions: bool = True  # Describe the tools in a system message.
+  concurrent_calls: bool = True  # Those of one turn.
+
+  @abc.abstractmethod
+  def respond(self, state: State, text: str, rng: random.Random) -> tuple[State, Feedback]: ...
+
+  @property
+  def _syntax(self) -> Syntax:
+    return SYNTAXES[self.syntax]
+
+  @functools.cached_property
+  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
+    state, _ = self.reset(self.tasks("train")[0])
+    self.close(state)
+    return self._syntax.stop_strings([*(s["name"] for s in state.toolbox.schemas), "answer"])
+
+  def write_call(self, name: str, /, **arguments: object) -> str:
+    """A call in this environment's syntax, for `oracle` and `random_action`."""
+    return self._syntax.write_call(name, arguments)
+
+  def system_message(self, toolbox: Toolbox, rules: str) -> str | None:
+    tools = f"{self._syntax.instructions(toolbox.schemas)}\n" if toolbox.schemas else ""
+    return tools + rules if self.instructions else None
+
+  def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
+    action, syntax = without_thoughts(action), self._syntax
+    requests = syntax.parse(action, state.toolbox.schemas)
+    if not requests:
+      return self.respond(state, action, rng)
+    if len(requests) > MAX_CALLS_PER_TURN:
+      requests[MAX_CALLS_PER_TURN:] = [Request(problem=f"over {MAX_CALLS_PER_TURN} calls a turn")]
+    calls = state.toolbox.run_all(requests, concurrently=self.concurrent_calls)
+    observation = syntax.write_results([call.result for call in calls], after=action)
+    feedback = Feedback(observation, NO_REWARD, calls=calls, inline=syntax.inline, role=syntax.role)
+    return dataclasses.replace(state, calls=state.calls + calls), feedback
+
+  def close(self, state: State) -> None:
+    state.toolbox.close()
+
+
+class ToolEnvironment(ToolCalling[ToolState]):
+  """Subclasses write `question`, `tools` and `is_correct`. A right answer earns 1."""
 
   @abc.abstractmethod
   def question(self, task: Task) -> str: ...
@@ -39,42 +85,29 @@ class ToolEnvironment(Environment[ToolState]):
   @abc.abstractmethod
   def is_correct(self, task: Task, answer: str) -> bool: ...
 
-  @property
-  def _syntax(self) -> Syntax:
-    return SYNTAXES[self.syntax]
-
-  @property
-  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
-    schemas = Toolbox(self.tools(self.tasks("train")[0])).schemas
-    return self._syntax.stop_strings([*(schema["name"] for schema in schemas), "answer"])
-
-  def write_call(self, name: str, /, **arguments: object) -> str:
-    """A call in this environment's syntax, for `oracle` and `random_action`."""
-    return self._syntax.write_call(name, arguments)
+  def rewards(self, task: Task, answer: str, correct: bool) -> Mapping[str, float]:
+    """Override it to give partial credit."""
+    return {"correct": float(correct)}
 
   def write_answer(self, answer: str) -> str:
     return f"<answer> {answer} </answer>"
 
   def reset(self, task: Task) -> tuple[ToolState, Prompt]:
     toolbox = Toolbox(self.tools(task))
-    instructions = _HOW_TO_ANSWER if self.instructions else None
-    if instructions and toolbox.schemas:
-      instructions = f"{self._syntax.instructions(toolbox.schemas)}\n{instructions}"
-    return ToolState(task, toolbox), opening(self.question(task), instructions)
+    system = self.system_message(toolbox, HOW_TO_ANSWER)
+    return ToolState(task, toolbox), with_earlier(task, opening(self.question(task), system))
 
-  def step(self, state: ToolState, action: str, rng: random.Random) -> tuple[ToolState, Feedback]:
-    action = action.rpartition("</think>")[2].partition("<think>")[0]  # Thoughts are not actions.
-    requests = self._syntax.parse(action, state.toolbox.schemas)
-    if not requests:
-      answer = extract_answer(action)
-      if answer is None:
-        return state, Feedback(f"No call and no answer. {_HOW_TO_ANSWER}", _NO_REWARD, valid=False)
-      correct = bool(self.is_correct(state.task, answer))
-      return state, Feedback(reward={"correct": float(correct)}, done=True, success=correct)
+  def respond(self, state: ToolState, text: str, rng: random.Random) -> tuple[ToolState, Feedback]:
+    answer = extract_answer(text)
+    if answer is None:
+      return state, Feedback(f"No call and no answer. {HOW_TO_ANSWER}", NO_REWARD, valid=False)
+    correct = bool(self.is_correct(state.task, answer))
+    reward = self.rewards(state.task, answer, correct)
+    return state, Feedback(reward=reward, done=True, success=correct)
 
-    if len(requests) > MAX_CALLS_PER_TURN:
-      requests[MAX_CALLS_PER_TURN:] = [Request(problem=f"over {MAX_CALLS_PER_TURN} calls a turn")]
-    calls = tuple(state.toolbox.run(request) for request in requests)
-    observation = self._syntax.write_results([call.result for call in calls])
-    feedback = Feedback(observation, _NO_REWARD, calls=calls, inline=self._syntax.inline)
-    return dataclasses.replace(state, calls=state.calls + calls), feedback
+
+def with_earlier(task: Task, prompt: Sequence[Message]) -> Prompt:
+  """Adds the messages that the task's file has before its question, under one system message."""
+  messages = [*(Message(*pair) for pair in task.data.get("earlier", ())), *prompt]
+  system = "\n\n".join(message.content for message in messages if message.role == "system")
+  return [Message("system", system)] * bool(system) + [m for m in messages if m.role != "system"]

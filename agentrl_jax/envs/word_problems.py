@@ -5,7 +5,7 @@ import operator
 import random
 from collections.abc import Sequence
 
-from agentrl_jax.envs.protocol import belongs_to
+from agentrl_jax.envs.protocol import draw_world
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.records import Task
 from agentrl_jax.rewards import math_equal
@@ -57,20 +57,23 @@ class _Problem:
 
 
 def _problem(task: Task) -> _Problem:
-  """The numbers give no hint: b always divides a. Evaluation has pairs that training never sees."""
-  rng = random.Random(task.seed)
-  while True:
-    b = rng.randint(3, 29)
-    a = b * rng.randint(3, 33)
-    if belongs_to(task, f"{a} {b}"):
-      break
+  """Evaluation has pairs of numbers that training never sees."""
+  rng, a, b = draw_world(task, _numbers, lambda drawn: f"{drawn[1]} {drawn[2]}")
   operation, name, things = rng.choice(list(_STORIES)), rng.choice(NAMES), rng.choice(_THINGS)
   text = rng.choice(_STORIES[operation]).format(name=name.title(), things=things, a=a, b=b)
   return _Problem(text, a, operation, b)
 
 
+def _numbers(rng: random.Random) -> tuple[random.Random, int, int]:
+  """They give no hint: b always divides a."""
+  b = rng.randint(3, 29)
+  return rng, b * rng.randint(3, 33), b
+
+
 @dataclasses.dataclass(frozen=True)
 class WordProblems(ToolEnvironment):
+  turns_needed = 2
+
   syntax: str = "tags"
   instructions: bool = True
 

@@ -2,5 +2,7 @@
 
 from agentrl_jax.rewards.answers import exact_match, extract_answer
 from agentrl_jax.rewards.mathematics import math_equal
+from agentrl_jax.rewards.programs import passes_tests
+from agentrl_jax.rewards.structured import matches_schema
 
-__all__ = ["exact_match", "extract_answer", "math_equal"]
+__all__ = ["exact_match", "extract_answer", "matches_schema", "math_equal", "passes_tests"]

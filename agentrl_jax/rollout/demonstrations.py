@@ -1,17 +1,15 @@
 """Demonstrations: played as text by an environment's teacher, then tokenized as episodes."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.data.conversations import Conversation
 from agentrl_jax.envs import checked
-from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.envs.protocol import Environment, Player
 from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment
 from agentrl_jax.text.chat import ChatFormat
-
-Player = Callable[[Any, random.Random], str]  # An action for an environment's state.
 
 
 @checked.stopping_on_faults()

@@ -97,10 +97,11 @@ class Driver:
 
   def _begin_turn(self, slots: Slots, slot: int, play: Play, *, share: bool) -> None:
     builder, turn = play.builder, len(play.builder.turns)
-    if turn:
+    if builder.context.parent:
       slots.extend(slot, builder.context.tokens)
-    else:
-      slots.start(slot, builder.context.tokens, share=share)
+    else:  # The prompt, or a context that the environment has rewritten.
+      slots.release(slot)
+      slots.start(slot, builder.context.tokens, share=share and not turn)
     budget = min(builder.room, self.rules.budgets.max_turn_tokens)
     slots.begin_turn(slot, budget, seed_at(*play.address, turn, "policy"))
 

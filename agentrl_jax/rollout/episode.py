@@ -11,13 +11,14 @@ from agentrl_jax.text.chat import ChatFormat
 @dataclasses.dataclass(frozen=True)
 class Budgets:
   max_turns: int
-  max_tokens: int  # Of a whole episode, with its prompt and observations.
+  max_tokens: int  # Of a context, with its prompt and observations.
   max_turn_tokens: int
   max_observation_tokens: int
+  max_sampled_tokens: int = 0  # Of an episode, over all its contexts. 0 stands for `max_tokens`.
 
   @property
   def max_policy_tokens(self) -> int:
-    return min(self.max_tokens, self.max_turns * self.max_turn_tokens)
+    return min(self.max_sampled_tokens or self.max_tokens, self.max_turns * self.max_turn_tokens)
 
 
 def prompt_segment(chat: ChatFormat, messages: Sequence[Message]) -> Segment:
@@ -31,15 +32,22 @@ class EpisodeBuilder:
     self._chat, self._budgets, self._task, self._prompt = chat, budgets, task, prompt
     self.turns: list[Turn] = []
     self.context = root  # What the next action continues.
-    self.room = budgets.max_tokens - len(root.tokens)
+    self._length, self._unsampled = (
+      len(root.tokens),
+      budgets.max_sampled_tokens or budgets.max_tokens,
+    )
     self.stop = None if self.room > 0 else StopReason.PROMPT_TOO_LONG
 
+  @property
+  def room(self) -> int:
+    """For the next action."""
+    return min(self._budgets.max_tokens - self._length, self._unsampled)
+
   def add_turn(self, action: Segment, text: str, feedback: Feedback, *, cut: bool = False) -> None:
-    """Records a turn, then either ends the episode or appends the observation."""
-    self.room -= len(action.tokens)
-    observation = shorten.to_tokens(
-      feedback.observation, self._budgets.max_observation_tokens, self._chat.tokenizer
-    )
+    """Records a turn, then either ends the episode or prepares the next turn's context."""
+    self._length += len(action.tokens)
+    self._unsampled -= len(action.tokens)
+    observation = self._shortened(feedback.observation)
     closed = action.tokens[-1] in self._chat.end_tokens
     inline = feedback.inline and not closed
     feedback = dataclasses.replace(feedback, observation=observation, inline=inline)
@@ -47,17 +55,33 @@ class EpisodeBuilder:
     if cut:  # The environment has still scored what there was.
       self.stop = StopReason.MAX_TURN_TOKENS if self.room else StopReason.MAX_TOKENS
     elif feedback.done:
-      self.stop = StopReason.DONE
+      self.stop = StopReason.MAX_TURNS if feedback.truncated else StopReason.DONE
     elif len(self.turns) == self._budgets.max_turns:
       self.stop = StopReason.MAX_TURNS
     else:
-      chat = self._chat
-      tokens = (
-        chat.tokenizer.encode(observation) if inline else chat.follow_up(observation, closed=closed)
-      )
-      self.context = Segment(tuple(tokens), Origin.OBSERVATION, action)
-      self.room -= len(tokens)
+      self._observe(action, feedback, closed=closed)
       self.stop = None if self.room > 0 else StopReason.MAX_TOKENS
+
+  def _observe(self, action: Segment, feedback: Feedback, *, closed: bool) -> None:
+    chat, text = self._chat, feedback.observation
+    if feedback.context is not None:
+      self.context, self._length = prompt_segment(chat, self._within_limits(feedback.context)), 0
+    elif feedback.inline:
+      self.context = Segment(tuple(chat.tokenizer.encode(text)), Origin.OBSERVATION, action)
+    else:
+      tokens = chat.follow_up(text, closed=closed, role=feedback.role)
+      self.context = Segment(tuple(tokens), Origin.OBSERVATION, action)
+    self._length += len(self.context.tokens)
+
+  def _within_limits(self, context: Sequence[Message]) -> list[Message]:
+    """A message that follows a reply is an observation."""
+    return [
+      Message(m.role, self._shortened(m.content)) if n and context[n - 1].role == "assistant" else m
+      for n, m in enumerate(context)
+    ]
+
+  def _shortened(self, text: str) -> str:
+    return shorten.to_tokens(text, self._budgets.max_observation_tokens, self._chat.tokenizer)
 
   def build(self, stop: StopReason) -> Episode:
     return Episode(self._task, self._prompt, tuple(self.turns), stop)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 Schema = Mapping[str, Any]  # {"name", "description", "parameters"}, as in OpenAI's API.
+_FENCE = re.compile(r"```([\w.-]*+)[ \t]*+\n(.*?)(?:(```)|\Z)", re.DOTALL)  # Label, body, closer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,28 +21,26 @@ class Request:
 
 class Syntax(Protocol):
   inline: bool  # Results continue the policy's message.
+  role: str  # Of the message that holds them otherwise.
 
   def instructions(self, schemas: Sequence[Schema]) -> str: ...
   def stop_strings(self, names: Sequence[str]) -> tuple[str, ...]: ...
   def parse(self, text: str, schemas: Sequence[Schema]) -> list[Request]: ...
   def write_call(self, name: str, arguments: Mapping[str, Any]) -> str: ...
-  def write_results(self, results: Sequence[str]) -> str: ...
+  def write_results(self, results: Sequence[str], after: str = "") -> str: ...
 
 
 class Tags:
   """`<search> query </search>`, as in Search-R1. Several arguments are a JSON object."""
 
-  inline = True
+  inline, role = True, "user"
   _RESERVED = ("answer", "result", "think")
 
   def instructions(self, schemas: Sequence[Schema]) -> str:
     lines = ["Call a tool by writing its tag. Its output follows in <result> tags."]
-    for schema in schemas:
-      name, body = (
-        schema["name"],
-        _sole_parameter(schema) or _dumps(schema["parameters"]["properties"]),
-      )
-      lines.append(f"<{name}> {body} </{name}>: {schema['description']}")
+    lines += [
+      f"<{s['name']}> {_placeholder(s)} </{s['name']}>: {s['description']}" for s in schemas
+    ]
     return "\n".join(lines)
 
   def stop_strings(self, names: Sequence[str]) -> tuple[str, ...]:
@@ -51,12 +50,12 @@ class Tags:
     known = {schema["name"]: schema for schema in schemas}
     requests, unknown = [], []
     opened: dict[str, int] = {}
-    for tag in re.finditer(r"<(/?)([A-Za-z_]\w*)>", text):
+    for tag in re.finditer(r"<(/?)([A-Za-z_][\w.-]*)>", text):
       closing, name = tag.groups()
       if not closing:
         opened[name] = tag.end()
       elif name in known and name in opened:
-        requests.append(self._read(name, text[opened.pop(name) : tag.start()].strip(), known[name]))
+        requests.append(_read_body(text[opened.pop(name) : tag.start()], known[name]))
       elif name in known:
         requests.append(Request(name, problem=f"</{name}> has no opening tag"))
       elif name in opened and name not in self._RESERVED:
@@ -65,26 +64,17 @@ class Tags:
     # Other tags are ordinary text, unless nothing else in the turn is an action.
     return requests or ([] if "answer" in opened else unknown)
 
-  def _read(self, name: str, body: str, schema: Schema) -> Request:
-    value, problem = _loads(body or "{}")
-    key, parameters = _sole_parameter(schema), schema["parameters"]["properties"]
-    if key is None or (len(parameters) > 1 and isinstance(value, dict)):
-      return Request(name, value, problem)
-    is_text = problem or parameters[key].get("type") == "string"
-    return Request(name, {key: body if is_text else value})
-
   def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
-    body = next(iter(arguments.values())) if len(arguments) == 1 else arguments
-    return f"<{name}> {body if isinstance(body, str) else _dumps(body)} </{name}>"
+    return f"<{name}> {_write_body(arguments)} </{name}>"
 
-  def write_results(self, results: Sequence[str]) -> str:
+  def write_results(self, results: Sequence[str], after: str = "") -> str:
     return "".join(f" <result> {result} </result>" for result in results)
 
 
 class Hermes:
   """JSON in `<tool_call>` tags, with results in a user message, as Qwen models are trained."""
 
-  inline = False
+  inline, role = False, "user"
 
   def instructions(self, schemas: Sequence[Schema]) -> str:
     tools = "\n".join(_dumps({"type": "function", "function": schema}) for schema in schemas)
@@ -100,25 +90,119 @@ class Hermes:
   def _read(self, block: str) -> Request:
     body, closed, _ = block.partition("</tool_call>")
     call, problem = _loads(body) if closed else (None, "<tool_call> is not closed")
-    if problem:
-      return Request(problem=problem)
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-      return Request(problem='a call is a JSON object with "name" and "arguments"')
-    return Request(call["name"], call.get("arguments", {}))
+    return Request(problem=problem) if problem else _read_object(call, "arguments")
 
   def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
     return f"<tool_call>\n{_dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
-  def write_results(self, results: Sequence[str]) -> str:
+  def write_results(self, results: Sequence[str], after: str = "") -> str:
     return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
 
 
-SYNTAXES: Mapping[str, Syntax] = {"tags": Tags(), "hermes": Hermes()}
+class Fenced:
+  """A Markdown code fence labelled with the tool's name, as in verl-tool and ToRA."""
+
+  inline, role = True, "user"
+  _OUTPUT = "```output"
+
+  def instructions(self, schemas: Sequence[Schema]) -> str:
+    lines = ["Call a tool by writing its code block. Its result follows in an output block."]
+    lines += [f"```{s['name']}\n{_placeholder(s)}\n```\n{s['description']}" for s in schemas]
+    return "\n".join(lines)
+
+  def stop_strings(self, names: Sequence[str]) -> tuple[str, ...]:
+    return self._OUTPUT, "</answer>"  # A closing fence begins like an opening one.
+
+  def parse(self, text: str, schemas: Sequence[Schema]) -> list[Request]:
+    known = {schema["name"]: schema for schema in schemas}
+    return [
+      _read_body(body, known[name]) if closed else Request(name, problem="the block is not closed")
+      for name, body, closed in _FENCE.findall(text.partition("<answer>")[0])
+      if name in known
+    ]
+
+  def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    return f"```{name}\n{_write_body(arguments)}\n```"
+
+  def write_results(self, results: Sequence[str], after: str = "") -> str:
+    blocks = "".join(f"\n{self._OUTPUT}\n{result}\n```" for result in results) + "\n"
+    opened = after.rstrip().endswith(self._OUTPUT)
+    return blocks.removeprefix(f"\n{self._OUTPUT}") if opened else blocks
+
+
+class Llama:
+  """A message that is one JSON call, or several, with results in a tool's message (Llama 3.1)."""
+
+  inline, role = False, "tool"
+
+  def instructions(self, schemas: Sequence[Schema]) -> str:
+    tools = "\n".join(_dumps({"type": "function", "function": schema}) for schema in schemas)
+    example = self.write_call("NAME", {"ARGUMENT": "VALUE"})
+    return f"You can use these tools:\n{tools}\nTo call one, reply with only:\n{example}"
+
+  def stop_strings(self, names: Sequence[str]) -> tuple[str, ...]:
+    return ()
+
+  def parse(self, text: str, schemas: Sequence[Schema]) -> list[Request]:
+    text, requests = text.strip().removeprefix("<|python_tag|>").lstrip(), list[Request]()
+    while text.startswith("{") and len(requests) < 100:
+      try:
+        call, end = json.JSONDecoder().raw_decode(text)
+      except (ValueError, RecursionError) as error:
+        return [*requests, Request(problem=f"invalid JSON ({error})")]
+      requests.append(_read_object(call, "parameters"))
+      text = text[end:].lstrip(" \n;,")
+    return requests
+
+  def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    return _dumps({"name": name, "parameters": arguments})
+
+  def write_results(self, results: Sequence[str], after: str = "") -> str:
+    return "\n".join(results)
+
+
+SYNTAXES: Mapping[str, Syntax] = {
+  "tags": Tags(),
+  "hermes": Hermes(),
+  "fenced": Fenced(),
+  "llama": Llama(),
+}
+
+
+def unfenced(text: str) -> str:
+  """The content of the last closed code fence if there is one, and otherwise the text."""
+  bodies = [body for _, body, closed in _FENCE.findall(text) if closed]
+  return bodies[-1] if bodies else text
+
+
+def _read_object(call: Any, key: str) -> Request:
+  if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+    return Request(problem=f'a call is a JSON object with "name" and "{key}"')
+  return Request(call["name"], call.get(key, {}))
+
+
+def _read_body(body: str, schema: Schema) -> Request:
+  """Bare text if the tool needs one argument, and otherwise a JSON object."""
+  body, name, parameters = body.strip(), schema["name"], schema["parameters"].get("properties", {})
+  (value, problem), key = _loads(body or "{}"), _sole_parameter(schema)
+  if key is None or (len(parameters) > 1 and isinstance(value, dict)):
+    return Request(name, value, problem)
+  is_text = problem or parameters.get(key, {}).get("type") == "string"
+  return Request(name, {key: body if is_text else value})
+
+
+def _write_body(arguments: Mapping[str, Any]) -> str:
+  body = next(iter(arguments.values())) if len(arguments) == 1 else arguments
+  return body if isinstance(body, str) else _dumps(body)
+
+
+def _placeholder(schema: Schema) -> str:
+  return _sole_parameter(schema) or _dumps(schema["parameters"].get("properties", {}))
 
 
 def _sole_parameter(schema: Schema) -> str | None:
   """The parameter that a tag's bare text stands for, if only one is needed."""
-  needed = schema["parameters"].get("required") or list(schema["parameters"]["properties"])
+  needed = schema["parameters"].get("required") or list(schema["parameters"].get("properties", ()))
   return needed[0] if len(needed) == 1 else None
 
 

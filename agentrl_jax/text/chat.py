@@ -72,23 +72,23 @@ class ChatFormat:
     """The opening of a conversation, up to where the assistant speaks."""
     return self._encode(self._render([(m.role, self._quote(m.content)) for m in messages]))
 
-  def follow_up(self, text: str, *, closed: bool) -> list[int]:
-    """What follows a reply: a user message, then the assistant's header.
+  def follow_up(self, text: str, *, closed: bool, role: str = "user") -> list[int]:
+    """What follows a reply: a user's or a tool's message, then the assistant's header.
 
     `closed` says that the policy ended its reply with an end token, which is not repeated.
     """
-    markup = self._after_reply(self._quote(text))
+    markup = self._after_reply(self._quote(text), role)
     return [self.end_token] * (not closed) + self._encode_after_end(markup[self._closer_length :])
 
   def _encode_after_end(self, markup: str) -> list[int]:
     # Some tokenizers treat the start of a text specially, so encode it behind a special token.
     return self._encode(self._special_names[0] + markup)[1:]
 
-  def _after_reply(self, text: str) -> str:
+  def _after_reply(self, text: str, role: str = "user") -> str:
     # A stand-in for the history: templates may rewrite real replies, as Qwen3's drops reasoning.
-    _, found, markup = self._render(
-      [("user", "?"), ("assistant", _REPLY), ("user", text)]
-    ).partition(_REPLY)
+    _, found, markup = self._render([("user", "?"), ("assistant", _REPLY), (role, text)]).partition(
+      _REPLY
+    )
     if not found:
       raise InputError("model.source: the chat template leaves out earlier replies.")
     return markup

@@ -1,10 +1,12 @@
 """Describes functions to the policy, and runs its calls so that none of them raises."""
 
+import dataclasses
 import functools
 import inspect
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pydantic
@@ -12,7 +14,7 @@ import pydantic
 from agentrl_jax.errors import InputError, describe
 from agentrl_jax.plugins import name_of
 from agentrl_jax.records import CallStatus, ToolCall
-from agentrl_jax.text import shorten
+from agentrl_jax.text import schemas, shorten
 from agentrl_jax.text.calls import Request, Schema
 
 Tool = Callable[..., Any]
@@ -28,12 +30,48 @@ class ToolUnavailableError(RuntimeError):
   """A tool's backend is down. The episode counts as failed, not as answered wrongly."""
 
 
+@dataclasses.dataclass(frozen=True)
+class DescribedTool:
+  """A tool that comes with a JSON schema, in place of annotations."""
+
+  schema: Schema
+  run: Callable[[Mapping[str, Any]], Any]
+
+  @property
+  def __name__(self) -> str:
+    return self.schema["name"]
+
+  def __call__(self, /, **arguments: Any) -> Any:
+    return self.run(arguments)
+
+
 class Toolbox:
+  """One episode's tools. A tool with state has `for_episode()`, whose result has `close()`."""
+
   def __init__(self, tools: Sequence[Tool]) -> None:
-    self._tools = {name_of(tool): tool for tool in tools}
+    opened = [tool.for_episode() if hasattr(tool, "for_episode") else tool for tool in tools]
+    self._stateful: list[Any] = [a for a, b in zip(opened, tools, strict=True) if a is not b]
+    self._tools = {name_of(tool): tool for tool in opened}
     if len(self._tools) < len(tools):
       raise InputError(f"Two tools share a name: {[name_of(t) for t in tools]}. Rename one.")
-    self.schemas = [_describe(tool)[1] for tool in tools]
+    self.schemas = [t.schema if isinstance(t, DescribedTool) else _describe(t)[1] for t in opened]
+
+  @property
+  def has_state(self) -> bool:
+    return bool(self._stateful)
+
+  def close(self) -> None:
+    for tool in self._stateful:
+      tool.close()
+
+  def run_all(self, requests: Sequence[Request], *, concurrently: bool) -> tuple[ToolCall, ...]:
+    """Calls to tools with state are made one after another, in the order written."""
+    if not concurrently or len(requests) < 2:
+      return tuple(map(self.run, requests))
+    stateful = {name_of(tool) for tool in self._stateful}
+    with ThreadPoolExecutor(len(requests)) as pool, ThreadPoolExecutor(1) as in_order:
+      calls = [(in_order if r.name in stateful else pool).submit(self.run, r) for r in requests]
+    return tuple(call.result() for call in calls)
 
   def run(self, request: Request) -> ToolCall:
     status, result = self._outcome(request)
@@ -52,14 +90,11 @@ class Toolbox:
     if not isinstance(request.arguments, dict):
       return CallStatus.BAD_ARGUMENTS, "the arguments must be a JSON object"
     tool = self._tools[request.name]
-    model = _describe(tool)[0]
-    try:
-      checked = model.model_validate(request.arguments)
-    except pydantic.ValidationError as error:
-      problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    arguments, problems = _checked_arguments(tool, request.arguments)
+    if problems:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
     try:
-      result = tool(**{str(model.model_fields[field].alias): value for field, value in checked})
+      result = tool(**arguments)
       if not isinstance(result, str):
         result = json.dumps(result, ensure_ascii=False, default=str)
     except ToolUnavailableError:
@@ -74,16 +109,33 @@ class Toolbox:
     return CallStatus.OK, result
 
 
-def _describe(tool: Tool) -> tuple[type[pydantic.BaseModel], Schema]:
-  # A method of a per-task object is described once, not once per task.
+def _checked_arguments(tool: Tool, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+  """What to call the tool with, and any problems."""
+  if isinstance(tool, DescribedTool):
+    errors = schemas.validator(json.dumps(tool.schema["parameters"])).iter_errors(given)
+    return given, [error.message for error in errors]
+  model = _describe(tool)[0]
+  try:
+    checked = model.model_validate(given)
+  except pydantic.ValidationError as error:
+    return {}, [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+  return {str(model.model_fields[field].alias): value for field, value in checked}, []
+
+
+def _describe(tool: Any) -> tuple[type[pydantic.BaseModel], Schema]:
+  # A method of a per-task object, or such an object, is described once and not once per task.
+  name, description = name_of(tool), inspect.getdoc(getattr(tool, "func", tool))
   if inspect.ismethod(tool):
-    return _describe_function(tool.__func__, skip=1)
-  return _describe_function(tool, skip=0)
+    return _describe_function(tool.__func__, 1, name, description)
+  if inspect.isfunction(call := type(tool).__call__):
+    return _describe_function(call, 1, name, description)
+  return _describe_function(tool, 0, name, description)
 
 
 @functools.lru_cache(maxsize=256)
-def _describe_function(function: Tool, skip: int) -> tuple[type[pydantic.BaseModel], Schema]:
-  name, description = name_of(function), inspect.getdoc(getattr(function, "func", function))
+def _describe_function(
+  function: Tool, skip: int, name: str, description: str | None
+) -> tuple[type[pydantic.BaseModel], Schema]:
   if not description:
     raise InputError(f"The tool {name} has no docstring. Add one: the policy reads it.")
   if inspect.iscoroutinefunction(function):

@@ -1,6 +1,6 @@
 """Builds the loop from a resolved config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
+from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.parts import Parts, choose_loss
@@ -26,10 +27,9 @@ def assemble(
   config: ConfigDict, parts: Parts, policy: Policy, check_signals: Callable[[], None] = lambda: None
 ) -> Loop:
   rollout, chat, decoders = config.rollout, policy.chat, policy.decoders
-  pieces = chat.tokenizer.pieces[: decoders.learning.architecture.token_count]
-  automaton = stop_automaton(pieces, parts.env.stop_strings, chat.end_tokens)
+  automaton = automaton_for(decoders.sampling, chat, parts.env.stop_strings)
   sampler = sampler_for(config, decoders.sampling, automaton, jax.process_count())
-  rules = Rules(parts.env, chat, _budgets(rollout), parts.reward_terms)
+  rules = Rules(parts.env, chat, budgets_for(rollout), parts.reward_terms)
   learner = learner_for(config, decoders.learning)
   rollouts = Rollouts(
     Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),
@@ -42,6 +42,11 @@ def assemble(
     check_signals=check_signals,
   )
   return Loop(config.seed, rollouts, parts.estimator, learner, parts.schedule)
+
+
+def automaton_for(decoder: Decoder, chat: ChatFormat, stop_strings: Sequence[str]) -> np.ndarray:
+  pieces = chat.tokenizer.pieces[: decoder.architecture.token_count]
+  return stop_automaton(pieces, stop_strings, chat.end_tokens)
 
 
 def sampler_for(config: ConfigDict, decoder: Decoder, automaton: np.ndarray, hosts: int) -> Sampler:
@@ -61,14 +66,18 @@ def learner_for(config: ConfigDict, decoder: Decoder) -> Learner:
     aggregation=AGGREGATIONS[config.loss.aggregation],
     sampling=Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
     batch_size=rollout.tasks * rollout.group_size,
-    max_policy_tokens=_budgets(rollout).max_policy_tokens,
+    max_policy_tokens=budgets_for(rollout).max_policy_tokens,
     micro_batch_tokens=config.learner.micro_batch_tokens,
     epochs=config.learner.epochs,
     minibatches=config.learner.minibatches,
   )
 
 
-def _budgets(rollout: ConfigDict) -> Budgets:
+def budgets_for(rollout: ConfigDict) -> Budgets:
   return Budgets(
-    rollout.max_turns, rollout.max_tokens, rollout.max_turn_tokens, rollout.max_observation_tokens
+    rollout.max_turns,
+    rollout.max_tokens,
+    rollout.max_turn_tokens,
+    rollout.max_observation_tokens,
+    rollout.max_sampled_tokens,
   )

@@ -17,7 +17,7 @@ from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.records import Episode, StopReason
+from agentrl_jax.records import Episode
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
@@ -50,7 +50,7 @@ def cold_start(
     aggregation=token_mean,
     sampling=Sampling(),
     batch_size=size,
-    max_policy_tokens=rules.budgets.max_tokens,
+    max_policy_tokens=rules.budgets.max_sampled_tokens or rules.budgets.max_tokens,
     epochs=1,
     minibatches=1,
   )
@@ -89,4 +89,4 @@ def cold_start(
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:
   """A rollout could not finish this way. The turns that fit the episode are still trained on."""
   long_turn = any(len(turn.action.tokens) > budgets.max_turn_tokens for turn in episode.turns)
-  return long_turn or episode.stop is not StopReason.DONE
+  return long_turn or not episode.turns or not episode.turns[-1].feedback.done

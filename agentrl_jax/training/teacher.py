@@ -6,10 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.data.conversations import Conversation, read_conversations
-from agentrl_jax.envs.protocol import Environment, implements
+from agentrl_jax.envs.protocol import Environment, Player, players
 from agentrl_jax.errors import InputError
 from agentrl_jax.rollout import threads
-from agentrl_jax.rollout.demonstrations import Player, demonstrate
+from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.training import hosts
@@ -26,14 +26,14 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
   if cold_start.data:
     syntax = SYNTAXES[getattr(env, "syntax", config.env.syntax)]
     try:
-      conversations = read_conversations(cold_start.data, syntax)
+      conversations = read_conversations(cold_start.data, syntax, config.data.columns)
     except InputError as error:
       raise InputError(f"cold_start.data: {error}") from error
     return lambda step, size: batch_at(conversations, step, size, address)
 
-  rate = cold_start.expert_rate
+  rate, known = cold_start.expert_rate, players(env)
   for method, needed in (("oracle", rate > 0), ("random_action", rate < 1)):
-    if cold_start.steps and needed and not implements(env, method):
+    if cold_start.steps and needed and not env.supports(method):
       raise InputError(
         f"The cold start needs the environment's `{method}` method at cold_start.expert_rate="
         f"{rate} (1 takes only `oracle`, and 0 only `random_action`). Write one, give "
@@ -45,7 +45,8 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
 
     def play(index: int) -> Conversation:
       rng = rng_at(*address, "luck", step, index)
-      return demonstrate(env, tasks[index], _player(env, rng.random() < rate), rng, turns)
+      player = known["oracle" if rng.random() < rate else "random"]
+      return demonstrate(env, tasks[index], player, rng, turns)
 
     with threads.executor(config.rollout.workers, "teacher") as pool:
       return hosts.joined(lambda: list(pool.map(play, hosts.own(size))))
@@ -53,20 +54,17 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
   return teach
 
 
-def _player(env: Environment[Any], expert: bool) -> Player:
-  return (lambda state, _: env.oracle(state)) if expert else env.random_action
-
-
 def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> Iterator[str]:
   """Text to train a tokenizer on: training tasks, played by whoever can play them."""
-  experts = [e for e in (True, False) if implements(env, "oracle" if e else "random_action")]
-  players = [_player(env, expert) for expert in experts] or [lambda state, rng: ""]
+  known = players(env)
+  cast: list[Player] = [known[name] for name in ("oracle", "random") if name in known]
+  cast = cast or [lambda state, rng: ""]
   rng, turns = rng_at("tokenizer"), config.rollout.max_turns
   conversations = teacher(1, _TOKENIZER_EPISODES) if config.cold_start.data else []
   tasks = env.tasks("train")[:_TOKENIZER_EPISODES]
   with progress_bar("tokenizer text", 0, len(tasks), show=config.log.progress, unit="task") as bar:
     for index, task in enumerate(tasks):
-      conversations.append(demonstrate(env, task, players[index % len(players)], rng, turns))
+      conversations.append(demonstrate(env, task, cast[index % len(cast)], rng, turns))
       bar.update()
   for conversation in conversations:
     yield from (message.content for message in conversation.prompt)

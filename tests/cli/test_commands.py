@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from tests import support
 ROOT = Path(__file__).parents[2]
 
 
-def test_sigterm_saves_and_another_process_ends_like_an_unbroken_run(tmp_path, monkeypatch):
+def test_sigterm_saves_and_another_process_ends_like_an_unbroken_run(tmp_path, monkeypatch, capsys):
   monkeypatch.setenv("JAX_PLATFORMS", "cpu")
   monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
@@ -37,6 +38,9 @@ def test_sigterm_saves_and_another_process_ends_like_an_unbroken_run(tmp_path, m
   assert resumed == whole and "agent |" in whole and "before RL" in whole
   summaries = [(tmp_path / name / "summary.json").read_text() for name in ("broken", "whole")]
   assert summaries[0] == summaries[1]
+  assert cli.main(["play", f"--workdir={tmp_path / 'whole'}", "--episodes=2", "--step=0"]) == 0
+  watched = capsys.readouterr().out
+  assert watched.count("result |") == 2 and "agent | <search>" in watched
 
 
 def test_host_code_and_a_misspelt_key_do_not_start_jax():
@@ -58,6 +62,24 @@ def test_list_and_data(tmp_path, capsys):
   assert json.loads(capsys.readouterr().out)["methods"] == ["grpo", "ppo"]
   assert cli.main(["data", support.write_rows(tmp_path / "f", [{"prompt": "q", "answer": 2}])]) == 0
   assert json.loads(capsys.readouterr().out)["answers"] == ["2"]
+
+
+def test_a_person_plays_with_the_rules_in_view(capsys, monkeypatch):
+  assert cli.main(["play", "--config=sokoban", "--player=oracle", "--task=3"]) == 0
+  moves = [line[11:] for line in capsys.readouterr().out.splitlines() if "agent |" in line]
+  monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["<think>\\", "hm", *moves])))
+  assert cli.main(["play", "--config=sokoban", "--task=3", "--episodes=2"]) == 0
+  shown = capsys.readouterr().out
+  assert shown.count("not understood") == shown.count("success, reward 1") == 1
+  assert shown.count("Push every box") == 2 and "# # # # # #" in shown
+
+
+def test_check_scores_every_player(capsys):
+  assert cli.main(["check", "--config=bandit", "--tasks=8"]) == 0
+  shown = capsys.readouterr().out
+  assert "forks are independent" in shown and "ucb1" in shown and "oracle: success 100.0%" in shown
+  assert cli.main(["check", "--config=sokoban", "--config.rollout.max_turns=1"]) == 2
+  assert "the oracle wins" in capsys.readouterr().err
 
 
 def test_the_default_workdir_follows_the_settings_that_define_a_run():

@@ -89,7 +89,7 @@ def test_a_partial_config_with_numpy_values_and_paths(tmp_path):
     ("rollout.group_size=1", "rollout.group_size must be 2"),
     ("rollout.wait_for_tools=false", "Set rollout.workers"),
     ("lora.rank=4", "lora.rank adapts a pretrained"),
-    ("rollout.max_turns=2", "env.search.hops"),
+    ("data.columns.riddle=x", "data.columns must be"),
     ("model.heads=5", "model.heads"),
     ("advantage.name=gae", "loss.value_coef"),
     ("env.name=qa", "data.train is needed"),

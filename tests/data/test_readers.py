@@ -54,7 +54,7 @@ def test_gsm8k_and_svamp_rows(tmp_path):
   ("second_line", "message"),
   [
     (b'{"question": "q"', "line 2: invalid JSON"),
-    (b'{"question": "q", "gold": 1}', "line 2: no answer.*'gold'"),
+    (b'{"question": "q", "sum": 1}', "line 2: no answer.*'sum'"),
     (b'{"question": "q", "answer": " "}', "line 2: an answer must be"),
     (b'{"question": "q", "answer": NaN}', "line 2: an answer must be"),
     (b'{"question": "q", "answer": []}', "line 2: the list of answers is empty"),

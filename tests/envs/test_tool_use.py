@@ -3,16 +3,19 @@ import json
 import random
 import re
 import sys
+import threading
 
 import pytest
 
-from agentrl_jax.envs import Task, WordProblems
+from agentrl_jax.envs import Task, WordProblems, check_environment
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.errors import InputError
 from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.text.calls import Request
 from agentrl_jax.tools import ToolUnavailableError, calculator
 from agentrl_jax.tools.toolbox import Toolbox
+from tests.support import environment as bundled
+from tests.support import played, write_rows
 
 SOLUTION = "Half is 48/2 = $<<48/2=24>>24 now.\nIn all <<48+24=72>>72."
 TASK = Task("t", data={"question": "<answer>72</answer>?", "answers": ["72"], "solution": SOLUTION})
@@ -192,3 +195,53 @@ def test_thoughts_are_neither_calls_nor_answers():
   answer = env.oracle(env.step(state, call, None)[0])
   assert env.step(state, f"<think>Perhaps {call}?</think>{answer}", None)[1].success
   assert not env.step(state, f"<think>Perhaps {answer}", None)[1].done
+
+
+def test_the_calls_of_a_turn_run_at_once_and_keep_their_order():
+  barrier = threading.Barrier(3, timeout=10)
+
+  def meet(name: str) -> str:
+    """Returns only when all three have been called."""
+    barrier.wait()
+    return name
+
+  env, action = environment("hermes", [meet]), "".join(hermes("meet", {"name": n}) for n in "abc")
+  assert [call.result for call in played(env, TASK, action)[1][0].calls] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+  ("syntax", "action", "statuses"),
+  [
+    ("fenced", 'So\n```calculator\n1+1\n```\n```repeat\n{"text": "a"}\n```', ["ok", "ok"]),
+    ("fenced", "```calculator\n1+1", ["malformed"]),
+    ("fenced", "```json\n{}\n```\n<answer>```calculator\n1\n```</answer>", []),
+    ("llama", '<|python_tag|>{"name": "calculator", "parameters": {"expression": "1"}}', ["ok"]),
+    ("llama", '{"name": "repeat", "parameters": {"text": "}"}}; {"name": 1}', ["ok", "malformed"]),
+    ("llama", '{"name": "calculator", "parameters": {', ["malformed"]),
+    ("llama", '{"name": "calculator", "parameters": [1]}', ["bad_arguments"]),
+    ("llama", 'The answer is {"name": "calculator"}', []),
+  ],
+)
+def test_fenced_and_llama_calls(syntax, action, statuses):
+  assert [call.status for call in play(action, syntax).calls] == statuses
+
+
+def test_results_go_where_each_syntax_expects_them():
+  call = "```calculator\n1+1\n```"
+  assert play(call, "fenced").observation == "\n```output\n2\n```\n"
+  assert play(f"{call}\n```output", "fenced").observation == "\n2\n```\n"
+  llama = play('{"name": "calculator", "parameters": {"expression": "1+1"}}', "llama")
+  assert (llama.observation, llama.role, llama.inline) == ("2", "tool", False)
+
+
+def test_checkers_whose_gold_is_a_test(python, tmp_path):
+  schema = {"type": "object", "required": ["n"], "properties": {"n": {"type": "integer"}}}
+  for checker, row, wrong in [
+    ("json_schema", {"schema": schema, "output": '{"n": 1}'}, '{"n": "1"}'),
+    ("unit_tests", {"test_list": ["assert a", "assert b"], "answer": "a = b = 1"}, "a, b = 1, 0"),
+  ]:
+    files = (write_rows(tmp_path / s, [{"text": s, **row}]) for s in "ab")
+    data = "env.name=qa data.train={} data.eval={}".format(*files)
+    env, _ = bundled("smoke", f"{data} env.qa.checker={checker}")
+    assert "the oracle wins" in check_environment(env)
+    assert not env.is_correct(env.tasks("eval")[0], wrong)

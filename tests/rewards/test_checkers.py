@@ -1,8 +1,13 @@
 import concurrent.futures
+import os
 
 import pytest
 
-from agentrl_jax.rewards import exact_match, extract_answer, math_equal
+from agentrl_jax import InputError
+from agentrl_jax.data.questions import read_questions
+from agentrl_jax.rewards import exact_match, extract_answer, matches_schema, math_equal, mathematics
+
+GOLD_FILES = os.environ.get("AGENTRL_GOLD_FILES", "").split()
 
 
 @pytest.mark.parametrize(
@@ -77,6 +82,45 @@ def test_runaway_answers_are_wrong_and_the_next_check_works():
 )
 def test_extract_answer(text, answer):
   assert extract_answer(text) == answer
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GOLD_FILES, reason="set AGENTRL_GOLD_FILES to GSM8K's and SVAMP's files")
+def test_every_gold_answer_matches_itself_in_any_dress_and_not_its_neighbour():
+  golds = [task.data["answers"][0] for file in GOLD_FILES for task in read_questions(file)]
+  for gold in golds:
+    value = float(gold.replace(",", ""))
+    dressed = gold, rf"\boxed{{{gold}}}", f"<answer> {value} </answer>", f"#### {value:,.2f}"
+    assert all(math_equal(answer, gold) for answer in dressed) and not math_equal(value + 1, gold)
+  print(len(golds), "gold answers")
+
+
+@pytest.mark.parametrize(
+  "answer", ["\\boxed{" * 10**5, "<answer>" * 10**5, "#### " * 10**5, "1," * 10**6], ids=len
+)
+def test_huge_answers_never_reach_the_slow_checker(answer, monkeypatch):
+  monkeypatch.setattr(mathematics, "_SYMBOLIC", None)
+  assert not math_equal(answer, "3")
+
+
+@pytest.mark.parametrize(
+  ("answer", "valid"),
+  [
+    ('{"n": [1.5]}', True),
+    ('Here:\n```json\n{"n": []}\n```', True),
+    ('{"n": ["1"]}', False),
+    ('{"n": [NaN]}', False),
+    ('{"n": []} {"n": []}', False),
+    ("{}", False),
+    pytest.param("[" * 10**4, False, id="deep"),
+  ],
+)
+def test_json_schema(answer, valid):
+  numbers = {"type": "array", "items": {"type": "number"}}
+  schema = {"$defs": {"n": numbers}, "required": ["n"], "properties": {"n": {"$ref": "#/$defs/n"}}}
+  assert matches_schema(answer, schema) == valid
+  with pytest.raises(InputError, match="not a JSON schema"):
+    matches_schema(answer, {"type": "number?"})
 
 
 def test_exact_match():

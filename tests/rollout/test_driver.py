@@ -7,6 +7,7 @@ import pytest
 from agentrl_jax.algos.aggregation import token_mean
 from agentrl_jax.data.conversations import Conversation
 from agentrl_jax.envs import Environment, Feedback, Message, Task
+from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.learner import batches
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.distribution import Sampling
@@ -84,6 +85,27 @@ def test_the_learner_scores_what_was_sampled_with_ratio_one(roll, params, chatml
   # Encoding the text again would have given other ids.
   turns = [turn for episode in episodes for turn in episode.turns]
   assert any(tuple(chatml.tokenizer.encode(turn.text)) != turn.action.tokens for turn in turns)
+
+
+def test_rewritten_contexts_are_sampled_from_and_each_token_is_trained_on_once(
+  roll, params, chatml
+):
+  env = Blocks(Endless(), context="window", window=1)
+  groups = roll({}, {"prompt": "the result"}, env=env, max_turns=4, max_turn_tokens=9)
+  episodes = metrics.episodes_of(groups)
+  for episode in episodes:
+    assert [len(turn.action.path()) for turn in episode.turns] == [2, 4, 2, 2]
+    *_, before, last = episode.turns
+    assert list(last.action.parent.tokens) == chatml.prompt(before.feedback.context)
+    expected = support.plain_logprobs(params, last.action.parent.tokens, last.action.tokens)
+    np.testing.assert_allclose(last.action.logprobs, expected, atol=2e-5)
+  learner = Learner(support.decoder(), None, None, token_mean, Sampling(), 4, 36, 256)
+  sampled = batches.per_token(episodes, 36, lambda _, turn: turn.action.logprobs)
+  np.testing.assert_allclose(learner.score(params, episodes).logprobs, sampled, atol=2e-5)
+  [short] = roll({}, env=env, ends=range(300), max_turns=9, max_sampled_tokens=5)
+  assert {(episode.stop, episode.policy_tokens) for episode in short.episodes} == {
+    ("max_tokens", 5)
+  }
 
 
 def actions(groups):

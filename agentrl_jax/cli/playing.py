@@ -1,0 +1,47 @@
+"""A person, or a player without a model, in the agent's seat."""
+
+import random
+from typing import Any
+
+from agentrl_jax.envs import Environment, checked
+from agentrl_jax.envs.protocol import Player
+from agentrl_jax.records import Task
+from agentrl_jax.seeding import rng_at
+from agentrl_jax.text.terminal import outcome_line, spoken
+
+
+def person(state: Any, rng: random.Random) -> str:
+  """A line that ends in a backslash goes on in the next."""
+  lines = [input(f"{'you':>8} | ")]
+  while lines[-1].endswith("\\"):
+    lines[-1:] = [lines[-1][:-1], input(f"{'':>8} | ")]
+  return "\n".join(lines)
+
+
+@checked.stopping_on_faults()
+def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed: int) -> bool:
+  """Prints the episode as it goes. Returns False if the input ran out."""
+  state, prompt = checked.reset(env, task)
+  rng, total = rng_at(seed, "play", task.id), 0.0
+  try:
+    print(*(spoken(message.role, message.content) for message in prompt), sep="\n")
+    for _ in range(max_turns):
+      action = player(state, rng)
+      state, feedback = checked.step(env, state, action, rng)
+      total += (reward := sum(feedback.reward_parts.values()))
+      notes = ["not understood"] * (not feedback.valid) + [f"reward {reward:g}"] * bool(reward)
+      notes += ["the agent's context is rewritten"] * (feedback.context is not None)
+      lines = [("agent", action * (player is not person)), ("env", feedback.observation)]
+      for speaker, text in [*lines, ("note", ", ".join(notes))]:
+        if text:
+          print(spoken(speaker, text))
+      if feedback.done:
+        break
+  except EOFError:
+    print()
+    return False
+  finally:
+    env.close(state)
+  stop = "done" if feedback.done and not feedback.truncated else "max_turns"
+  print(outcome_line(feedback.success, total, stop))
+  return True

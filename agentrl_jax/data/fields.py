@@ -1,0 +1,43 @@
+"""Which columns of a file hold what."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from agentrl_jax.errors import InputError
+
+Row = dict[str, Any]
+
+
+def column_name(text: Any) -> str:
+  return re.sub(r"[\s_-]+", "_", str(text).strip().lstrip("\ufeff").lower())
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+  names: Mapping[str, Sequence[str]]  # The usual columns for each field, the preferred first.
+  needed: Sequence[Sequence[str]]  # A row must have all the fields of one of these.
+
+  def renamed(self, columns: Mapping[str, str]) -> "Fields":
+    own = {field: [column_name(name)] for field, name in columns.items() if field in self.names}
+    return Fields({**self.names, **own}, self.needed)
+
+  def column(self, field: str, columns: Collection[str]) -> str | None:
+    return next((name for name in self.names[field] if name in columns), None)
+
+  def needed_among(self, columns: Collection[str]) -> dict[str, str]:
+    """The column of each needed field, or nothing if one is missing."""
+    choices = ({f: self.column(f, columns) or "" for f in fields} for fields in self.needed)
+    return next((choice for choice in choices if all(choice.values())), {})
+
+  def get(self, field: str, row: Row, default: Any = None) -> Any:
+    return row.get(self.column(field, row) or "", default)
+
+  def missing(self, place: str, columns: Collection[str]) -> InputError:
+    field = next(field for field in self.needed[0] if not self.column(field, columns))
+    return InputError(
+      f"{place}: no {field} among {list(columns)[:10]}. Fill in a column called "
+      f"{' or '.join(self.names[field][:4])}, or name yours with data.columns.{field} (for "
+      f"agentrl data, --column {field}=NAME)."
+    )

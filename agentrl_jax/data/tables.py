@@ -1,0 +1,107 @@
+"""Rows of a CSV or TSV file, however a spreadsheet saved it."""
+
+import ast
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from agentrl_jax.data.fields import Fields, Row, column_name
+from agentrl_jax.errors import InputError
+
+MAX_CELL_CHARACTERS = 1 << 24
+_HEADER_ROWS = 50  # The header is the first of these that names the needed columns.
+_DELIMITERS = ",;\t|"
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+
+
+def table_rows(source: str, text: str, fields: Fields) -> Iterator[tuple[str, Row]]:
+  csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+  delimiter, skipped, header = _find_header(source, text, fields)
+  if repeated := [name for name in header if name and header.count(name) > 1]:
+    raise InputError(f"{source}: two columns are called {repeated[0]}. Rename one.")
+  needed = fields.needed_among(header)
+  numeric = {fields.column(field, header) for field in ("answer", "id") if field in fields.names}
+  for line, cells in itertools.islice(_records(source, text, delimiter), skipped + 1, None):
+    place = f"{source}, line {line}"
+    if len(cells) > len(header) and any(cells[len(header) :]):
+      raise InputError(
+        f"{place}: {len(cells)} cells under {len(header)} headings. Put double quotes around any "
+        f"cell that holds {delimiter!r}."
+      )
+    row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+    if all(column_name(cell) == name for name, cell in row.items()):  # Blank, or the header again.
+      continue
+    for field, name in needed.items():
+      if name not in row:
+        raise InputError(f"{place}: no {field}. Fill in the cell under {name}, or remove the row.")
+    yield place, {n: _number(place, c, delimiter) if n in numeric else c for n, c in row.items()}
+
+
+def _records(
+  source: str, text: str, delimiter: str, *, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+  """Each with its first line."""
+  spaces, line = delimiter != "\t", 1
+  reader = csv.reader(
+    io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=spaces
+  )
+  try:
+    for cells in reader:
+      yield line, [cell.strip() for cell in cells]
+      line = reader.line_num + 1
+  except csv.Error as error:
+    raise InputError(
+      f'{source}, line {line}: {error}. Close each quoted cell, and write a quote inside it as "".'
+    ) from None
+
+
+def _find_header(source: str, text: str, fields: Fields) -> tuple[str, int, list[str]]:
+  """The delimiter, the number of rows above the header, and the header."""
+  candidates = [
+    (delimiter, index, line, [column_name(cell) for cell in cells])
+    for delimiter in _DELIMITERS
+    for index, (line, cells) in enumerate(
+      itertools.islice(_records(source, text[: 1 << 20], delimiter, strict=False), _HEADER_ROWS)
+    )
+    if any(cells)
+  ]
+  if not candidates:
+    raise InputError(f"{source} has no rows.")
+  if found := [c for c in candidates if fields.needed_among(c[3])]:
+    delimiter, index, _, header = min(found, key=lambda c: (c[1], -len(c[3])))
+    return delimiter, index, header
+  _, _, line, cells = min(candidates, key=lambda c: (len(c[3]) < 2, c[1], -len(c[3])))
+  raise fields.missing(f"{source}, line {line}", [cell[:30] for cell in cells])
+
+
+def _number(place: str, cell: str, delimiter: str) -> str:
+  """Semicolons come from places that write a half as 0,5."""
+  if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cell):
+    raise InputError(
+      f"{place}: in a file with semicolons, {cell} could be thousands or a fraction. Write it "
+      "without a separator or with a fourth decimal, or save the file with commas."
+    )
+  if delimiter == ";" and re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+", cell):
+    cell = cell.replace(".", "").replace(",", ".")
+  return re.sub(r"^(-?\d+)\.0+$", r"\1", cell)
+
+
+def _literal(text: str) -> Any:
+  """NumPy prints no commas, and Python would join the strings."""
+  if re.fullmatch(rf"\[(?:{_STRING}\s*+)++\]", text):
+    text = f"[{','.join(re.findall(_STRING, text))}]"
+  return ast.literal_eval(text)
+
+
+def structured(value: Any) -> Any:
+  """A list or an object that a cell holds as text, in JSON or as pandas writes it."""
+  if isinstance(value, str) and value.startswith(("[", "{")) and len(value) < 1 << 20:
+    for parse in (json.loads, _literal):
+      with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return parse(value)
+  return value

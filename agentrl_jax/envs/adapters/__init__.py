@@ -1,0 +1,1 @@
+"""Other projects' environments and servers, behind this one's protocol."""

@@ -1,0 +1,83 @@
+"""An environment on an AgentGym server."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl_jax.envs.protocol import Environment, Prompt, opening, reply_of
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Task
+from agentrl_jax.tools import ToolUnavailableError, http
+
+# As TextCraft, BabyAI and SciWorld name them. WebShop has env_idx, session_id and state.
+FIELDS = {"id": "id", "task": "data_idx", "observation": "observation"}
+_RULES = "Reply with one action, on a line that starts with Action:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Remote:
+  id: int
+  score: float = 0.0
+
+
+@dataclasses.dataclass
+class AgentGym(Environment[Remote]):
+  """The server's first `eval_tasks` tasks are held out, and the next `train_tasks` trained on."""
+
+  url: str = ""
+  train_tasks: int = 100
+  eval_tasks: int = 20
+  fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  reset_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  running_score: bool = False  # The server reports the total so far, and not each step's reward.
+  winning_score: float = 1.0
+  seconds: float = 300.0
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    self._server = http.Server("env.agentgym.url", self.url, self.seconds)
+    self._names = FIELDS | dict(self.fields)
+    if len(self._names) > len(FIELDS):
+      raise InputError(f"env.agentgym.fields can rename only {', '.join(FIELDS)}.")
+    tasks = [Task(str(number), number) for number in range(self.eval_tasks + self.train_tasks)]
+    self._tasks = {"eval": tasks[: self.eval_tasks], "train": tasks[self.eval_tasks :]}
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self._tasks[split]
+
+  def reset(self, task: Task) -> tuple[Remote, Prompt]:
+    state = Remote(self._server.post("/create", {}, _created))
+    body = {self._names["id"]: state.id, self._names["task"]: task.seed, **self.reset_options}
+    try:
+      text = self._server.post("/reset", body, self._observation)
+    except ToolUnavailableError:
+      self.close(state)
+      raise
+    return state, opening(text, _RULES if self.instructions else None)
+
+  def step(self, state: Remote, action: str, rng: random.Random) -> tuple[Remote, Feedback]:
+    *thoughts, command = reply_of(action).split("Action:")
+    if len(thoughts) > 1 or not command.strip():
+      return state, Feedback(_RULES, valid=False)
+    text, reward, done = self._server.post(
+      "/step",
+      {self._names["id"]: state.id, "action": command.strip().splitlines()[0]},
+      lambda reply: (self._observation(reply), float(reply["reward"]), bool(reply["done"])),
+    )
+    score = reward if self.running_score else state.score + reward
+    won = done and score >= self.winning_score
+    return Remote(state.id, score), Feedback(text, score - state.score, done, won)
+
+  def close(self, state: Remote) -> None:
+    with contextlib.suppress(ToolUnavailableError):  # Some servers have no such route.
+      self._server.post("/close", {self._names["id"]: state.id}, lambda reply: None)
+
+  def _observation(self, reply: Any) -> str:
+    """An error comes with status 200 and no observation, so it is an unexpected reply."""
+    return http.text(reply[0] if isinstance(reply, list) else reply[self._names["observation"]])
+
+
+def _created(reply: Any) -> int:
+  return int(reply["id"] if isinstance(reply, dict) else reply)

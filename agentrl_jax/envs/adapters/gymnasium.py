@@ -1,0 +1,123 @@
+"""Gymnasium environments with discrete actions, MiniGrid's among them."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax import plugins
+from agentrl_jax.envs.protocol import Environment, Prompt, opening, reply_of
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Task
+
+
+@dataclasses.dataclass
+class Gymnasium(Environment[Any]):
+  """Success is `info["is_success"]`, or a winning return, or else terminating with a reward."""
+
+  id: str = "FrozenLake-v1"
+  options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For `gymnasium.make`.
+  actions: Sequence[str] = ()  # By default their numbers, or MiniGrid's names.
+  winning_return: float | None = None  # By default the registered `reward_threshold`.
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    self._library = plugins.optional("gymnasium", "gymnasium")
+    self._is_minigrid = self.id.startswith(("MiniGrid-", "BabyAI-"))
+    if self._is_minigrid:
+      plugins.optional("minigrid", "gymnasium")  # Importing it registers them.
+    try:
+      env = self._library.make(self.id, **self.options)
+    except (self._library.error.Error, TypeError) as error:
+      raise InputError(f"env.gymnasium: cannot make {self.id}: {error}") from None
+    space = env.action_space
+    if self.winning_return is None:
+      self.winning_return = env.spec.reward_threshold
+    env.close()
+    if not isinstance(space, self._library.spaces.Discrete):
+      raise InputError(f"env.gymnasium.id: {self.id} has actions in {space}. Choose discrete ones.")
+    numbers = range(space.start, space.start + space.n)
+    names = [action.name for action in env.unwrapped.actions] if self._is_minigrid else numbers
+    self._actions = dict(
+      zip((str(n).lower() for n in self.actions or names), numbers, strict=False)
+    )
+    if len(self._actions) != space.n or len(self.actions) > space.n:
+      raise InputError(f"env.gymnasium.actions needs {space.n} different names for {self.id}.")
+
+  def reset(self, task: Task) -> tuple[Any, Prompt]:
+    env = self._library.wrappers.RecordEpisodeStatistics(
+      self._library.make(self.id, **self.options)
+    )
+    observation, _ = env.reset(seed=task.seed)
+    mission = f"{observation['mission']}\n" if self._is_minigrid else ""
+    rules = f"You are playing {self.id}. Reply with one of: {', '.join(self._actions)}."
+    return env, opening(
+      mission + self._view(env, observation), rules if self.instructions else None
+    )
+
+  def step(self, env: Any, action: str, rng: random.Random) -> tuple[Any, Feedback]:
+    name = reply_of(action).lower().rstrip(".")
+    if name not in self._actions:
+      return env, Feedback("invalid", valid=False)
+    env.unwrapped.np_random = np.random.default_rng(rng.getrandbits(64))  # A group shares no luck.
+    observation, reward, terminated, truncated, info = env.step(self._actions[name])
+    won = terminated and reward > 0
+    if self.winning_return is not None:
+      won = (terminated or truncated) and info["episode"]["r"] >= self.winning_return
+    return env, Feedback(
+      self._view(env, observation),
+      float(reward),
+      done=bool(terminated or truncated),
+      success=bool(info.get("is_success", won)),
+      truncated=bool(truncated and not terminated),
+    )
+
+  def _view(self, env: Any, observation: Any) -> str:
+    if self._is_minigrid:
+      return _describe_grid(observation["image"])
+    return env.render() if env.render_mode == "ansi" else _describe(observation)
+
+  def close(self, env: Any) -> None:
+    env.close()
+
+  def fork(self, env: Any) -> Any:
+    return copy.deepcopy(env)
+
+  def supports(self, method: str) -> bool:
+    """Those that wrap a physics engine start afresh when they are copied."""
+    if method != "fork":
+      return super().supports(method)
+    with self._library.make(self.id, **self.options) as env:
+      return not isinstance(env.unwrapped, self._library.utils.EzPickle)
+
+  def random_action(self, env: Any, rng: random.Random) -> str:
+    return rng.choice(list(self._actions))
+
+
+def _describe(value: Any) -> str:
+  if isinstance(value, Mapping):
+    return ", ".join(f"{key} {_describe(item)}" for key, item in value.items())
+  if isinstance(value, tuple | list) or np.ndim(value):
+    return " ".join(map(_describe, value))
+  return f"{value:.2f}" if isinstance(value, float | np.floating) else str(value)
+
+
+def _describe_grid(image: np.ndarray) -> str:
+  """`image` is [across, ahead, 3], with the agent in the middle of the last row."""
+  from minigrid.core import constants
+
+  states = {number: name for name, number in constants.STATE_TO_IDX.items()}
+  things, middle, last = [], len(image) // 2, image.shape[1] - 1
+  for x, y in np.ndindex(image.shape[:2]):
+    kind, right, ahead = constants.IDX_TO_OBJECT[image[x, y, 0]], x - middle, last - y
+    if kind in ("unseen", "empty") or (kind == "wall" and right and ahead):
+      continue
+    name = kind if kind == "wall" else f"{constants.IDX_TO_COLOR[image[x, y, 1]]} {kind}"
+    name = f"{states[image[x, y, 2]]} {name}" if kind == "door" else name
+    place = f" {ahead} ahead" * bool(ahead)
+    place += f" {abs(right)} {'right' if right > 0 else 'left'}" * bool(right)
+    things.append(name + (place or " carried"))
+  return ", ".join(things) or "nothing in sight"

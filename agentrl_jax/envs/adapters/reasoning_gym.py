@@ -1,0 +1,67 @@
+"""Reasoning Gym's generated problems, scored by its own verifiers."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl_jax import plugins
+from agentrl_jax.envs.protocol import draw_world
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Task
+from agentrl_jax.tools.toolbox import Tool
+
+_SIZE = 10**9
+
+
+@dataclasses.dataclass(eq=False)
+class ReasoningGym(ToolEnvironment):
+  """The reward is the library's score, and success a score of 1. Questions are held out by text."""
+
+  dataset: str = "chain_sum"
+  options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    library = plugins.optional("reasoning_gym", "reasoning-gym")
+    try:
+      self._entries = library.create_dataset(self.dataset, size=_SIZE, seed=0, **self.options)
+    except (AssertionError, TypeError, ValueError) as error:
+      raise InputError(f"env.reasoning_gym: cannot make {self.dataset}: {error}") from None
+    self._drawn = functools.lru_cache(256)(self._draw)
+
+  def _draw(self, seed: int, split: str | None) -> dict[str, Any]:
+    task = Task("", seed, {"split": split})
+    return draw_world(
+      task, lambda rng: self._entries[rng.randrange(_SIZE)], lambda e: e["question"]
+    )
+
+  def _entry(self, task: Task) -> dict[str, Any]:
+    return self._drawn(task.seed, task.data.get("split"))
+
+  def question(self, task: Task) -> str:
+    return self._entry(task)["question"]
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    return ()
+
+  def _score(self, task: Task, answer: str) -> float:
+    return float(self._entries.score_answer(answer, self._entry(task)))
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    return self._score(task, answer) == 1
+
+  def rewards(self, task: Task, answer: str, correct: bool) -> Mapping[str, float]:
+    return {"correct": self._score(task, answer)}
+
+  def supports(self, method: str) -> bool:
+    """Problems with many solutions come without one."""
+    has_gold = method != "oracle" or self._entry(self.tasks("train")[0])["answer"] is not None
+    return super().supports(method) and has_gold
+
+  def fork(self, state: ToolState) -> ToolState:
+    return state
+
+  def oracle(self, state: ToolState) -> str:
+    return self.write_answer(self._entry(state.task)["answer"])

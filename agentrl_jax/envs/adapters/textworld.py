@@ -1,0 +1,106 @@
+"""TextWorld's generated quests, as in "A Practitioner's Guide to Multi-turn Agentic RL"."""
+
+import dataclasses
+import os
+import random
+import re
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax import plugins
+from agentrl_jax.envs.protocol import (
+  SHAPING,
+  Environment,
+  GeneratedTasks,
+  Prompt,
+  opening,
+  reply_of,
+)
+from agentrl_jax.records import Feedback, Task
+
+_LOCK = threading.Lock()  # TextWorld's parsers are shared, and not thread-safe.
+_RULES = "You are playing a text adventure. Reply with one short command, such as: open door"
+# The interpreter would read or write files, stop, or take back a move.
+_META = re.compile(r"\b(save|restore|restart|quit|q|undo|(tran)?script|replay|recording|tw)\b")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adventure:
+  game: Any
+  seen: Any  # TextWorld's state after the last command.
+
+
+@dataclasses.dataclass
+class TextWorld(Environment[Adventure]):
+  """Winning pays 1. A game takes seconds to compile, and is then kept in the user's cache."""
+
+  rooms: int = 2
+  objects: int = 3
+  quest: int = 4  # Commands.
+  games: int = 64  # For training. Evaluation has a quarter as many others.
+  reward: str = "sparse"
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    self._library = plugins.optional("textworld", "textworld")
+    self.turns_needed = self.quest
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return GeneratedTasks(split, range(self.games if split == "train" else -(-self.games // 4)))
+
+  def _compiled(self, seed: int) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentrl_jax"
+    setting = f"w{self.rooms}-o{self.objects}-q{self.quest}"
+    path = cache / f"textworld-{self._library.__version__}" / setting / f"{seed}.z8"
+    if not path.exists():
+      path.parent.mkdir(parents=True, exist_ok=True)
+      options = self._library.GameOptions()
+      options.nb_rooms, options.nb_objects, options.seeds = self.rooms, self.objects, seed
+      options.quest_length = self.quest
+      with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Another run may want it too.
+        options.path = str(Path(folder) / path.name)
+        made = Path(self._library.make(options)[0])
+        for suffix in (".json", ".z8"):
+          made.with_suffix(suffix).replace(path.with_suffix(suffix))
+    return path
+
+  def reset(self, task: Task) -> tuple[Adventure, Prompt]:
+    wanted = "objective description won policy_commands admissible_commands intermediate_reward"
+    with _LOCK:
+      infos = self._library.EnvInfos(**dict.fromkeys(wanted.split(), True))
+      game = self._library.start(str(self._compiled(task.seed)), request_infos=infos)
+      seen = game.reset()
+    text = f"{seen.objective}\n{_tidy(seen.description)}"
+    return Adventure(game, seen), opening(text, _RULES if self.instructions else None)
+
+  def step(self, state: Adventure, action: str, rng: random.Random) -> tuple[Adventure, Feedback]:
+    command = " ".join(reply_of(action).lower().split()).rstrip(".")
+    if _META.search(command) or not re.fullmatch(r"[a-z0-9][a-z0-9 '-]{0,99}", command):
+      return state, Feedback("That is not a command.", valid=False)
+    with _LOCK:
+      seen, _, done = state.game.step(command)
+    reward = {"goal": float(seen.won)}
+    if self.reward == "dense":
+      reward[SHAPING] = seen.intermediate_reward / self.quest
+    return Adventure(state.game, seen), Feedback(_tidy(seen.feedback), reward, done, seen.won)
+
+  def close(self, state: Adventure) -> None:
+    state.game.close()
+
+  def fork(self, state: Adventure) -> Adventure:
+    with _LOCK:
+      return Adventure(state.game.copy(), state.seen)
+
+  def oracle(self, state: Adventure) -> str:
+    return next(iter(state.seen.policy_commands), "look")
+
+  def random_action(self, state: Adventure, rng: random.Random) -> str:
+    return rng.choice(state.seen.admissible_commands)
+
+
+def _tidy(text: str) -> str:
+  """Without the prompt and the status line that follow it."""
+  return " ".join(text.partition("\n>")[0].split())

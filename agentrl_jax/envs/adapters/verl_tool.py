@@ -1,0 +1,68 @@
+"""Questions answered with the tools of a verl-tool server, which reads the policy's raw text."""
+
+import contextlib
+import dataclasses
+import random
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl_jax.envs.protocol import Environment, Prompt, opening, without_thoughts
+from agentrl_jax.envs.questions import Checker
+from agentrl_jax.envs.tool_use import HOW_TO_ANSWER, NO_REWARD, with_earlier
+from agentrl_jax.records import CallStatus, Feedback, Task, ToolCall
+from agentrl_jax.rewards import extract_answer, math_equal
+from agentrl_jax.tools import ToolUnavailableError, http
+
+
+@dataclasses.dataclass(frozen=True)
+class Trajectory:
+  task: Task
+  id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class VerlTool(Environment[Trajectory]):
+  """A turn that marks an answer is graded here. Any other goes to the server."""
+
+  def __init__(
+    self,
+    splits: Mapping[str, Sequence[Task]],
+    url: str = "",
+    stop_strings: Sequence[str] = ("```output",),
+    checker: Checker = math_equal,
+    seconds: float = 120.0,
+    instructions: bool = True,
+  ) -> None:
+    self._splits, self._server = splits, http.Server("env.verl_tool.url", url, seconds)
+    self._checker, self._rules = checker, HOW_TO_ANSWER if instructions else None
+    self.stop_strings = (*stop_strings, "</answer>")
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self._splits[split]
+
+  def reset(self, task: Task) -> tuple[Trajectory, Prompt]:
+    return Trajectory(task), with_earlier(task, opening(task.data["question"], self._rules))
+
+  def step(self, state: Trajectory, action: str, rng: random.Random) -> tuple[Trajectory, Feedback]:
+    calls_a_tool = action.rstrip().endswith(self.stop_strings[:-1])
+    if not calls_a_tool and (answer := extract_answer(without_thoughts(action))) is not None:
+      right = any(self._checker(answer, gold) for gold in state.task.data["answers"])
+      return state, Feedback(reward={"correct": float(right)}, done=True, success=right)
+    return state, self._server.post("/get_observation", _request(state, action), _feedback)
+
+  def close(self, state: Trajectory) -> None:
+    with contextlib.suppress(ToolUnavailableError):  # The episode's grade stands.
+      self._server.post("/get_observation", _request(state, "", finish=True), lambda reply: None)
+
+
+def _request(state: Trajectory, action: str, *, finish: bool = False) -> dict[str, list[Any]]:
+  return {"trajectory_ids": [state.id], "actions": [action], "finish": [finish]}
+
+
+def _feedback(reply: Any) -> Feedback:
+  [seen], [done], [valid] = reply["observations"], reply["dones"], reply["valids"]
+  seen = seen if isinstance(seen, dict) else {"obs": seen}
+  text = http.text(seen["obs"] or seen.get("invalid_reason", ""))
+  reward = NO_REWARD | ({"tool": float(seen["reward"])} if seen.get("reward") else {})
+  calls = (ToolCall("server", {}, CallStatus.OK, text),) if valid else ()
+  return Feedback(text, reward, bool(done), valid=bool(valid), calls=calls, inline=bool(valid))

@@ -1,0 +1,110 @@
+"""Several episodes of one hidden task in a row, and how much of them the policy is shown."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from agentrl_jax.envs import checked
+from agentrl_jax.envs.protocol import Environment, Prompt
+from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.seeding import seed_at
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockState:
+  task: Task
+  inner: Any
+  opening: tuple[Message, ...]
+  value: float  # Of each episode, to the oracle, where that is known.
+  exchanges: tuple[tuple[Message, Message], ...] = ()  # Each action and what followed it.
+  episode: int = 0
+  turns: int = 0  # In this episode.
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks(Environment[BlockState]):
+  """To the trainer a block is one episode, with the mean return and the last one's success.
+
+  `context` is "all", "episode" (the current one) or "window" (the opening and the last turns).
+  """
+
+  env: Environment[Any]
+  episodes: int = 1
+  context: str = "all"
+  window: int = 4
+  turns: int = 0  # Ends an episode that has not ended by itself. 0 is no limit.
+  same_task: bool = True  # If not, nothing found in one episode is of use in the next.
+
+  @property
+  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
+    return self.env.stop_strings
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return self.episodes * self.env.turns_needed
+
+  @property
+  def syntax(self) -> str:
+    return self.env.syntax  # type: ignore[attr-defined]
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self.env.tasks(split)
+
+  def supports(self, method: str) -> bool:
+    unknown = method == "optimal_value" and (self.turns or not self.same_task)
+    return super().supports(method) and self.env.supports(method) and not unknown
+
+  def reset(self, task: Task) -> tuple[BlockState, Prompt]:
+    inner, prompt = checked.reset(self.env, task)
+    value = self.env.optimal_value(inner) if self.supports("optimal_value") else 0.0
+    return BlockState(task, inner, prompt, value), prompt
+
+  def step(self, state: BlockState, action: str, rng: random.Random) -> tuple[BlockState, Feedback]:
+    inner, feedback = checked.step(self.env, state.inner, action, rng)
+    state = dataclasses.replace(state, inner=inner, turns=state.turns + 1)
+    ended = feedback.done or state.turns == self.turns
+    done, context = ended and state.episode + 1 == self.episodes, feedback.context
+    reward = {name: value / self.episodes for name, value in feedback.reward_parts.items()}
+    feedback = dataclasses.replace(feedback, reward=reward, done=done, boundary=ended)
+    if ended and not done:
+      state, prompt = self._next_episode(state)
+      shown = [feedback.observation, "new episode", prompt[-1].content]
+      observation = "\n".join(filter(None, shown))
+      feedback = Feedback(
+        observation, reward, valid=feedback.valid, calls=feedback.calls, boundary=True
+      )
+      context = prompt if self.context == "episode" else None
+    if self.context == "window":
+      exchange = Message("assistant", action), Message(feedback.role, feedback.observation)
+      exchanges = (*state.exchanges, exchange)
+      state = dataclasses.replace(state, exchanges=exchanges[-self.window :])
+      if len(exchanges) > self.window:
+        context = (*state.opening, *(message for pair in state.exchanges for message in pair))
+    return state, dataclasses.replace(feedback, context=context)
+
+  def _next_episode(self, state: BlockState) -> tuple[BlockState, tuple[Message, ...]]:
+    task, episode = state.task, state.episode + 1
+    if not self.same_task:
+      split = task.data.get("split") or ("eval" if task in self.tasks("eval") else "train")
+      tasks = self.tasks(split)
+      task = tasks[seed_at(task.id, episode) % len(tasks)]
+    inner, prompt = checked.reset(self.env, task)
+    self.env.close(state.inner)
+    return dataclasses.replace(state, inner=inner, episode=episode, turns=0), prompt
+
+  def close(self, state: BlockState) -> None:
+    self.env.close(state.inner)
+
+  def fork(self, state: BlockState) -> BlockState:
+    return dataclasses.replace(state, inner=self.env.fork(state.inner))
+
+  def oracle(self, state: BlockState) -> str:
+    return self.env.oracle(state.inner)
+
+  def optimal_value(self, state: BlockState) -> float:
+    later = (self.episodes - state.episode - 1) * state.value
+    return (self.env.optimal_value(state.inner) + later) / self.episodes
+
+  def random_action(self, state: BlockState, rng: random.Random) -> str:
+    return self.env.random_action(state.inner, rng)

@@ -1,0 +1,91 @@
+"""Dark Room and Key-to-Door (Laskin et al. 2022): the player sees only its own cell."""
+
+import dataclasses
+import random
+
+from agentrl_jax.envs.games import grid
+from agentrl_jax.envs.games.grid import Cell
+from agentrl_jax.envs.games.walk import Walk
+
+_MOVES = ("stay", *grid.MOVES)
+
+
+def _view(cell: Cell, found: str, *, in_words: bool) -> str:
+  if in_words:
+    return f"You are at {grid.name(cell)}." + f" You have found the {found}!" * bool(found)
+  return f"at {grid.name(cell)} {found}".strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class DarkRoom(Walk[Cell, Cell]):
+  """The level is a hidden goal. Every step that ends on it pays 1, or with `once`, the first."""
+
+  rules = f"A goal is hidden in a dark room. Find it and stay on it. {grid.CELL_NAMES}"
+  moves = _MOVES
+
+  size: int = 9
+  steps: int = 20
+  once: bool = False
+
+  def generate(self, rng: random.Random) -> tuple[Cell, Cell] | None:
+    goal, centre = rng.choice(grid.cells(self.size)), (self.size // 2,) * 2
+    return (goal, centre) if 0 < grid.apart(goal, centre) <= self.steps else None
+
+  def identity(self, level: Cell, start: Cell) -> str:
+    return f"goal {level}"
+
+  def after(self, level: Cell, position: Cell, move: str) -> Cell:
+    return grid.moved_within(self.size, position, move)
+
+  def distance(self, level: Cell, position: Cell) -> int:
+    return grid.apart(level, position)
+
+  def is_over(self, level: Cell, position: Cell) -> bool:
+    return self.once and position == level
+
+  def view(self, level: Cell, position: Cell, *, first: bool) -> str:
+    return _view(position, "goal" * (position == level), in_words=self.instructions)
+
+
+@dataclasses.dataclass(frozen=True)
+class Seeker:
+  cell: Cell
+  has_key: bool = False
+  just_found: bool = False  # The key is mentioned once, and must be remembered.
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyToDoor(Walk[tuple[Cell, Cell], Seeker]):
+  """The level is a hidden key and door. The key pays 1, and then the door pays 1."""
+
+  rules = f"A key and a door are hidden in a dark room. Find the key first. {grid.CELL_NAMES}"
+  moves = _MOVES
+
+  size: int = 9
+  steps: int = 50
+
+  def generate(self, rng: random.Random) -> tuple[tuple[Cell, Cell], Seeker] | None:
+    key, door, cell = rng.sample(grid.cells(self.size), 3)
+    level, start = (key, door), Seeker(cell)
+    return (level, start) if self.distance(level, start) <= self.steps else None
+
+  def identity(self, level: tuple[Cell, Cell], start: Seeker) -> str:
+    return str(level)
+
+  def after(self, level: tuple[Cell, Cell], position: Seeker, move: str) -> Seeker:
+    cell = grid.moved_within(self.size, position.cell, move)
+    found = cell == level[0] and not position.has_key
+    return Seeker(cell, position.has_key or found, found)
+
+  def distance(self, level: tuple[Cell, Cell], position: Seeker) -> int:
+    key, door = level
+    if position.has_key:
+      return grid.apart(position.cell, door)
+    return grid.apart(position.cell, key) + grid.apart(key, door)
+
+  def payout(self, level: tuple[Cell, Cell], old: Seeker, new: Seeker) -> float:
+    return float(new.just_found or self.is_over(level, new))
+
+  def view(self, level: tuple[Cell, Cell], position: Seeker, *, first: bool) -> str:
+    found = "door" if self.is_over(level, position) else "key" * position.just_found
+    return _view(position.cell, found, in_words=self.instructions)

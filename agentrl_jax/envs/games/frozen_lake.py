@@ -1,0 +1,84 @@
+"""FrozenLake, with Gymnasium's dynamics and a new map for every task, as in RAGEN."""
+
+import dataclasses
+import functools
+import random
+import statistics
+
+from agentrl_jax.envs.games import grid
+from agentrl_jax.envs.games.grid import Cell
+from agentrl_jax.envs.games.walk import Walk, WalkState
+
+
+@dataclasses.dataclass(frozen=True)
+class Lake:
+  goal: Cell
+  holes: tuple[Cell, ...]
+  distances: dict[Cell, int] = dataclasses.field(repr=False, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenLake(Walk[Lake, Cell]):
+  size: int = 4
+  holes: float = 0.2  # Each cell's chance of being one.
+  slippery: bool = False
+
+  @property
+  def rules(self) -> str:  # type: ignore[override]
+    slips = " Two moves in three slip to one side or the other." * self.slippery
+    return f"You are P, on ice (_). Reach the goal G, and do not fall into a hole O.{slips}"
+
+  def generate(self, rng: random.Random) -> tuple[Lake, Cell] | None:
+    start, goal, *others = rng.sample(grid.cells(self.size), self.size**2)
+    holes = tuple(sorted(cell for cell in others if rng.random() < self.holes))
+    distances = grid.distances_over(set(grid.cells(self.size)) - set(holes), goal)
+    reachable = start in distances and distances[start] <= self.steps
+    return (Lake(goal, holes, distances), start) if reachable else None
+
+  def directions(self, move: str) -> list[str]:
+    """Those that a move may take, all equally likely."""
+    sideways = ["left", "right"] if move in ("up", "down") else ["up", "down"]
+    return [move, *sideways] if self.slippery else [move]
+
+  def slip(self, move: str, rng: random.Random) -> str:
+    return rng.choice(self.directions(move))
+
+  def after(self, level: Lake, position: Cell, move: str) -> Cell:
+    return grid.moved_within(self.size, position, move)
+
+  def distance(self, level: Lake, position: Cell) -> int | None:
+    return level.distances.get(position)
+
+  def view(self, level: Lake, position: Cell, *, first: bool) -> str:
+    if self.instructions:
+      symbols = dict.fromkeys(level.holes, "O") | {level.goal: "G", position: "P"}
+      return grid.picture(self.size, lambda cell: symbols.get(cell, "_"))
+    holes = f"holes {grid.ways(position, level.holes)} " * bool(level.holes)
+    return f"at {grid.name(position)} " * first + f"{holes}goal {grid.ways(position, [level.goal])}"
+
+  def oracle(self, state: WalkState[Lake, Cell]) -> str:
+    if not self.slippery:
+      return super().oracle(state)
+    later = _chances(self, state.level)[state.steps_left - 1]
+    return max(self.moves, key=lambda move: self.chance(state.level, later, state.position, move))
+
+  def optimal_value(self, state: WalkState[Lake, Cell]) -> float:
+    if self.is_over(state.level, state.position):
+      return 0.0
+    return _chances(self, state.level)[state.steps_left][state.position]
+
+  def chance(self, level: Lake, later: dict[Cell, float], cell: Cell, move: str) -> float:
+    return statistics.fmean(later.get(self.after(level, cell, d), 0) for d in self.directions(move))
+
+
+@functools.lru_cache(maxsize=256)
+def _chances(game: FrozenLake, lake: Lake) -> list[dict[Cell, float]]:
+  """The best chance of winning from each cell, by steps left: finite-horizon value iteration."""
+  chances = [{lake.goal: 1.0}]
+  for _ in range(game.steps):
+    best = {
+      cell: max(game.chance(lake, chances[-1], cell, move) for move in game.moves)
+      for cell in lake.distances
+    }
+    chances.append(best | chances[0])
+  return chances

@@ -1,0 +1,67 @@
+"""Cells, moves between them, and the ways to write them."""
+
+import string
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+Cell = tuple[int, int]  # (row, column), from the top left.
+Node = TypeVar("Node", bound=Hashable)
+
+MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+CELL_NAMES = "Columns are letters and rows are numbers, from a1 at the top left."
+
+
+def cells(size: int) -> list[Cell]:
+  return [(row, column) for row in range(size) for column in range(size)]
+
+
+def moved(cell: Cell, move: str, times: int = 1) -> Cell:
+  rows, columns = MOVES.get(move, (0, 0))
+  return cell[0] + times * rows, cell[1] + times * columns
+
+
+def moved_within(size: int, cell: Cell, move: str) -> Cell:
+  """A move off the grid goes nowhere."""
+  target = moved(cell, move)
+  return target if min(target) >= 0 and max(target) < size else cell
+
+
+def apart(a: Cell, b: Cell) -> int:
+  return abs(a[0] - b[0]) + abs(a[1] - b[1])
+
+
+def distances(
+  ends: Iterable[Node], before: Callable[[Node], Iterable[Node]], limit: int = 1 << 30
+) -> dict[Node, int]:
+  """Moves to the nearest end, up to `limit`. `before` gives the nodes one move earlier."""
+  found = dict.fromkeys(ends, 0)
+  for node in (queue := list(found)):
+    for earlier in before(node) if found[node] < limit else ():
+      if earlier not in found:
+        found[earlier] = found[node] + 1
+        queue.append(earlier)
+  return found
+
+
+def distances_over(floor: set[Cell], goal: Cell) -> dict[Cell, int]:
+  return distances([goal], lambda cell: [c for m in MOVES if (c := moved(cell, m)) in floor])
+
+
+def name(cell: Cell) -> str:
+  return f"{string.ascii_lowercase[cell[1]]}{cell[0] + 1}"
+
+
+def ways(start: Cell, targets: Iterable[Cell]) -> str:
+  """A word for each target, nearest first: "ddl" is two down and one left, and "here" is none."""
+
+  def way(target: Cell) -> str:
+    rows, columns = target[0] - start[0], target[1] - start[1]
+    return "u" * -rows + "d" * rows + "l" * -columns + "r" * columns or "here"
+
+  return " ".join(
+    way(cell) for cell in sorted(targets, key=lambda cell: (apart(start, cell), cell))
+  )
+
+
+def picture(size: int, symbol: Callable[[Cell], str]) -> str:
+  return "\n".join(" ".join(symbol((r, c)) for c in range(size)) for r in range(size))

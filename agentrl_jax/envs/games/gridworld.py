@@ -1,0 +1,52 @@
+"""Walk to a goal on a square grid with walls."""
+
+import dataclasses
+import random
+
+from agentrl_jax.envs.games import grid
+from agentrl_jax.envs.games.grid import Cell
+from agentrl_jax.envs.games.walk import Walk
+from agentrl_jax.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Maze:
+  goal: Cell
+  walls: tuple[Cell, ...]
+  distances: dict[Cell, int] = dataclasses.field(repr=False)  # Of each cell that has a way.
+
+
+@dataclasses.dataclass(frozen=True)
+class Gridworld(Walk[Maze, Cell]):
+  """Evaluation uses pairs of start and goal that training never sees."""
+
+  rules = f"Walk to the goal. Walls and edges block the way. {grid.CELL_NAMES}"
+
+  size: int = 4
+  walls: int = 1
+
+  def __post_init__(self) -> None:
+    if self.walls > self.size**2 // 3:
+      raise InputError(f"env.gridworld.walls can be {self.size**2 // 3} at most at this size.")
+
+  def generate(self, rng: random.Random) -> tuple[Maze, Cell] | None:
+    start, goal, *walls = rng.sample(grid.cells(self.size), 2 + self.walls)
+    distances = grid.distances_over(set(grid.cells(self.size)) - set(walls), goal)
+    reachable = start in distances and distances[start] <= self.steps
+    return (Maze(goal, tuple(sorted(walls)), distances), start) if reachable else None
+
+  def identity(self, level: Maze, start: Cell) -> str:
+    return f"{start} {level.goal}"
+
+  def after(self, level: Maze, position: Cell, move: str) -> Cell:
+    return target if (target := grid.moved(position, move)) in level.distances else position
+
+  def distance(self, level: Maze, position: Cell) -> int:
+    return level.distances[position]
+
+  def view(self, level: Maze, position: Cell, *, first: bool) -> str:
+    fixed = [*(("wall", wall) for wall in level.walls), ("goal", level.goal)] if first else []
+    if self.instructions:
+      facts = [f"There is a {thing} at {grid.name(cell)}." for thing, cell in fixed]
+      return " ".join([*facts, f"You are at {grid.name(position)}."])
+    return " ".join(f"{thing} {grid.name(cell)}" for thing, cell in [*fixed, ("at", position)])

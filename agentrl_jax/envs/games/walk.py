@@ -1,0 +1,131 @@
+"""What the games in which a player moves a cell at a time have in common."""
+
+import abc
+import dataclasses
+import functools
+import random
+import re
+from typing import Any, ClassVar, Generic, TypeVar
+
+from agentrl_jax.envs.games import grid
+from agentrl_jax.envs.protocol import SHAPING, Environment, Prompt, draw_world, opening, reply_of
+from agentrl_jax.records import Feedback, Task
+
+Level = TypeVar("Level")  # What stays as it is in an episode.
+Position = TypeVar("Position")  # What moves change.
+
+
+@dataclasses.dataclass(frozen=True)
+class WalkState(Generic[Level, Position]):
+  level: Level
+  start: Position
+  position: Position
+  steps_left: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk(Environment[WalkState[Level, Position]]):
+  """Winning pays 1. A dense reward adds the share of the starting distance that a move gains.
+
+  A turn without a valid move uses up a step.
+  """
+
+  rules: ClassVar[str]
+  moves: ClassVar[tuple[str, ...]] = tuple(grid.MOVES)
+
+  steps: int = 10
+  reward: str = "sparse"
+  moves_per_turn: int = 1
+  instructions: bool = True
+
+  @abc.abstractmethod
+  def generate(self, rng: random.Random) -> tuple[Level, Position] | None:
+    """None rejects this draw."""
+
+  @abc.abstractmethod
+  def after(self, level: Level, position: Position, move: str) -> Position:
+    """Where a move leads if it goes as meant."""
+
+  @abc.abstractmethod
+  def distance(self, level: Level, position: Position) -> int | None:
+    """The fewest moves that win, or None if the game is lost."""
+
+  @abc.abstractmethod
+  def view(self, level: Level, position: Position, *, first: bool) -> str: ...
+
+  def identity(self, level: Level, start: Position) -> str:
+    """What evaluation's tasks never share with training's."""
+    return f"{level} {start}"
+
+  def slip(self, move: str, rng: random.Random) -> str:
+    return move
+
+  def payout(self, level: Level, old: Position, new: Position) -> float:
+    return float(self.distance(level, new) == 0)
+
+  def is_over(self, level: Level, position: Position) -> bool:
+    return not self.distance(level, position)
+
+  def reset(self, task: Task) -> tuple[WalkState[Level, Position], Prompt]:
+    level, start = _world(self, task.seed, task.data.get("split"))
+    reply = f"Reply with {', '.join(self.moves[:-1])} or {self.moves[-1]} and nothing else."
+    if self.moves_per_turn > 1:
+      reply += f" A reply may hold up to {self.moves_per_turn} moves, with spaces between them."
+    rules = f"{self.rules} You have {self.steps} moves. {reply}" if self.instructions else None
+    state = WalkState(level, start, start, self.steps)
+    return state, opening(self.view(level, start, first=True), rules)
+
+  def step(
+    self, state: WalkState[Level, Position], action: str, rng: random.Random
+  ) -> tuple[WalkState[Level, Position], Feedback]:
+    moves = re.findall(r"[^\s,|.]+", reply_of(action).lower())
+    valid = 0 < len(moves) <= self.moves_per_turn and set(moves) <= set(self.moves)
+    level, position, left = state.level, state.position, state.steps_left - (not valid)
+    paid = gained = 0.0
+    for move in moves[:left] if valid else ():
+      old, position, left = position, self.after(level, position, self.slip(move, rng)), left - 1
+      paid += self.payout(level, old, position)
+      if (distance := self.distance(level, position)) is not None:
+        gained += (self.distance(level, old) or 0) - distance
+      if self.is_over(level, position):
+        break
+    reward, over = {"goal": paid}, self.is_over(level, position)
+    if self.reward == "dense":
+      reward[SHAPING] = gained / (self.distance(level, state.start) or 1)
+    return dataclasses.replace(state, position=position, steps_left=left), Feedback(
+      self.view(level, position, first=False),
+      reward,
+      done=over or not left,
+      success=self.distance(level, position) == 0,
+      valid=valid,
+      truncated=not over and not left,
+    )
+
+  def fork(self, state: WalkState[Level, Position]) -> WalkState[Level, Position]:
+    return state
+
+  def oracle(self, state: WalkState[Level, Position]) -> str:
+    def remaining(move: str) -> float:
+      distance = self.distance(state.level, self.after(state.level, state.position, move))
+      return float("inf") if distance is None else distance
+
+    return min(self.moves, key=remaining)
+
+  def random_action(self, state: WalkState[Level, Position], rng: random.Random) -> str:
+    return rng.choice(self.moves)
+
+  def optimal_value(self, state: WalkState[Level, Position]) -> float:
+    level, position, total = state.level, state.position, 0.0
+    for _ in range(state.steps_left):
+      if self.is_over(level, position):
+        break
+      move = self.oracle(dataclasses.replace(state, position=position))
+      old, position = position, self.after(level, position, move)
+      total += self.payout(level, old, position)
+    return total
+
+
+@functools.lru_cache(maxsize=256)  # A group's episodes ask one after another.
+def _world(game: Walk[Any, Any], seed: int, split: str | None) -> tuple[Any, Any]:
+  task = Task("", seed, {"split": split})
+  return draw_world(task, game.generate, lambda world: game.identity(*world))

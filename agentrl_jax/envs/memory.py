@@ -1,0 +1,138 @@
+"""A long stream of facts that the policy can keep only by editing its own context.
+
+After Memory-R1 (Yan et al. 2025) and Memory as Action (Zhang et al. 2025).
+"""
+
+import dataclasses
+import random
+import re
+
+from agentrl_jax.envs.protocol import Environment, Prompt, draw_world, opening, reply_of
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.rewards import exact_match
+from agentrl_jax.tools.knowledge_graph import NAMES
+
+MAX_NOTE_CHARACTERS = 40
+_PLACES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
+_EDIT = re.compile(r"(add|update|delete|noop)(?:(?<=te) (\d{1,3}))?(?: (.+))?")
+_RULES = (
+  "You hear news one item at a time, and in the end are asked where somebody is. You see only your "
+  "notes and the newest item. There is room for {} short notes. Reply to news with one of: add "
+  "TEXT, update NUMBER TEXT, delete NUMBER, noop. Reply to the question with the place."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class News:
+  name: str
+  place: str  # Or "gone" if the person has left for good, or "busy", which changes nothing.
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryState:
+  news: tuple[News, ...]  # Yet to be dealt with.
+  asked: News
+  notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory(Environment[MemoryState]):
+  """The right answer earns 1. No more people are about at once than there is room for notes."""
+
+  events: int = 8
+  notes: int = 3
+  people: int = 8
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    if self.people < self.notes:
+      raise InputError("env.memory.people must be at least env.memory.notes.")
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return self.events + 1
+
+  def _generate(self, rng: random.Random) -> MemoryState | None:
+    news, about = list[News](), dict[str, str]()
+    while len(news) < self.events:
+      name, kind = rng.choice(NAMES[: self.people]), rng.random()
+      if kind < 0.1:
+        news.append(News(name, "busy"))
+      elif name in about and kind < 0.4:
+        news.append(News(name, "gone"))
+        del about[name]
+      elif name in about or len(about) < self.notes:
+        about[name] = rng.choice(_PLACES)
+        news.append(News(name, about[name]))
+    return MemoryState(tuple(news), News(*rng.choice(list(about.items())))) if about else None
+
+  def reset(self, task: Task) -> tuple[MemoryState, Prompt]:
+    state = draw_world(task, self._generate, str)
+    return state, self._context(state)
+
+  def step(
+    self, state: MemoryState, action: str, rng: random.Random
+  ) -> tuple[MemoryState, Feedback]:
+    if not state.news:
+      right = exact_match(reply_of(action), state.asked.place)
+      return state, Feedback(reward={"correct": float(right)}, done=True, success=right)
+    notes = self._edited(state.notes, " ".join(reply_of(action).lower().split()))
+    state = MemoryState(state.news[1:], state.asked, state.notes if notes is None else notes)
+    context = self._context(state)
+    return state, Feedback(
+      context[-1].content, {"correct": 0.0}, valid=notes is not None, context=context
+    )
+
+  def _edited(self, notes: tuple[str, ...], command: str) -> tuple[str, ...] | None:
+    edit = _EDIT.fullmatch(command)
+    if edit is None or len(edit[3] or "") > MAX_NOTE_CHARACTERS:
+      return None
+    index = int(edit[2] or 0) - 1
+    match edit[1], 0 <= index < len(notes), edit[3]:
+      case "noop", _, None:
+        return notes
+      case "add", _, str(text) if len(notes) < self.notes:
+        return (*notes, text)
+      case "update", True, str(text):
+        return (*notes[:index], text, *notes[index + 1 :])
+      case "delete", True, None:
+        return (*notes[:index], *notes[index + 1 :])
+    return None
+
+  def _context(self, state: MemoryState) -> tuple[Message, ...]:
+    notes = [f"{number} {note}" for number, note in enumerate(state.notes, 1)]
+    item = state.news[0] if state.news else None
+    if not self.instructions:
+      last = f"news {item.name} {item.place}" if item else f"where {state.asked.name}"
+      return opening(" ".join(["notes", *notes, last]), None)
+    last = f"Where is {state.asked.name}?"
+    if item:
+      said = {"gone": "has left for good", "busy": "is busy"}.get(item.place, f"is in {item.place}")
+      last = f"News: {item.name} {said}."
+    return opening(
+      "\n".join(["Your notes:", *(notes or ["none"]), last]), _RULES.format(self.notes)
+    )
+
+  def fork(self, state: MemoryState) -> MemoryState:
+    return state
+
+  def oracle(self, state: MemoryState) -> str:
+    """It goes by the notes alone, as a policy must."""
+    item, notes = state.news[0] if state.news else state.asked, [n.split() for n in state.notes]
+    number = next((n for n, note in enumerate(notes, 1) if note[0] == item.name), None)
+    if not state.news:
+      return notes[number - 1][-1] if number else _PLACES[0]
+    if item.place in ("busy", "gone"):
+      return f"delete {number}" if number and item.place == "gone" else "noop"
+    return f"{f'update {number}' if number else 'add'} {item.name} {item.place}"
+
+  def random_action(self, state: MemoryState, rng: random.Random) -> str:
+    if not state.news:
+      return rng.choice([note.split()[-1] for note in state.notes] or _PLACES)
+    note = f"{state.news[0].name} {state.news[0].place}"
+    edits = ["noop", f"add {note}"] if len(state.notes) < self.notes else ["noop"]
+    if state.notes:
+      number = rng.randint(1, len(state.notes))
+      edits += [f"update {number} {note}", f"delete {number}"]
+    return rng.choice(edits)

@@ -1,0 +1,105 @@
+"""Boolean satisfiability, generated and measured as in SATURN (Liu et al. 2025)."""
+
+import dataclasses
+import itertools
+import math
+import random
+import re
+import string
+from collections.abc import Sequence
+
+from agentrl_jax.envs.protocol import Environment, Prompt, draw_world, reply_of
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Task
+
+Clause = tuple[tuple[int, bool], ...]  # Variables in order, each with the value that satisfies it.
+_NAMES = string.ascii_uppercase
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+  clauses: tuple[Clause, ...]
+  planted: tuple[bool, ...]
+
+  def holds(self, values: Sequence[bool]) -> bool:
+    return all(any(values[v] == wanted for v, wanted in clause) for clause in self.clauses)
+
+  def chance(self) -> float:
+    """The share of all assignments that satisfy it. It tries each."""
+    assignments = itertools.product((False, True), repeat=len(self.planted))
+    return sum(map(self.holds, assignments)) / 2 ** len(self.planted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sat(Environment[Formula]):
+  """One turn. Any satisfying assignment earns 1, another 0, and a reply without one -1."""
+
+  literals: int = 3  # In a clause: SATURN's n,
+  variables: int = 5  # k
+  clauses: int = 5  # and l.
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    most = math.comb(self.variables, self.literals) * (2**self.literals - 1)
+    if self.clauses > most:
+      raise InputError(
+        f"env.sat: {self.variables} variables allow only {most} clauses of {self.literals} "
+        "literals. Raise env.sat.variables, or lower env.sat.clauses."
+      )
+
+  @property
+  def difficulty(self) -> float:
+    """SATURN's log2 k + 2 log2 l - n + k / n."""
+    n, k = self.literals, self.variables
+    return math.log2(k) + 2 * math.log2(self.clauses) - n + k / n
+
+  def _generate(self, rng: random.Random) -> Formula:
+    planted = tuple(rng.random() < 0.5 for _ in range(self.variables))
+    clauses: dict[Clause, None] = {}
+    while len(clauses) < self.clauses:
+      chosen = sorted(rng.sample(range(self.variables), self.literals))
+      clause = tuple((variable, rng.random() < 0.5) for variable in chosen)
+      if Formula((clause,), planted).holds(planted):
+        clauses[clause] = None
+    return Formula(tuple(clauses), planted)
+
+  def reset(self, task: Task) -> tuple[Formula, Prompt]:
+    formula = draw_world(task, self._generate, lambda formula: str(sorted(formula.clauses)))
+    if not self.instructions:
+      return formula, " " + " &".join(map(_literals, formula.clauses)).strip()
+    text = " & ".join(f"({_literals(c).strip().replace(' ', ' | ')})" for c in formula.clauses)
+    return formula, (
+      f"Make this formula true, where ! is not, | is or and & is and:\n{text}\nGive the values of "
+      f"{', '.join(_NAMES[: self.variables])} as {self.variables} bits in \\boxed{{}}."
+    )
+
+  def step(self, formula: Formula, action: str, rng: random.Random) -> tuple[Formula, Feedback]:
+    values = self._read(reply_of(action).replace(" ", ""))
+    solved = values is not None and formula.holds(values)
+    reward = {"correct": float(solved), "format": 0.0 if values else -1.0}
+    return formula, Feedback(reward=reward, done=True, success=solved, valid=bool(values))
+
+  def _read(self, answer: str) -> list[bool] | None:
+    if re.fullmatch(f"[01]{{{self.variables}}}", answer):
+      return [bit == "1" for bit in answer]
+    signs = re.fullmatch("".join(f"(!?){name}" for name in _NAMES[: self.variables]), answer)
+    return [not sign for sign in signs.groups()] if signs else None
+
+  def _write(self, values: Sequence[bool]) -> str:
+    if self.instructions:
+      return f"\\boxed{{{''.join(str(int(value)) for value in values)}}}"
+    return _literals(tuple(enumerate(values)))
+
+  def fork(self, formula: Formula) -> Formula:
+    return formula
+
+  def oracle(self, formula: Formula) -> str:
+    return self._write(formula.planted)
+
+  def random_action(self, formula: Formula, rng: random.Random) -> str:
+    return self._write([rng.random() < 0.5 for _ in formula.planted])
+
+
+def _literals(clause: Clause) -> str:
+  """Each after a space, so that a small tokenizer gives a literal one token wherever it is."""
+  return "".join(f" {'' if value else '!'}{_NAMES[variable]}" for variable, value in clause)

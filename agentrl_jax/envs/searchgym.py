@@ -1,0 +1,150 @@
+"""Questions over a fictional encyclopedia, to be searched and read, after SearchGym."""
+
+import dataclasses
+import functools
+import random
+from collections.abc import Sequence
+
+from agentrl_jax.envs.games.grid import distances
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Task
+from agentrl_jax.rewards import exact_match
+from agentrl_jax.seeding import rng_at
+from agentrl_jax.tools.encyclopedia import NUMBERS, RELATIONS, Encyclopedia
+from agentrl_jax.tools.toolbox import Tool
+
+_MAX_DRAWS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+  pages: tuple[str, ...]  # [hops] titles, in the order they are read.
+  facts: tuple[str, ...]  # [hops] what is looked up on each.
+  value: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Puzzle:
+  world: Encyclopedia
+  chains: tuple[Chain, ...]  # One, or two that end in numbers.
+  operation: str = ""  # "sum" or "larger", with two.
+
+  def answer(self, values: Sequence[str]) -> str:
+    return (
+      str((sum if self.operation == "sum" else max)(map(int, values))) if values[1:] else values[0]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchGym(ToolEnvironment):
+  """Evaluation's worlds are generated apart from training's, so memorising cannot help."""
+
+  hops: int = 2  # Pages in a chain.
+  parallel: float = 0.0  # The share of questions that combine two chains.
+  entities: int = 40
+  worlds: int = 1000  # For each split.
+  syntax: str = "tags"
+  instructions: bool = True
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return 2 * self.hops * (2 if self.parallel else 1) + 1
+
+  def puzzle(self, task: Task) -> Puzzle:
+    return _puzzle(self, task.seed, task.data.get("split", "train"))
+
+  def supporting_pages(self, task: Task) -> list[str]:
+    """The addresses of the pages that the answer rests on."""
+    puzzle = self.puzzle(task)
+    return [puzzle.world.urls[title] for chain in puzzle.chains for title in chain.pages]
+
+  def question(self, task: Task) -> str:
+    puzzle, world = self.puzzle(task), self.puzzle(task).world
+    asked = " and ".join(
+      "".join(f"the {fact} of " for fact in reversed(chain.facts)) + world.written(chain.pages[0])
+      for chain in puzzle.chains
+    )
+    asked = f"the {puzzle.operation} of {asked}" if puzzle.operation else asked
+    return f"What is {asked}?" if self.instructions else asked.replace("the ", "") + " ?"
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    world = self.puzzle(task).world
+    return [world.search, world.open]
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    puzzle = self.puzzle(task)
+    gold = puzzle.answer([chain.value for chain in puzzle.chains])
+    return answer.strip().rstrip(".") == gold if gold.isdigit() else exact_match(answer, gold)
+
+  def fork(self, state: ToolState) -> ToolState:
+    return state
+
+  def oracle(self, state: ToolState) -> str:
+    puzzle = self.puzzle(state.task)
+    for title in (title for chain in puzzle.chains for title in chain.pages):
+      if call := self._to_read(state, title):
+        return call
+    answer = puzzle.answer([chain.value for chain in puzzle.chains])
+    return self.write_answer(puzzle.world.written(answer))
+
+  def random_action(self, state: ToolState, rng: random.Random) -> str:
+    """Reads as many pages as the oracle, but takes a random fact from each."""
+    puzzle = self.puzzle(state.task)
+    world, starts = puzzle.world, [chain.pages[0] for chain in puzzle.chains]
+    last = next(iter(state.calls[-1].arguments.values()), "") if state.calls else ""
+    if str(last).lower() in world.urls:
+      return self.write_call("open", url=world.urls[last.lower()])
+    read = sum(call.name == "open" for call in state.calls)
+    facts = list(world.facts[world.titles.get(str(last), starts[0])].values())
+    if read >= self.hops * len(starts):
+      return self.write_answer(world.written(rng.choice(facts)))
+    following = rng.choice([fact for fact in facts if fact in world.urls])
+    title = following if read % self.hops else starts[read // self.hops]
+    return self.write_call("search", query=world.written(title))
+
+  def _to_read(self, state: ToolState, title: str) -> str | None:
+    world, made = self.puzzle(state.task).world, [dict(call.arguments) for call in state.calls]
+    search, read = {"query": world.written(title)}, {"url": world.urls[title]}
+    if read in made:
+      return None
+    return (
+      self.write_call("open", **read) if search in made else self.write_call("search", **search)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _world(split: str, number: int, entities: int, in_words: bool) -> Encyclopedia:
+  return Encyclopedia.generate(rng_at("world", split, number), entities, in_words=in_words)
+
+
+@functools.lru_cache(maxsize=256)
+def _puzzle(env: SearchGym, seed: int, split: str) -> Puzzle:
+  rng = random.Random(seed)
+  world = _world(split, rng.randrange(env.worlds), env.entities, env.instructions)
+  count, chains = 2 if rng.random() < env.parallel else 1, list[Chain]()
+  for _ in range(_MAX_DRAWS):
+    chain = _chain(world, rng, env.hops, numeric=count == 2)
+    if chain and not any(set(chain.pages) & set(other.pages) for other in chains):
+      chains.append(chain)
+    if len(chains) == count:
+      return Puzzle(world, tuple(chains), rng.choice(["sum", "larger"]) if count == 2 else "")
+  raise InputError("No chain is that long in a world so small. Raise env.searchgym.entities.")
+
+
+def _chain(world: Encyclopedia, rng: random.Random, hops: int, *, numeric: bool) -> Chain | None:
+  """None if fewer pages would lead to the same end."""
+  path, facts = [rng.choice(list(world.urls))], []
+  for _ in range(hops - numeric):
+    facts.append(rng.choice(list(RELATIONS[world.kinds[path[-1]]])))
+    path.append(world.facts[path[-1]][facts[-1]])
+
+  def linked(title: str) -> list[str]:
+    return [value for value in world.facts[title].values() if value in world.urls]
+
+  if distances(path[:1], linked, len(facts))[path[-1]] < len(facts):
+    return None
+  if numeric:
+    facts.append(NUMBERS[world.kinds[path[-1]]])
+    path.append(world.facts[path[-1]][facts[-1]])
+  return Chain(tuple(path[:-1]), tuple(facts), path[-1])

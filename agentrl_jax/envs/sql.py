@@ -1,0 +1,154 @@
+"""Text-to-SQL: the policy may try queries, and answers with one."""
+
+import dataclasses
+import functools
+import logging
+import random
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from agentrl_jax.envs import sql_tasks
+from agentrl_jax.envs.protocol import draw_world
+from agentrl_jax.envs.sql_tasks import Query
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Task
+from agentrl_jax.rewards.tables import execution_match, partial_match
+from agentrl_jax.text.calls import unfenced
+from agentrl_jax.tools.sql import Database, Rows
+from agentrl_jax.tools.toolbox import Tool
+
+_log = logging.getLogger(__name__)
+_CHECKS = 8  # Generated databases that an answer is run on. The policy can query only the first.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+  question: str
+  gold: str
+  databases: tuple[Database, ...]
+  query: Query | None = None  # If it was generated.
+
+
+@dataclasses.dataclass(eq=False)
+class TextToSql(ToolEnvironment):
+  """Tasks are generated, or with `splits` are questions and gold queries about `databases`."""
+
+  match: str = "execution"  # Or "partial", which rewards each right column.
+  conditions: int = 1
+  joins: bool = False
+  databases: str = ""  # A SQLite file, or a folder of them as in Spider.
+  seconds: float = 5.0  # For a query on one of those.
+  splits: Mapping[str, Sequence[Task]] | None = dataclasses.field(default=None, repr=False)
+  syntax: str = "tags"
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    if bool(self.splits) != bool(self.databases):
+      raise InputError("Set env.sql.databases, data.train and data.eval together, or none of them.")
+    if self.splits:
+      self.splits = {split: self._gradable(split, tasks) for split, tasks in self.splits.items()}
+
+  def _gradable(self, split: str, tasks: Sequence[Task]) -> list[Task]:
+    """Any query that finds nothing would match an empty result."""
+    kept, faults = [], []
+    for task in tasks:
+      problem = self._problem(task)
+      try:
+        if not problem.databases[0].rows(problem.gold):
+          raise ValueError("it finds no rows")
+        kept.append(task)
+      except ValueError as error:
+        faults.append(f"task {task.id}: {error}")
+    if not kept:
+      raise InputError(f"data.{split}: no gold query gives a result. For {faults[0]}.")
+    if faults:
+      _log.warning(f"data.{split}: left out {len(faults)} for their gold query, first {faults[0]}.")
+    return kept
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self.splits[split] if self.splits else super().tasks(split)
+
+  def supports(self, method: str) -> bool:
+    return super().supports(method) and not (self.splits and method == "random_action")
+
+  def _problem(self, task: Task) -> _Problem:
+    if not self.splits:
+      return _generated(self, task.seed, task.data.get("split"))
+    database = _find(self.databases, task.data.get("database", ""), self.seconds)
+    return _Problem(task.data["question"], task.data["answers"][0], (database,))
+
+  def question(self, task: Task) -> str:
+    problem = self._problem(task)
+    if not self.instructions:
+      return problem.question
+    return f"{problem.databases[0].schema()}\n\n{problem.question}\nAnswer with a SQLite query."
+
+  def tools(self, task: Task) -> Sequence[Tool]:
+    return self._problem(task).databases[:1]
+
+  def _results(self, task: Task, answer: str) -> list[tuple[Rows, Rows]]:
+    """The answer's and the gold query's, on each database. Empty if the answer fails."""
+    problem = self._problem(task)
+    golds = [database.rows(problem.gold) for database in problem.databases]  # It must not fail.
+    try:
+      return list(zip([db.rows(unfenced(answer)) for db in problem.databases], golds, strict=True))
+    except ValueError:
+      return []
+
+  def is_correct(self, task: Task, answer: str) -> bool:
+    ordered = bool(re.search(r"\border\s+by\b", self._problem(task).gold, re.IGNORECASE))
+    results = self._results(task, answer)
+    return bool(results) and all(execution_match(*pair, ordered=ordered) for pair in results)
+
+  def rewards(self, task: Task, answer: str, correct: bool) -> Mapping[str, float]:
+    """With "partial", PaVeRL-SQL's reward divided by ten: a query that merely runs earns 0.05."""
+    if self.match == "execution":
+      return {"correct": float(correct)}
+    shares = [partial_match(*pair) for pair in self._results(task, answer)]
+    return {"columns": (min(shares) or 0.05) if shares else 0.0}
+
+  def fork(self, state: ToolState) -> ToolState:
+    return state
+
+  def oracle(self, state: ToolState) -> str:
+    return self.write_answer(self._problem(state.task).gold)
+
+  def random_action(self, state: ToolState, rng: random.Random) -> str:
+    query = self._problem(state.task).query
+    assert query is not None
+    return self.write_answer(query.misread(rng).sql())
+
+
+@functools.lru_cache(maxsize=256)
+def _generated(env: TextToSql, seed: int, split: str | None) -> _Problem:
+  def generate(rng: random.Random) -> _Problem | None:
+    query = Query.generate(rng, env.conditions, joins=env.joins)
+    if not _is_telling(query):
+      return None
+    databases = tuple(map(sql_tasks.database, rng.sample(range(_CHECKS), _CHECKS)))
+    return _Problem(query.question(in_words=env.instructions), query.sql(), databases, query)
+
+  return draw_world(Task("", seed, {"split": split}), generate, lambda problem: problem.gold)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _is_telling(query: Query) -> bool:
+  """Whether the databases give it several results, and tell it from each near miss."""
+  golds = [(db, db.rows(query.sql())) for db in map(sql_tasks.database, range(_CHECKS))]
+  return len({tuple(gold) for _, gold in golds}) > 1 and not any(
+    all(execution_match(db.rows(wrong.sql()), gold, ordered=False) for db, gold in golds)
+    for wrong in query.near_misses()
+  )
+
+
+@functools.cache
+def _find(databases: str, name: str, seconds: float) -> Database:
+  root = Path(databases).expanduser()
+  if not root.is_dir():
+    return Database(databases, seconds)
+  places = [root / folder / f"{name}{end}" for folder in (name, "") for end in (".sqlite", ".db")]
+  if Path(name).name != name or name == ".." or not (found := [p for p in places if p.is_file()]):
+    raise InputError(f"A task's db_id is {name!r}, but there is no {places[0]}. Correct either.")
+  return Database(str(found[0]), seconds)

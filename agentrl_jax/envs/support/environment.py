@@ -1,0 +1,115 @@
+"""The dialogue between agent, shop and customer, and its grade."""
+
+import dataclasses
+import functools
+import random
+import re
+from collections.abc import Sequence
+
+from agentrl_jax.envs.protocol import Prompt, draw_world, opening
+from agentrl_jax.envs.support import users
+from agentrl_jax.envs.support.shop import POLICY, Case, Shop
+from agentrl_jax.envs.tool_use import NO_REWARD, ToolCalling, ToolState
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Task
+from agentrl_jax.tools.toolbox import Toolbox
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SupportState(ToolState):
+  case: Case
+  shop: Shop  # Calls change it in place.
+  dialogue: tuple[str, ...]
+
+
+def _toolbox(shop: Shop) -> Toolbox:
+  return Toolbox([shop.lookup, shop.cancel, shop.take_back, shop.redirect])
+
+
+def _told(case: Case, lines: Sequence[str]) -> bool:
+  """Whether each refund's amount was said, other than in a list of all the prices."""
+  refunds = {wish.refund for wish in case.wishes if wish.refund}
+  others = {str(order.price) for order in case.orders} - refunds
+  said = [set(re.findall(r"\d+", line)) for line in lines]
+  return refunds <= set().union(*(numbers for numbers in said if not numbers & others))
+
+
+@dataclasses.dataclass(frozen=True)
+class Support(ToolCalling[SupportState]):
+  """It earns 1 if the customer leaves with the database right and each refund's amount told."""
+
+  concurrent_calls = False  # They write to one database.
+
+  requests: int = 2
+  user_url: str = ""
+  user_model: str = ""
+  seconds: float = 120.0
+  syntax: str = "tags"
+  instructions: bool = True
+
+  def __post_init__(self) -> None:
+    if bool(self.user_url) != bool(self.user_model):
+      raise InputError("Set env.support.user_url and env.support.user_model together.")
+
+  @functools.cached_property
+  def _user(self) -> users.User:
+    if self.user_url:
+      return users.modelled(self.user_url, self.user_model, self.seconds)
+    return users.scripted(in_words=self.instructions)
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return 2 + 3 * self.requests
+
+  def supports(self, method: str) -> bool:
+    """The oracle follows the script, which a model does not."""
+    return super().supports(method) and not (self.user_url and method == "oracle")
+
+  def reset(self, task: Task) -> tuple[SupportState, Prompt]:
+    case = draw_world(task, lambda rng: Case.generate(rng, self.requests), str)
+    shop, line = Shop(list(case.orders)), self._user(case, (), task.seed % 2**31)
+    state = SupportState(task, _toolbox(shop), case=case, shop=shop, dialogue=(line,))
+    return state, opening(line, self.system_message(state.toolbox, POLICY))
+
+  def respond(
+    self, state: SupportState, text: str, rng: random.Random
+  ) -> tuple[SupportState, Feedback]:
+    dialogue = (*state.dialogue, text.strip())
+    line = self._user(state.case, dialogue, rng.getrandbits(31))
+    state = dataclasses.replace(state, dialogue=(*dialogue, line))
+    if users.STOP not in line:
+      return state, Feedback(line, NO_REWARD)
+    passed = state.shop.orders == state.case.settled() and _told(state.case, dialogue[1::2])
+    return state, Feedback(reward={"correct": float(passed)}, done=True, success=passed)
+
+  def fork(self, state: SupportState) -> SupportState:
+    shop = Shop(list(state.shop.orders))
+    return dataclasses.replace(state, shop=shop, toolbox=_toolbox(shop))
+
+  def oracle(self, state: SupportState) -> str:
+    return self._act(state)
+
+  def random_action(self, state: SupportState, rng: random.Random) -> str:
+    """Goes through the oracle's motions, but grants or refuses each wish by the toss of a coin."""
+    return self._act(state, rng)
+
+  def _act(self, state: SupportState, rng: random.Random | None = None) -> str:
+    def said(terse: str, sentence: str) -> str:
+      return sentence if self.instructions else terse
+
+    case, heard = state.case, " ".join(state.dialogue[::2])
+    if case.email not in heard:
+      return said("email ?", "What is your email?")
+    if not state.calls:
+      return self.write_call("lookup", email=case.email)
+    wish = case.wishes[min(users.wishes_settled(state.dialogue), len(case.wishes) - 1)]
+    name, arguments = wish.call
+    if state.shop.orders[wish.number - 1] != wish.order:
+      result = state.calls[-1].result
+      return said(result, f"That is done: {result}.")
+    knows_city = wish.city in state.dialogue[-1]
+    if not (wish.allowed if rng is None else knows_city or rng.random() < 0.5):
+      return said("cannot", f"I cannot, as that order is {wish.order.status}.")
+    if wish.kind == "redirect" and not knows_city:
+      return said("city ?", "To which city?")
+    return self.write_call(name, **arguments)

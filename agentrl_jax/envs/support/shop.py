@@ -1,0 +1,113 @@
+"""A shop's database, the agent's tools over it, and a customer with business there."""
+
+import dataclasses
+import random
+
+from agentrl_jax.tools.knowledge_graph import NAMES
+
+POLICY = (
+  "You work for a shop. Text without a call goes to the customer. Ask for their email, and look "
+  "them up before anything else. Only a pending order can be cancelled or redirected, and only a "
+  "delivered one returned: say so if they ask for anything else. Tell them the amount of a refund."
+)
+_ITEMS = ("lamp", "desk", "boots", "kettle", "radio", "tent", "clock", "scarf")
+_CITIES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
+_NEEDS = {"cancel": "pending", "redirect": "pending", "return": "delivered"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+  email: str
+  item: str
+  price: int
+  status: str
+  city: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Wish:
+  kind: str
+  number: int
+  order: Order
+  city: str  # Where to redirect it.
+
+  @property
+  def allowed(self) -> bool:
+    return self.order.status == _NEEDS[self.kind]
+
+  @property
+  def call(self) -> tuple[str, dict[str, object]]:
+    if self.kind == "redirect":
+      return "redirect", {"order": self.number, "city": self.city}
+    return "cancel" if self.kind == "cancel" else "take_back", {"order": self.number}
+
+  @property
+  def refund(self) -> str:
+    """The amount that the customer must be told, if any."""
+    return str(self.order.price) if self.allowed and self.kind != "redirect" else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+  orders: tuple[Order, ...]  # Numbered from 1.
+  email: str
+  wishes: tuple[Wish, ...]
+
+  @classmethod
+  def generate(cls, rng: random.Random, wishes: int) -> "Case | None":
+    emails = [f"{name}@example.com" for name in rng.sample(NAMES[:8], 2)]
+    owned = [(email, item) for email in emails for item in rng.sample(_ITEMS, max(wishes, 2))]
+    orders = tuple(
+      Order(*pair, rng.randint(20, 99), rng.choice(["pending", "delivered"]), rng.choice(_CITIES))
+      for pair in rng.sample(owned, len(owned))
+    )
+    own = [(number, order) for number, order in enumerate(orders, 1) if order.email == emails[0]]
+    wanted = tuple(
+      Wish(rng.choice(list(_NEEDS)), n, order, rng.choice([c for c in _CITIES if c != order.city]))
+      for n, order in rng.sample(own, wishes)
+    )
+    # Or doing nothing would pass.
+    return cls(orders, emails[0], wanted) if any(wish.allowed for wish in wanted) else None
+
+  def settled(self) -> list[Order]:
+    """The database after the right calls."""
+    shop = Shop(list(self.orders))
+    for name, arguments in (wish.call for wish in self.wishes if wish.allowed):
+      getattr(shop, name)(**arguments)
+    return shop.orders
+
+
+@dataclasses.dataclass
+class Shop:
+  """Its tools do as they are told. Keeping to the policy is the agent's job."""
+
+  orders: list[Order]
+
+  def lookup(self, email: str) -> str:
+    """Lists a customer's orders: number, item, price, status and city."""
+    rows = (
+      f"{number} {o.item} {o.price} {o.status} {o.city}"
+      for number, o in enumerate(self.orders, 1)
+      if o.email == email.strip().lower()
+    )
+    return " ; ".join(rows) or "no such customer"
+
+  def cancel(self, order: int) -> str:
+    """Cancels an order, and refunds its price."""
+    return f"refunded {self._change(order, status='cancelled').price}"
+
+  def take_back(self, order: int) -> str:
+    """Accepts the return of an order, and refunds its price."""
+    return f"refunded {self._change(order, status='returned').price}"
+
+  def redirect(self, order: int, city: str) -> str:
+    """Sends an order to another city."""
+    return f"going to {self._change(order, city=city.strip().lower()).city}"
+
+  def _change(self, number: int, status: str = "", city: str = "") -> Order:
+    if not 1 <= number <= len(self.orders):
+      raise ValueError("no such order")
+    old = self.orders[number - 1]
+    new = dataclasses.replace(old, status=status or old.status, city=city or old.city)
+    self.orders[number - 1] = new
+    return new

@@ -1,0 +1,25 @@
+"""Checks structured output against a JSON schema."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from agentrl_jax.text import schemas
+from agentrl_jax.text.calls import unfenced
+
+MAX_CHARACTERS = 100_000
+
+
+def matches_schema(answer: str | None, schema: str | Mapping[str, Any]) -> bool:
+  """Whether the answer, bare or in a code fence, is one JSON value that the schema accepts."""
+  validator = schemas.validator(schema if isinstance(schema, str) else json.dumps(schema))
+  if answer is None or len(answer) > MAX_CHARACTERS:
+    return False
+  try:
+    return validator.is_valid(json.loads(unfenced(answer), parse_constant=_refuse))
+  except (ValueError, RecursionError):
+    return False
+
+
+def _refuse(name: str) -> NoReturn:
+  raise ValueError(f"{name} is not JSON")

@@ -1,0 +1,56 @@
+"""JSON over HTTP. Nothing is retried, since a step may already have been taken."""
+
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.tools.toolbox import ToolUnavailableError
+
+MAX_RESPONSE_BYTES = 16 << 20
+Result = TypeVar("Result")
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+  def redirect_request(self, *_: Any) -> None:
+    """It would drop the request's body, and could send a key elsewhere."""
+
+
+class Server:
+  def __init__(
+    self, key: str, url: str, seconds: float, headers: Mapping[str, str] | None = None
+  ) -> None:
+    """`key` names the setting, for messages."""
+    parts = urllib.parse.urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+      raise InputError(f"{key} must be the server's http:// or https:// address, not {url!r}.")
+    self._url, self._seconds = url.rstrip("/"), seconds
+    self._headers = {"Content-Type": "application/json", **(headers or {})}
+    self._opener = urllib.request.build_opener(_NoRedirects)
+
+  def post(self, route: str, body: Any, read: Callable[[Any], Result]) -> Result:
+    """`read` takes the response apart. If it cannot, that too is the server's failure."""
+    url = self._url.removesuffix(route) + route
+    request = urllib.request.Request(url, json.dumps(body).encode(), self._headers)
+    try:
+      with self._opener.open(request, timeout=self._seconds) as response:
+        raw = response.read(MAX_RESPONSE_BYTES)
+    except (OSError, http.client.HTTPException) as error:
+      if isinstance(error, urllib.error.HTTPError):
+        error.close()
+      raise ToolUnavailableError(f"{url} failed: {error}") from None
+    try:
+      return read(json.loads(raw))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+      raise ToolUnavailableError(f"{url} gave an unexpected reply: {raw[:200]!r}") from None
+
+
+def text(value: Any) -> str:
+  """For `read` functions."""
+  if not isinstance(value, str):
+    raise TypeError(value)
+  return value

@@ -1,0 +1,67 @@
+"""Python as a tool."""
+
+import contextlib
+from typing import Any
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.text import shorten
+from agentrl_jax.text.calls import unfenced
+from agentrl_jax.tools.sandbox.pool import Limits, Sandbox, Session
+
+_BROKEN_LIMITS = {
+  "exit": "the process died",
+  "time": "it took too long",
+  "output": "it printed too much",
+  "scratch": "its files grew too large",
+}
+
+
+class Python:
+  """Runs Python code, and gives what it prints."""
+
+  __name__ = "python"
+
+  def __init__(
+    self, *, stateful: bool = False, isolation: str = "bubblewrap", **limits: Any
+  ) -> None:
+    if isolation not in ("bubblewrap", "none"):
+      raise InputError(f"tools.python.isolation must be bubblewrap or none, not {isolation!r}.")
+    self._sandbox = Sandbox(Limits(**limits), isolated=isolation != "none")
+    self._stateful = stateful
+
+  def __call__(self, code: str) -> str:
+    with contextlib.closing(self.session()) as session:
+      return _result(session, code)
+
+  def session(self) -> Session:
+    return Session(self._sandbox)
+
+  def for_episode(self) -> "Python | _Notebook":
+    return _Notebook(self.session()) if self._stateful else self
+
+  def close(self) -> None:
+    """Stops the idle workers. So does dropping the tool."""
+    self._sandbox.close()
+
+
+class _Notebook:
+  """Runs Python code, and gives what it prints. Variables last from one call to the next."""
+
+  __name__ = "python"
+
+  def __init__(self, session: Session) -> None:
+    self._session, self.close = session, session.close
+
+  def __call__(self, code: str) -> str:
+    return _result(self._session, code)
+
+
+def _result(session: Session, code: str) -> str:
+  outcome = session.run(unfenced(code))
+  output = outcome.output.rstrip()
+  if outcome.status == "ok":
+    return output
+  if outcome.status == "error":
+    raise ValueError(output[-180:] or "it exited with a failure")
+  printed = f" It had printed: {shorten.to_characters(output, 100)}" if output else ""
+  raise ValueError(f"{_BROKEN_LIMITS[outcome.status]}, and its variables are lost.{printed}")

@@ -1,0 +1,66 @@
+"""Search over passages: in a corpus of the user's, or through Search-R1's retrieval server."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax import plugins
+from agentrl_jax.data.passages import Passage, read_passages
+from agentrl_jax.errors import InputError
+from agentrl_jax.tools import http
+
+
+def _shown(passages: Iterable[Passage]) -> str:
+  """As in Search-R1."""
+  hits = (f"Doc {rank}(Title: {p.title}) {p.text}" for rank, p in enumerate(passages, 1))
+  return "\n".join(hits) or "nothing found"
+
+
+def _words(text: str) -> list[str]:
+  return re.findall(r"\w+", text.casefold())
+
+
+class CorpusSearch:
+  """Searches a collection of documents by keywords."""
+
+  __name__ = "search"
+
+  def __init__(self, corpus: str, results: int = 3) -> None:
+    if not corpus:
+      raise InputError("The search tool needs a file of passages. Set tools.search.corpus.")
+    self._passages, self._results = read_passages(corpus), results
+    vocabulary: dict[str, int] = {}
+    ids = [
+      [vocabulary.setdefault(word, len(vocabulary)) for word in _words(f"{p.title} {p.text}")]
+      for p in self._passages
+    ]
+    if not vocabulary:
+      raise InputError(f"{corpus} has no words to search for.")
+    self._vocabulary = dict(vocabulary)
+    self._index = plugins.optional("bm25s", "search").BM25(k1=0.9, b=0.4, method="lucene")
+    self._index.index((ids, vocabulary), show_progress=False)
+
+  def __call__(self, query: str) -> str:
+    ids = [self._vocabulary[word] for word in _words(query) if word in self._vocabulary]
+    scores = self._index.get_scores(ids) if ids else np.zeros(0)
+    found = np.flatnonzero(scores > 0)
+    best = found[np.argsort(-scores[found], kind="stable")[: self._results]]  # Ties: the earlier.
+    return _shown(self._passages[index] for index in best)
+
+
+class Retriever:
+  """Searches a collection of documents."""
+
+  __name__ = "search"
+
+  def __init__(self, url: str, results: int = 3, seconds: float = 60.0) -> None:
+    self._server, self._results = http.Server("tools.retriever.url", url, seconds), results
+
+  def __call__(self, query: str) -> str:
+    def read(reply: Any) -> str:
+      return _shown(Passage.of(hit["document"]["contents"]) for hit in reply["result"][0])
+
+    body = {"queries": [query], "topk": self._results, "return_scores": True}
+    return self._server.post("/retrieve", body, read)

@@ -1,0 +1,1 @@
+"""Untrusted Python: `jail` walls a `worker` in, and `pool` keeps workers warm."""

@@ -1,0 +1,90 @@
+"""Read-only SQL over SQLite, with limits on work and size."""
+
+import contextlib
+import dataclasses
+import itertools
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.errors import InputError
+from agentrl_jax.text.calls import unfenced
+from agentrl_jax.tools.toolbox import ToolUnavailableError
+
+MAX_ROWS, MAX_VALUE_BYTES, MAX_RESULT_BYTES = 100_000, 1 << 20, 64 << 20
+_SHOWN_ROWS = 20
+_READS = (
+  sqlite3.SQLITE_SELECT,
+  sqlite3.SQLITE_READ,
+  sqlite3.SQLITE_FUNCTION,
+  sqlite3.SQLITE_RECURSIVE,
+)
+_OUTAGES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT)
+
+Rows = list[tuple[Any, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Database:
+  """Runs a read-only SQLite query, and gives its first rows."""
+
+  __name__ = "sql"
+
+  database: str | bytes = dataclasses.field(repr=False)  # A file's path, or a serialized database.
+  seconds: float = 5.0  # Of processor time, for a query.
+
+  def __post_init__(self) -> None:
+    if not self.database:
+      raise InputError("The sql tool needs a SQLite file. Set tools.sql.database.")
+    try:
+      if isinstance(self.database, str):
+        self.schema()
+    except (ToolUnavailableError, ValueError) as error:
+      raise InputError(f"Cannot read {self.database!r} as a SQLite database: {error}.") from None
+
+  def __call__(self, query: str) -> str:
+    rows = self.rows(unfenced(query), _SHOWN_ROWS + 1)
+    lines = [" | ".join("NULL" if x is None else str(x) for x in row) for row in rows]
+    return "\n".join(lines[:_SHOWN_ROWS] + ["and more"] * (len(rows) > _SHOWN_ROWS)) or "no rows"
+
+  def schema(self) -> str:
+    query = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND sql IS NOT NULL"
+    return "\n".join(statement for [statement] in self.rows(query))
+
+  def rows(self, query: str, first: int | None = None) -> Rows:
+    """All of them, or the `first` few. Raises ValueError for whatever is the query's fault."""
+    with contextlib.closing(self._connect()) as connection:
+      deadline, rows, size = time.thread_time() + self.seconds, [], 0
+      connection.set_progress_handler(lambda: time.thread_time() > deadline, 10_000)
+      try:
+        cursor = connection.execute(query)
+        if cursor.description is None:
+          raise ValueError("there is no query")
+        for row in itertools.islice(cursor, first):
+          rows.append(row)
+          size += sum(len(x) if isinstance(x, str | bytes) else 8 for x in row)
+          if len(rows) > MAX_ROWS or size > MAX_RESULT_BYTES:
+            raise ValueError("the result is too large")
+      except (sqlite3.Error, sqlite3.Warning, MemoryError) as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTAGES:
+          raise ToolUnavailableError(error) from None
+        raise ValueError("it took too long" if str(error) == "interrupted" else error) from None
+      return rows
+
+  def _connect(self) -> sqlite3.Connection:
+    if isinstance(self.database, bytes):
+      connection = sqlite3.connect(":memory:")
+      connection.deserialize(self.database)
+    else:
+      try:
+        uri = f"{Path(self.database).expanduser().resolve().as_uri()}?mode=ro"
+        connection = sqlite3.connect(uri, uri=True)
+      except sqlite3.Error as error:
+        raise ToolUnavailableError(error) from None
+    connection.text_factory = lambda raw: raw.decode(errors="replace")
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
+    connection.set_authorizer(
+      lambda action, *_: sqlite3.SQLITE_OK if action in _READS else sqlite3.SQLITE_DENY
+    )
+    return connection

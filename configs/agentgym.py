@@ -1,0 +1,21 @@
+"""SmolLM2 on your AgentGym server. The settings are a start, and untuned.
+
+Give --config.env.agentgym.url.
+"""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import default_config
+
+
+def get_config() -> ConfigDict:
+  config = default_config()
+  config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  config.env.name = "agentgym"
+  config.rollout.tasks = 4
+  config.rollout.workers = 16
+  config.rollout.max_tokens = 1024
+  config.rollout.max_turn_tokens = 128
+  config.optimizer.learning_rate = 1e-6
+  config.eval.tasks = 32
+  return config

@@ -1,0 +1,23 @@
+"""GRPO explores a small dark room over a block of three episodes with one goal."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import default_config
+
+
+def get_config() -> ConfigDict:
+  config = default_config()
+  config.steps = 100
+  config.env.name = "dark_room"
+  config.env.dark_room.size = 5
+  config.env.dark_room.steps = 5
+  config.env.block.episodes = 3
+  config.cold_start.steps = 100
+  config.cold_start.expert_rate = 0.2  # The other demonstrations act at random.
+  config.rollout.tasks = 8
+  config.rollout.max_turns = 15
+  config.rollout.max_tokens = 192
+  config.rollout.max_turn_tokens = 2
+  config.learner.micro_batch_tokens = 512
+  config.optimizer.warmup_steps = 10
+  return config

@@ -1,0 +1,21 @@
+"""GRPO learns when a shop's policy lets it do what a scripted customer asks."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import default_config
+
+
+def get_config() -> ConfigDict:
+  config = default_config()
+  config.steps = 60
+  config.env.name = "support"
+  config.env.support.requests = 1
+  config.cold_start.steps = 400
+  config.cold_start.expert_rate = 0.2  # The others grant or refuse at random.
+  config.rollout.tasks = 8
+  config.rollout.max_turns = 5
+  config.rollout.max_tokens = 160
+  config.rollout.max_turn_tokens = 24
+  config.learner.micro_batch_tokens = 512
+  config.optimizer.warmup_steps = 10
+  return config
