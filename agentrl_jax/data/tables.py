@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,6 +82,9 @@ def _find_header(source: str, text: str, fields: Fields) -> tuple[str, int, list
 
 def _number(place: str, cell: str, delimiter: str) -> str:
   """Semicolons come from places that write a half as 0,5."""
+  plain = unicodedata.normalize("NFKC", cell)  # Full-width digits, and no-break spaces.
+  if plain != cell and re.fullmatch(r"-?\d+( \d{3})*([.,]\d+)?", plain):
+    cell = plain.replace(" ", "")
   if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cell):
     raise InputError(
       f"{place}: in a file with semicolons, {cell} could be thousands or a fraction. Write it "

@@ -36,6 +36,7 @@ def read(path, content, **columns):
     CLEAN.replace("question,answer", ' "Problem", Final Answer,,'),
     f"My questions, and more\n\n,\n{CLEAN}".replace("Half", ",\n\nquestion,answer\nHalf"),
     CLEAN.replace(",3", ",3.0"),
+    CLEAN.replace(",3", ",\uff13"),
     json.dumps({"version": 1, "data": [{"question": q, "answer": a} for _, q, a in EXPECTED]}),
   ],
 )
