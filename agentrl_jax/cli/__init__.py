@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
   )
   names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
   names.add_argument("--json", action="store_true", help="print one JSON object")
-  data = subparsers.add_parser("data", help="print a file's tasks as they are read")
+  data = subparsers.add_parser("data", help="print a file of questions as it is read")
   data.add_argument("file", help=FORMATS)
   data.add_argument(
     "--column", action="append", default=[], metavar="FIELD=NAME", help="as in answer=Result"

@@ -77,6 +77,8 @@ def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   workdir = args.workdir and args.workdir.expanduser()
   if not workdir and (not args.config or args.step is not None):
     raise InputError("Give --config to play, or --workdir to watch a run, with any --step.")
+  if workdir and any(key.startswith(("model.", "lora.")) for key in overrides):
+    raise InputError("With --workdir the model is the run's own, so its keys cannot be set.")
   config = _config(args.config or workdir, overrides)
   if not (workdir or args.player or "env.instructions" in overrides) and is_built_in(
     config.env.name
@@ -112,7 +114,7 @@ def check(source: str, tasks: int | None, overrides: dict[str, str]) -> None:
   for name, player in protocol.players(env).items():
     with checked.stopping_on_faults():
       score = conformance.score(env, player, turns, tasks)
-    print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}")
+    print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}", flush=True)
 
 
 def list_names(*, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """Question-answer tasks."""
 
+import datetime
 import decimal
 import json
 import math
@@ -12,6 +13,7 @@ from agentrl_jax.data.rows import read_rows
 from agentrl_jax.data.tables import structured
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Task
+from agentrl_jax.text import schemas
 from agentrl_jax.text.calls import SYNTAXES
 
 _LISTS = ("answers", "golden_answers", "reward_model")  # In these, a cell's text may be a list.
@@ -65,6 +67,11 @@ def _task(index: int, place: str, row: Row, fields: Fields, gold: str | None) ->
   answers = [_answer(place, item) for item in (answer if isinstance(answer, list) else [answer])]
   if not answers:
     raise InputError(f"{place}: the list of answers is empty. Add one, or remove the row.")
+  if gold == "schema":
+    try:
+      schemas.check_constrains(answers[0])
+    except InputError as error:
+      raise InputError(f"{place}: {error}") from None
   if "canonical_solution" in row and "entry_point" in row:  # HumanEval's continues its prompt.
     solution = f"{row[asked]}{solution}"
   data |= {"answers": answers, "solution": solution.strip()}
@@ -83,7 +90,8 @@ def _question(place: str, question: Any, others: Row) -> dict[str, Any]:
       )
     question, earlier = last.content, [[message.role, message.content] for message in messages]
   if not isinstance(question, str) or not question.strip():
-    raise InputError(f"{place}: the question must be text, not {str(question)[:60]!r}.")
+    hint = ' From pandas, write to_json(orient="records").' * isinstance(question, dict)
+    raise InputError(f"{place}: the question must be text, not {str(question)[:60]!r}.{hint}")
   # SVAMP keeps its story apart from the question, SQuAD its passage, and Alpaca its input.
   body, passage, extra = (
     str(others.get(name, "")).strip() for name in ("body", "context", "input")
@@ -111,7 +119,7 @@ def _answer(place: str, value: Any) -> str:
   if isinstance(value, float) and value.is_integer():
     value = int(value)
   not_a_number = isinstance(value, float) and not math.isfinite(value)  # pandas writes NaN.
-  is_plain = isinstance(value, str | int | float | decimal.Decimal)
+  is_plain = isinstance(value, str | int | float | decimal.Decimal | datetime.date)
   if not is_plain or not_a_number or not str(value).strip():
     raise InputError(f"{place}: an answer must be text or a number, not {str(value)[:60]!r}.")
   return str(value).strip()

@@ -1,6 +1,7 @@
 """Rows of a CSV or TSV file, however a spreadsheet saved it."""
 
 import ast
+import collections
 import contextlib
 import csv
 import io
@@ -47,10 +48,11 @@ def _records(
   source: str, text: str, delimiter: str, *, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
   """Each with its first line."""
-  spaces, line = delimiter != "\t", 1
-  reader = csv.reader(
-    io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=spaces
+  quoting: Any = (
+    csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(text) else csv.QUOTE_MINIMAL
   )
+  settings: Any = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t", "strict": strict}
+  reader, line = csv.reader(io.StringIO(text), quoting=quoting, **settings), 1
   try:
     for cells in reader:
       yield line, [cell.strip() for cell in cells]
@@ -59,6 +61,15 @@ def _records(
     raise InputError(
       f'{source}, line {line}: {error}. Close each quoted cell, and write a quote inside it as "".'
     ) from None
+
+
+def _has_bare_quotes(text: str) -> bool:
+  """Scripts write TSV without quoting, so a cell may begin with a quote that is only text."""
+  try:
+    collections.deque(csv.reader(io.StringIO(text), delimiter="\t", strict=True), maxlen=0)
+  except csv.Error:
+    return True
+  return False
 
 
 def _find_header(source: str, text: str, fields: Fields) -> tuple[str, int, list[str]]:

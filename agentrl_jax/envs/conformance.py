@@ -149,12 +149,12 @@ def _forks(trial: _Trial) -> str | None:
 def _oracle_wins(trial: _Trial) -> str | None:
   """Where luck has a say, it must earn its `optimal_value`, within four standard errors."""
   env, has_value, gaps = trial.env, trial.env.supports("optimal_value"), []
-  for task in trial.tasks:
+  for task in [*trial.tasks, *env.tasks("train")[:_STRICT_TASKS]]:
     with trial.started(task) as game:
       value = env.optimal_value(game.state) if has_value else 0
       turns = game.play(players(env)["oracle"], trial.max_turns)
     if not has_value and not turns[-1].success:
-      return f"it did not win task {task.id} in {len(turns)} turns"
+      return f"it did not win task {task.id}: after {len(turns)} turn(s), `success` was not set"
     parts = (part for feedback in turns for part in feedback.reward_parts.items())
     gaps.append(sum(reward for name, reward in parts if name != SHAPING) - value)
   gap, error = statistics.fmean(gaps), statistics.pstdev(gaps) / len(gaps) ** 0.5

@@ -66,7 +66,7 @@ class SearchGym(ToolEnvironment):
       for chain in puzzle.chains
     )
     asked = f"the {puzzle.operation} of {asked}" if puzzle.operation else asked
-    return f"What is {asked}?" if self.instructions else asked.replace("the ", "") + " ?"
+    return f"Find {asked}." if self.instructions else asked.replace("the ", "") + " ?"
 
   def tools(self, task: Task) -> Sequence[Tool]:
     world = self.puzzle(task).world

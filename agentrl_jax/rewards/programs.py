@@ -9,24 +9,37 @@ from typing import Any
 from agentrl_jax.text.calls import unfenced
 from agentrl_jax.tools.python import Python
 
-# The tests' own functions and classes are run, since merely defining them would always pass.
-_RUNNER = """
-def _run(tests, submitted):
-  import builtins, unittest
-  scope = {name: item for name, item in submitted.items() if name not in vars(builtins)}
-  scope["__name__"] = "tests"
-  exec(compile(tests, "<tests>", "exec"), scope)
-  result = unittest.TestResult()
-  for name, item in list(scope.items()):
-    if getattr(item, "__module__", None) != "tests":
-      continue
-    if isinstance(item, type) and issubclass(item, unittest.TestCase):
-      unittest.TestLoader().loadTestsFromTestCase(item).run(result)
-    elif isinstance(item, type) and name.startswith("Test"):
-      [getattr(item(), method)() for method in dir(item) if method.startswith("test")]
-    elif callable(item) and name.startswith("test"):
-      item()
-  assert result.wasSuccessful()
+# The code is the module `solution`, and the tests run in it as a script would.
+_LOAD = """
+import sys
+sys.modules["solution"] = module = type(sys)("solution")
+exec({code!r}, vars(module))
+"""
+_TEST = """
+import builtins, inspect, re, unittest
+scope, tests, result = vars(module), {tests!r}, unittest.TestResult()
+for name in set(re.findall(r"\\b[A-Za-z]\\w*", tests)) & set(vars(builtins)):
+  scope.pop(name, None)
+before, scope["__name__"], unittest.main = dict(scope), "__main__", lambda *_, **__: None
+exec(compile(tests, "<tests>", "exec"), scope)
+
+def call(test):
+  if inspect.iscoroutine(pending := test()):
+    __import__("asyncio").run(pending)
+
+for name, item in list(scope.items()):  # Merely defining a test would always pass.
+  if item is before.get(name) or getattr(item, "__module__", None) != "__main__":
+    continue
+  if isinstance(item, type) and issubclass(item, unittest.TestCase):
+    unittest.TestLoader().loadTestsFromTestCase(item).run(result)
+  elif isinstance(item, type) and name.startswith("Test"):
+    for method in (method for method in dir(item) if method.startswith("test")):
+      getattr(case := item(), "setup_method", bool)()
+      call(getattr(case, method))
+  elif callable(item) and name.startswith("test"):
+    call(item)
+assert result.wasSuccessful()
+print({proof!r})
 """
 
 
@@ -51,13 +64,9 @@ def _passes(code: str, tests: str, python: Python) -> bool:
   if (cases := _cases(tests)) is not None:
     return all(_prints(python, code, stdin, expected) for stdin, expected in cases)
   proof = secrets.token_hex()  # That the tests ran to their end.
-  checks = f"{_RUNNER}_run({tests!r}, submitted)\nprint({proof!r})"
   with contextlib.closing(python.session()) as session:
-    if session.run(f"__name__ = 'submitted'; exec({code!r})").status != "ok":
-      return False
-    scope = "{'submitted': _builtins.globals()}"
-    outcome = session.run(f"import builtins as _builtins; _builtins.exec({checks!r}, {scope})")
-  return proof in outcome.output
+    loaded = session.run(_LOAD.format(code=code)).status == "ok"
+    return loaded and proof in session.run(_TEST.format(tests=tests, proof=proof)).output
 
 
 def _cases(tests: str) -> list[tuple[Any, Any]] | None:

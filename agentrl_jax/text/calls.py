@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -183,12 +184,17 @@ def _read_object(call: Any, key: str) -> Request:
 
 def _read_body(body: str, schema: Schema) -> Request:
   """Bare text if the tool needs one argument, and otherwise a JSON object."""
-  body, name, parameters = body.strip(), schema["name"], schema["parameters"].get("properties", {})
+  body, parameters = textwrap.dedent(body).strip(), schema["parameters"].get("properties", {})
   (value, problem), key = _loads(body or "{}"), _sole_parameter(schema)
-  if key is None or (len(parameters) > 1 and isinstance(value, dict)):
-    return Request(name, value, problem)
-  is_text = problem or parameters.get(key, {}).get("type") == "string"
-  return Request(name, {key: body if is_text else value})
+  is_named = isinstance(value, dict) and (len(parameters) > 1 or list(value) == [key])
+  if key is None or is_named:
+    return Request(schema["name"], value, problem)
+  is_text = problem or "string" in _types(parameters.get(key, {}))
+  return Request(schema["name"], {key: body if is_text else value})
+
+
+def _types(parameter: Schema) -> list[Any]:
+  return [option.get("type") for option in parameter.get("anyOf", [parameter])]
 
 
 def _write_body(arguments: Mapping[str, Any]) -> str:
@@ -197,7 +203,17 @@ def _write_body(arguments: Mapping[str, Any]) -> str:
 
 
 def _placeholder(schema: Schema) -> str:
-  return _sole_parameter(schema) or _dumps(schema["parameters"].get("properties", {}))
+  """What goes in a call. A parameter that is more than a plain value is shown by its schema."""
+  parameters, plain = schema["parameters"].get("properties", {}), ("string", "integer", "number")
+  shown = {
+    name: _types(p)[0] if _types(p)[0] in plain and "enum" not in p else _dumps(p)
+    for name, p in parameters.items()
+  }
+  if len(shown) == 1 and set(shown.values()) <= set(plain):
+    return next(iter(shown))
+  definitions = schema["parameters"].get("$defs")
+  fields = ", ".join(f'"{name}": <{kind}>' for name, kind in shown.items())
+  return f"{{{fields}}}" + f" where $defs is {_dumps(definitions)}" * bool(definitions)
 
 
 def _sole_parameter(schema: Schema) -> str | None:

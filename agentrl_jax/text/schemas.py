@@ -2,6 +2,8 @@
 
 import functools
 import json
+from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from agentrl_jax.errors import InputError
@@ -20,4 +22,17 @@ def validator(schema: str) -> Any:
   except (ValueError, TypeError, jsonschema.SchemaError) as error:
     reason = getattr(error, "message", error)
     raise InputError(f"{schema!r:.80} is not a JSON schema: {reason}") from None
-  return kind(parsed, registry=referencing.Registry())
+
+  def multiple_of(checker: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+    """In decimal: in binary, 19.99 is no multiple of 0.01."""
+    if checker.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+      yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+  exact = jsonschema.validators.extend(kind, {"multipleOf": multiple_of})
+  return exact(parsed, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+def check_constrains(schema: str) -> None:
+  """Unknown keywords are ignored, so an example mistaken for a schema would accept anything."""
+  if all(map(validator(schema).is_valid, (None, 7, "text", [], {}))):
+    raise InputError(f'{schema!r:.80} accepts any JSON. Give the schema a "type".')

@@ -30,7 +30,7 @@ class Encyclopedia:
 
   @classmethod
   def generate(cls, rng: random.Random, entities: int, *, in_words: bool) -> "Encyclopedia":
-    names, addresses = (rng.sample(_WORDS[:entities], entities) for _ in range(2))
+    names, addresses = (rng.sample(words[:entities], entities) for words in (_WORDS, _WORDS[::-1]))
     members = {kind: names[index :: len(RELATIONS)] for index, kind in enumerate(RELATIONS)}
     kinds = {name: kind for kind, own in members.items() for name in own}
     facts, mentions = {}, collections.defaultdict(list)

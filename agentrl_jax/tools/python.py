@@ -17,7 +17,7 @@ _BROKEN_LIMITS = {
 
 
 class Python:
-  """Runs Python code, and gives what it prints."""
+  """Runs Python code, and gives what it prints. It can write only in the current folder."""
 
   __name__ = "python"
 

@@ -1,6 +1,7 @@
 """Search over passages: in a corpus of the user's, or through Search-R1's retrieval server."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,9 @@ def _shown(passages: Iterable[Passage]) -> str:
 
 
 def _words(text: str) -> list[str]:
-  return re.findall(r"\w+", text.casefold())
+  """Without case or accents. Chinese and Japanese have no spaces, so each character is a word."""
+  plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
+  return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", plain)
 
 
 class CorpusSearch:

@@ -20,14 +20,22 @@ _READS = (
   sqlite3.SQLITE_FUNCTION,
   sqlite3.SQLITE_RECURSIVE,
 )
+_PRAGMAS = ("table_info", "table_list", "foreign_key_list", "index_list", "data_version")
 _OUTAGES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT)
 
 Rows = list[tuple[Any, ...]]
 
 
+def _authorize(action: int, subject: str | None, *_: str | None) -> int:
+  describes = action == sqlite3.SQLITE_PRAGMA and str(subject).lower() in _PRAGMAS
+  # SQLite asks for this as it opens a virtual table, such as json_each, and writes nothing.
+  declares = action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master"
+  return sqlite3.SQLITE_OK if action in _READS or describes or declares else sqlite3.SQLITE_DENY
+
+
 @dataclasses.dataclass(frozen=True)
 class Database:
-  """Runs a read-only SQLite query, and gives its first rows."""
+  """Runs a read-only SQLite query, and gives its first rows. sqlite_master lists the tables."""
 
   __name__ = "sql"
 
@@ -84,7 +92,6 @@ class Database:
         raise ToolUnavailableError(error) from None
     connection.text_factory = lambda raw: raw.decode(errors="replace")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
-    connection.set_authorizer(
-      lambda action, *_: sqlite3.SQLITE_OK if action in _READS else sqlite3.SQLITE_DENY
-    )
+    connection.execute("PRAGMA query_only = 1")
+    connection.set_authorizer(_authorize)
     return connection

@@ -57,6 +57,7 @@ def test_tables_as_people_save_them(tmp_path, content):
     ),
     ("question,answer,Answer\na,b,c", "two columns are called answer"),
     ("question,answer\n", "no rows"),
+    ('question,schema\nq,"{""age"": ""int""}"', "line 2: .* accepts any JSON"),
     (b"PK\x03\x04", "save it as CSV"),
     (b"PAR1 cut short", "not a whole Parquet file"),
   ],
@@ -115,5 +116,5 @@ def test_layouts_of_demonstrations(tmp_path, content):
 
 
 def test_passages_from_a_tsv_with_bare_quotes(tmp_path):
-  (tmp_path / "f").write_text('id\ttext\ttitle\n1\tHe said "no".\tA\n')
-  assert read_passages(str(tmp_path / "f")) == [("A", 'He said "no".')]
+  (tmp_path / "f").write_text('id\ttext\ttitle\n1\t"No", he said.\tA\n')
+  assert read_passages(str(tmp_path / "f")) == [("A", '"No", he said.')]

@@ -29,6 +29,7 @@ def file(tmp_path):
     "SELECT 1; DELETE FROM t",
     "ATTACH '{folder}/new' AS other",
     "VACUUM INTO '{folder}/new'",
+    "UPDATE sqlite_master SET sql = NULL RETURNING 1",
     "PRAGMA journal_mode = wal",
     "SELECT load_extension('{folder}/new')",
     "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n",
@@ -48,6 +49,7 @@ def test_a_query_can_only_read_and_only_so_much(file, query):
 def test_the_tool_shows_the_first_rows(file):
   tool = Database(str(file))
   assert tool("```sql\nSELECT * FROM t;\n```") == "1 | a\n2 | NULL"
+  assert tool("SELECT name FROM pragma_table_info('t') JOIN json_each('[1]')") == "x\ny"
   endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
   assert tool(endless).endswith("19\n20\nand more")
   for path in (file.parent / "absent", __file__):
@@ -83,7 +85,7 @@ def test_a_result_copied_into_the_answer_is_wrong():
   task = next(task for task in env.tasks("train") if "total" in env.question(task))
   gold = env.oracle(env.reset(task)[0]).split(">", 1)[1].rsplit("<", 1)[0]
   [result] = support.played(env, task, f"<sql>{gold}</sql>")[1][0].calls
-  assert env.is_correct(task, gold) and not env.is_correct(task, f"select {int(result.result)}")
+  assert env.is_correct(task, gold) and not env.is_correct(task, f"select {result.result}")
 
 
 def test_ones_own_questions_in_spiders_layout(file, tmp_path):

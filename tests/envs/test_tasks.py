@@ -101,7 +101,7 @@ def test_searchgym_questions_are_answered_by_reading_just_their_supporting_pages
   env, kinds = SearchGym(hops=3, parallel=0.5, entities=3600, worlds=1), set()
   for task in env.tasks("eval")[:30]:
     (search, open_), question, values, read = env.tools(task), env.question(task), [], []
-    operation, chains = re.fullmatch(r"What is (?:the (sum|larger) of )?(.*)\?", question).groups()
+    operation, chains = re.fullmatch(r"Find (?:the (sum|larger) of )?(.*)\.", question).groups()
     for chain in chains.split(" and "):
       *facts, value = chain.removeprefix("the ").replace(" of the ", " of ").split(" of ")
       for fact in reversed(facts):

@@ -226,6 +226,13 @@ def test_fenced_and_llama_calls(syntax, action, statuses):
   assert [call.status for call in play(action, syntax).calls] == statuses
 
 
+def test_tags_show_every_parameter_and_take_indented_text():
+  system, _ = environment().reset(TASK)[1]
+  assert '<repeat> {"text": <string>, "json": <integer>} </repeat>' in system.content
+  assert "<calculator> expression </calculator>" in system.content
+  assert play("<repeat>\n  a\n    b\n</repeat>").calls[0].arguments == {"text": "a\n  b"}
+
+
 def test_results_go_where_each_syntax_expects_them():
   call = "```calculator\n1+1\n```"
   assert play(call, "fenced").observation == "\n```output\n2\n```\n"

@@ -106,7 +106,8 @@ def test_huge_answers_never_reach_the_slow_checker(answer, monkeypatch):
 @pytest.mark.parametrize(
   ("answer", "valid"),
   [
-    ('{"n": [1.5]}', True),
+    ('{"n": [19.99]}', True),
+    ('{"n": [0.001]}', False),
     ('Here:\n```json\n{"n": []}\n```', True),
     ('{"n": ["1"]}', False),
     ('{"n": [NaN]}', False),
@@ -116,7 +117,7 @@ def test_huge_answers_never_reach_the_slow_checker(answer, monkeypatch):
   ],
 )
 def test_json_schema(answer, valid):
-  numbers = {"type": "array", "items": {"type": "number"}}
+  numbers = {"type": "array", "items": {"type": "number", "multipleOf": 0.01}}
   schema = {"$defs": {"n": numbers}, "required": ["n"], "properties": {"n": {"$ref": "#/$defs/n"}}}
   assert matches_schema(answer, schema) == valid
   with pytest.raises(InputError, match="not a JSON schema"):

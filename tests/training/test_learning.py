@@ -16,6 +16,10 @@ pytestmark = pytest.mark.slow
     ("quickstart", "ppo", 0, 0.3, 0.0),
     ("bandit", "ppo", 0, 0.3, 0.7),
     ("gridworld", "ppo", 0, 0.3, 0.7),
+    ("frozen_lake", "grpo", 0, 0.25, 0.5),
+    ("sokoban", "grpo", 0, 0.25, 0.5),
+    ("sat", "grpo", 0, 0.2, 0.35),
+    ("sql", "grpo", 0, 0.4, 0.6),
   ],
 )
 def test_held_out_success_rises(tmp_path, name, method, seed, least_gain, least_success):

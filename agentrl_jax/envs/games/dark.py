@@ -58,7 +58,7 @@ class Seeker:
 class KeyToDoor(Walk[tuple[Cell, Cell], Seeker]):
   """The level is a hidden key and door. The key pays 1, and then the door pays 1."""
 
-  rules = f"A key and a door are hidden in a dark room. Find the key first. {grid.CELL_NAMES}"
+  rules = f"Find the key hidden in a dark room, and then the hidden door. {grid.CELL_NAMES}"
   moves = _MOVES
 
   size: int = 9

@@ -48,5 +48,6 @@ class Gridworld(Walk[Maze, Cell]):
     fixed = [*(("wall", wall) for wall in level.walls), ("goal", level.goal)] if first else []
     if self.instructions:
       facts = [f"There is a {thing} at {grid.name(cell)}." for thing, cell in fixed]
+      facts += [f"The grid is {self.size} by {self.size}."] * first
       return " ".join([*facts, f"You are at {grid.name(position)}."])
     return " ".join(f"{thing} {grid.name(cell)}" for thing, cell in [*fixed, ("at", position)])

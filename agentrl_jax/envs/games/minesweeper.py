@@ -46,9 +46,9 @@ class Minesweeper(Environment[Board]):
   def reset(self, task: Task) -> tuple[Board, Prompt]:
     board = draw_world(task, self._generate, lambda board: str(board.mines))
     rules = (
-      f"Minesweeper with {self.mines} mines. Open every closed cell (?) that has no mine. A number "
-      f"counts the mines in the eight cells around it. {grid.CELL_NAMES} Reply with a cell, such "
-      "as b3, and nothing else."
+      f"Minesweeper with {self.mines} mine(s). Open every closed cell (?) that has no mine. A "
+      f"number counts the mines in the eight cells around it. {grid.CELL_NAMES} Reply with a "
+      "cell, such as b3, and nothing else."
     )
     return board, opening(self._view(board), rules if self.instructions else None)
 

@@ -69,7 +69,8 @@ class Support(ToolCalling[SupportState]):
     case = draw_world(task, lambda rng: Case.generate(rng, self.requests), str)
     shop, line = Shop(list(case.orders)), self._user(case, (), task.seed % 2**31)
     state = SupportState(task, _toolbox(shop), case=case, shop=shop, dialogue=(line,))
-    return state, opening(line, self.system_message(state.toolbox, POLICY))
+    rules = POLICY if self.user_url else f"{POLICY} {users.SCRIPT}"
+    return state, opening(line, self.system_message(state.toolbox, rules))
 
   def respond(
     self, state: SupportState, text: str, rng: random.Random

@@ -7,6 +7,10 @@ from agentrl_jax.envs.support.shop import Case, Wish
 from agentrl_jax.tools import http
 
 STOP = "###STOP###"
+SCRIPT = (
+  "The customer can answer only a question about their email or a new city. Anything else that you "
+  "say closes the matter, so say it last."
+)
 Dialogue = Sequence[str]  # The customer's lines and the agent's in turn, the customer's first.
 User = Callable[[Case, Dialogue, int], str]  # The next line, given a seed.
 
