@@ -1,4 +1,4 @@
-"""GRPO plays Minesweeper on a board of nine cells with one mine."""
+"""GRPO plays Minesweeper on a board of nine cells with two mines."""
 
 from ml_collections import ConfigDict
 
@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
   config.steps = 150
   config.env.name = "minesweeper"
   config.env.minesweeper.size = 3
-  config.env.minesweeper.mines = 1
+  config.env.minesweeper.mines = 2
   config.cold_start.steps = 200
   config.cold_start.expert_rate = 0.2  # The other demonstrations act at random.
   config.rollout.tasks = 16
