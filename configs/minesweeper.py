@@ -1,4 +1,4 @@
-"""GRPO plays Minesweeper on a board of nine cells with two mines."""
+"""GRPO plays Minesweeper on a board of sixteen cells with three mines."""
 
 from ml_collections import ConfigDict
 
@@ -7,15 +7,15 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 150
+  config.steps = 100
   config.env.name = "minesweeper"
-  config.env.minesweeper.size = 3
-  config.env.minesweeper.mines = 2
+  config.env.minesweeper.size = 4
+  config.env.minesweeper.mines = 3
   config.cold_start.steps = 200
   config.cold_start.expert_rate = 0.2  # The other demonstrations act at random.
   config.rollout.tasks = 16
-  config.rollout.max_turns = 7
-  config.rollout.max_tokens = 192
+  config.rollout.max_turns = 13
+  config.rollout.max_tokens = 320
   config.rollout.max_turn_tokens = 3
   config.learner.micro_batch_tokens = 512
   config.optimizer.warmup_steps = 10

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import agentrl_jax
 from agentrl_jax import InputError
 from agentrl_jax.envs import AgentGym, Gymnasium, ReasoningGym, Task, VerlTool, check_environment
 from agentrl_jax.envs.conformance import score
@@ -158,6 +159,20 @@ def test_agentgym_with_webshops_names_and_a_running_score(serve):
   state, seen = support.played(env, Task(""), "a", "b")
   assert [feedback.reward for feedback in seen] == [0.25, 0.5]
   env.close(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["agentgym", "verl_tool"])
+def test_the_configs_for_servers_run(name, serve, smollm, tmp_path):
+  config = agentrl_jax.load_config(name)
+  config.steps, config.eval.tasks, config.rollout.tasks, config.rollout.group_size = 1, 2, 1, 2
+  config.rollout.max_turn_tokens, config.rollout.max_tokens = 8, 128
+  config.env.agentgym.url = serve(textcraft()[0])
+  config.env.verl_tool.url = serve(lambda *_: {"observations": [""], "dones": [0], "valids": [0]})
+  if name == "verl_tool":
+    file = support.write_rows(tmp_path / "tasks", [{"question": "2+2?", "answer": 4}])
+    config.data.train = config.data.eval = file
+  assert agentrl_jax.train(config, tmp_path / "run")["eval_failed_episodes"] == 0
 
 
 def test_search_r1s_retriever(serve):
