@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
   config.cold_start.expert_rate = 0.0  # There is no oracle.
   config.rollout.tasks = 8
   config.rollout.max_turns = 10
-  config.rollout.max_tokens = 320
+  config.rollout.max_tokens = 352
   config.rollout.max_turn_tokens = 2
   config.learner.micro_batch_tokens = 512
   config.optimizer.warmup_steps = 10

@@ -7,12 +7,14 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 150
+  config.steps = 80
   config.env.name = "searchgym"
   config.env.searchgym.hops = 1
   config.env.searchgym.entities = 16
-  config.cold_start.steps = 600
-  config.cold_start.expert_rate = 0.2  # The others answer with a random fact.
+  config.cold_start.steps = 2400  # Picking one fact out of a page is slow to learn.
+  config.cold_start.batch_size = 16
+  config.cold_start.learning_rate = 2e-3
+  config.cold_start.expert_rate = 0.6  # The others answer with a random fact.
   config.rollout.tasks = 16
   config.rollout.max_turns = 3
   config.rollout.max_tokens = 64

@@ -1,4 +1,4 @@
-"""GRPO learns when a shop's policy lets it do what a scripted customer asks."""
+"""GRPO learns to serve a scripted customer. With one request, the policy always allows it."""
 
 from ml_collections import ConfigDict
 

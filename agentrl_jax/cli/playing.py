@@ -1,6 +1,7 @@
 """A person, or a player without a model, in the agent's seat."""
 
 import random
+import sys
 from typing import Any
 
 from agentrl_jax.envs import Environment, checked
@@ -39,6 +40,9 @@ def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed
         break
   except EOFError:
     print()
+    return False
+  except BrokenPipeError:  # As in `agentrl play | head`.
+    sys.stdout = None
     return False
   finally:
     env.close(state)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
     ("frozen_lake", "grpo", 0, 0.25, 0.5),
     ("sokoban", "grpo", 0, 0.25, 0.5),
     ("sat", "grpo", 0, 0.2, 0.35),
+    ("searchgym", "grpo", 0, 0.15, 0.85),
     ("sql", "grpo", 0, 0.4, 0.6),
   ],
 )

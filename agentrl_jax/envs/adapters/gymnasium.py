@@ -111,10 +111,15 @@ def _describe_grid(image: np.ndarray) -> str:
 
   states = {number: name for name, number in constants.STATE_TO_IDX.items()}
   things, middle, last = [], len(image) // 2, image.shape[1] - 1
-  for x, y in np.ndindex(image.shape[:2]):
+  walled = set()  # Only the nearest wall is told of, straight ahead and to each side.
+  for x, y in sorted(np.ndindex(image.shape[:2]), key=lambda c: abs(c[0] - middle) - c[1]):
     kind, right, ahead = constants.IDX_TO_OBJECT[image[x, y, 0]], x - middle, last - y
-    if kind in ("unseen", "empty") or (kind == "wall" and right and ahead):
+    if kind in ("unseen", "empty"):
       continue
+    if kind == "wall":
+      if (right and ahead) or np.sign(right) in walled:
+        continue
+      walled.add(np.sign(right))
     name = kind if kind == "wall" else f"{constants.IDX_TO_COLOR[image[x, y, 1]]} {kind}"
     name = f"{states[image[x, y, 2]]} {name}" if kind == "door" else name
     place = f" {ahead} ahead" * bool(ahead)
