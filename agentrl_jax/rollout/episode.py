@@ -32,10 +32,8 @@ class EpisodeBuilder:
     self._chat, self._budgets, self._task, self._prompt = chat, budgets, task, prompt
     self.turns: list[Turn] = []
     self.context = root  # What the next action continues.
-    self._length, self._unsampled = (
-      len(root.tokens),
-      budgets.max_sampled_tokens or budgets.max_tokens,
-    )
+    self._length = len(root.tokens)
+    self._unsampled = budgets.max_sampled_tokens or budgets.max_tokens
     self.stop = None if self.room > 0 else StopReason.PROMPT_TOO_LONG
 
   @property

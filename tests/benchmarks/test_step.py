@@ -34,6 +34,7 @@ def test_the_least_work_by_hand():
   assert work.update_flops == 3 * (work.read_flops + work.decode_flops)
 
 
+@pytest.mark.slow
 def test_the_accelerator_benchmark_runs_at_a_tiny_size(capsys, monkeypatch):
   monkeypatch.setattr(limits, "measure", lambda dtype: limits.Limits(1e12, 1e12))
   accelerator.main(["--tiny", "--steps=1", "--micro-batch-tokens=128"])

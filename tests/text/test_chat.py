@@ -109,3 +109,10 @@ def test_added_runs_of_spaces_are_spaces_as_in_gemma():
   tokenizer.add_tokens([tokenizers.AddedToken("\u2581\u2581", normalized=False)])
   ours = HuggingFaceTokenizer(tokenizer.to_str())
   assert ours.decode([0, 2, 0]) == tokenizer.decode([0, 2, 0]) == "a  a"
+
+
+def test_a_result_can_come_in_a_tools_message(chatml):
+  opening = [Message("user", "u")]
+  reply = [*chatml.tokenizer.encode("ab"), chatml.end_token]
+  whole = chatml.prompt([*opening, Message("assistant", "ab"), Message("tool", "2")])
+  assert chatml.prompt(opening) + reply + chatml.follow_up("2", closed=True, role="tool") == whole

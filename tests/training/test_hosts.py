@@ -87,6 +87,7 @@ def final_params(workdir):
   return jax.device_get(Checkpoints(workdir / "checkpoints", 1).restore_params(3, like))
 
 
+@pytest.mark.slow
 def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
   processes = launch(tmp_path, MESH)
   try:

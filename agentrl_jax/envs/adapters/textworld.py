@@ -6,6 +6,7 @@ import random
 import re
 import tempfile
 import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,8 @@ class TextWorld(Environment[Adventure]):
 
   def reset(self, task: Task) -> tuple[Adventure, Prompt]:
     wanted = "objective description won policy_commands admissible_commands intermediate_reward"
-    with _LOCK:
+    with _LOCK, warnings.catch_warnings():
+      warnings.filterwarnings("ignore", module="jericho")  # It knows only published games.
       infos = self._library.EnvInfos(**dict.fromkeys(wanted.split(), True))
       game = self._library.start(str(self._compiled(task.seed)), request_infos=infos)
       seen = game.reset()

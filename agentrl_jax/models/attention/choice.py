@@ -1,6 +1,7 @@
 """Picks an attention kernel. A fused one is used only once it has agreed with plain XLA."""
 
 import dataclasses
+import functools
 import logging
 
 import jax
@@ -37,11 +38,10 @@ def _fault_of(decoder: Decoder, kernel: str) -> str:
   )
   inputs = [rng.normal(0, 0.5, (1, _LENGTH, 1, *shape)).astype(decoder.dtype) for shape in shapes]
   inputs = jax.device_put(inputs, sharding_for(mesh, (), ()))
-  run = jax.jit(_trial, static_argnums=0)
   try:
     fused, plain = (
-      run(dataclasses.replace(decoder, mesh=mesh, attention=name), *inputs)
-      for name in (kernel, "xla")
+      jax.jit(functools.partial(_trial, trial))(*inputs)
+      for trial in (dataclasses.replace(decoder, mesh=mesh, attention=n) for n in (kernel, "xla"))
     )
     pairs = zip(fused, plain, strict=True)
     errors = [float(jnp.linalg.norm(x - y) / jnp.linalg.norm(y)) for x, y in pairs]
