@@ -6,7 +6,7 @@ from agentrl_jax.data.fields import Fields
 from agentrl_jax.data.rows import read_rows
 
 _FIELDS = Fields(
-  {"text": ("contents", "text", "passage", "content", "body", "document"), "title": ("title",)},
+  {"text": ("contents", "text", "passage", "content", "body", "document")},
   needed=[["text"]],
 )
 

@@ -34,10 +34,11 @@ def _checked(rows: Iterator[tuple[str, Any]], fields: Fields) -> Iterator[tuple[
     if not isinstance(raw, dict):
       raise InputError(f"{place}: expected a JSON object, found {str(raw)[:60]!r}.")
     row = {column_name(key): value for key, value in raw.items() if value is not None}
-    lists = [x for x in row.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
     if fields.needed_among(row):
       yield place, row
-    elif len(lists) == 1 and fields.needed_among(list(map(column_name, lists[0][0]))):
+      continue
+    lists = [x for x in row.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    if len(lists) == 1 and fields.needed_among(list(map(column_name, lists[0][0]))):
       inner = ((f"{place}, item {n}", item) for n, item in enumerate(lists[0], 1))
       yield from _checked(inner, fields)  # As in {"data": [...]}.
     elif row:

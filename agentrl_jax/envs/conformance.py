@@ -19,7 +19,7 @@ _GARBAGE = (
   *"{ } [ \" ' ``` || ; #### -".split(),
   *(" ", "\n", "\0", "\ud800", "é", "٣", "²", "-1", "9" * 5000, "x" * 5000, "[" * 5000),
 )
-_STRICT_TASKS = 8  # For all but the oracle's check, which takes as many as are asked for.
+_STRICT_TASKS = 8  # Played again to compare, forked, and of training's given to the oracle.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,9 @@ from agentrl_jax.envs.protocol import Environment, Prompt, draw_world, opening, 
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Feedback, Message, Task
 from agentrl_jax.rewards import exact_match
-from agentrl_jax.tools.knowledge_graph import NAMES
+from agentrl_jax.tools.knowledge_graph import CITIES, NAMES
 
 MAX_NOTE_CHARACTERS = 40
-_PLACES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
 _EDIT = re.compile(r"(add|update|delete|noop)(?:(?<=te) (\d{1,3}))?(?: (.+))?")
 _RULES = (
   "You hear news one item at a time, and in the end are asked where somebody is. You see only your "
@@ -63,7 +62,7 @@ class Memory(Environment[MemoryState]):
         news.append(News(name, "gone"))
         del about[name]
       elif name in about or len(about) < self.notes:
-        about[name] = rng.choice(_PLACES)
+        about[name] = rng.choice(CITIES)
         news.append(News(name, about[name]))
     return MemoryState(tuple(news), News(*rng.choice(list(about.items())))) if about else None
 
@@ -122,14 +121,14 @@ class Memory(Environment[MemoryState]):
     item, notes = state.news[0] if state.news else state.asked, [n.split() for n in state.notes]
     number = next((n for n, note in enumerate(notes, 1) if note[0] == item.name), None)
     if not state.news:
-      return notes[number - 1][-1] if number else _PLACES[0]
+      return notes[number - 1][-1] if number else CITIES[0]
     if item.place in ("busy", "gone"):
       return f"delete {number}" if number and item.place == "gone" else "noop"
     return f"{f'update {number}' if number else 'add'} {item.name} {item.place}"
 
   def random_action(self, state: MemoryState, rng: random.Random) -> str:
     if not state.news:
-      return rng.choice([note.split()[-1] for note in state.notes] or _PLACES)
+      return rng.choice([note.split()[-1] for note in state.notes] or CITIES)
     note = f"{state.news[0].name} {state.news[0].place}"
     edits = ["noop", f"add {note}"] if len(state.notes) < self.notes else ["noop"]
     if state.notes:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Feedback, Message, Task
-from agentrl_jax.rewards import extract_answer
+from agentrl_jax.rewards.answers import unmarked
 from agentrl_jax.seeding import seed_at
 
 State = TypeVar("State")
@@ -126,8 +126,4 @@ def without_thoughts(action: str) -> str:
 
 def reply_of(action: str) -> str:
   """What an action marks as its answer, or else all of it but its thoughts."""
-  said = without_thoughts(action)
-  for _ in range(2):  # A box may sit inside answer tags.
-    marked = extract_answer(said)
-    said = said if marked is None else marked
-  return said.strip()
+  return unmarked(without_thoughts(action))

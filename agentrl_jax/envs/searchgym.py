@@ -30,10 +30,12 @@ class Puzzle:
   chains: tuple[Chain, ...]  # One, or two that end in numbers.
   operation: str = ""  # "sum" or "larger", with two.
 
-  def answer(self, values: Sequence[str]) -> str:
-    return (
-      str((sum if self.operation == "sum" else max)(map(int, values))) if values[1:] else values[0]
-    )
+  @property
+  def answer(self) -> str:
+    if not self.operation:
+      return self.chains[0].value
+    combine = sum if self.operation == "sum" else max
+    return str(combine(int(chain.value) for chain in self.chains))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +75,7 @@ class SearchGym(ToolEnvironment):
     return [world.search, world.open]
 
   def is_correct(self, task: Task, answer: str) -> bool:
-    puzzle = self.puzzle(task)
-    gold = puzzle.answer([chain.value for chain in puzzle.chains])
+    gold = self.puzzle(task).answer
     return answer.strip().rstrip(".") == gold if gold.isdigit() else exact_match(answer, gold)
 
   def fork(self, state: ToolState) -> ToolState:
@@ -85,8 +86,7 @@ class SearchGym(ToolEnvironment):
     for title in (title for chain in puzzle.chains for title in chain.pages):
       if call := self._to_read(state, title):
         return call
-    answer = puzzle.answer([chain.value for chain in puzzle.chains])
-    return self.write_answer(puzzle.world.written(answer))
+    return self.write_answer(puzzle.world.written(puzzle.answer))
 
   def random_action(self, state: ToolState, rng: random.Random) -> str:
     """Reads as many pages as the oracle, but takes a random fact from each."""

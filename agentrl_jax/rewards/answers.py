@@ -21,6 +21,14 @@ def extract_answer(text: str) -> str | None:
   return answers.pop() if len(answers) == 1 else ""
 
 
+def unmarked(text: str) -> str:
+  """The marked answer, or all of the text if it has no mark."""
+  for _ in range(2):  # A box may sit inside answer tags.
+    marked = extract_answer(text)
+    text = text if marked is None else marked
+  return text.strip()
+
+
 def boxes(text: str) -> list[str]:
   r"""The contents of each `\boxed{}`; empty for an unclosed one."""
   return [_balanced(block) for block in re.split(r"\\boxed\s*\{", text)[1:]]

@@ -10,7 +10,7 @@ import threading
 from fractions import Fraction
 from pathlib import Path
 
-from agentrl_jax.rewards.answers import boxes, extract_answer
+from agentrl_jax.rewards.answers import boxes, unmarked
 
 MAX_CHARACTERS = 1000
 DEADLINE_SECONDS = 3.0
@@ -45,10 +45,7 @@ def math_equal(answer: str | float | None, gold: str | float) -> bool:
 
 
 def _bare(text: str) -> str:
-  for _ in range(2):  # A box may sit inside answer tags.
-    marked = extract_answer(text)
-    text = text if marked is None else marked
-  text = text.strip().replace("\u2212", "-").replace("{,}", ",")
+  text = unmarked(text).replace("\u2212", "-").replace("{,}", ",")
   return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text
 
 

@@ -17,8 +17,12 @@ class Budgets:
   max_sampled_tokens: int = 0  # Of an episode, over all its contexts. 0 stands for `max_tokens`.
 
   @property
+  def sampled_limit(self) -> int:
+    return self.max_sampled_tokens or self.max_tokens
+
+  @property
   def max_policy_tokens(self) -> int:
-    return min(self.max_sampled_tokens or self.max_tokens, self.max_turns * self.max_turn_tokens)
+    return min(self.sampled_limit, self.max_turns * self.max_turn_tokens)
 
 
 def prompt_segment(chat: ChatFormat, messages: Sequence[Message]) -> Segment:
@@ -33,7 +37,7 @@ class EpisodeBuilder:
     self.turns: list[Turn] = []
     self.context = root  # What the next action continues.
     self._length = len(root.tokens)
-    self._unsampled = budgets.max_sampled_tokens or budgets.max_tokens
+    self._unsampled = budgets.sampled_limit
     self.stop = None if self.room > 0 else StopReason.PROMPT_TOO_LONG
 
   @property

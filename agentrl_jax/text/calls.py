@@ -78,7 +78,7 @@ class Hermes:
   inline, role = False, "user"
 
   def instructions(self, schemas: Sequence[Schema]) -> str:
-    tools = "\n".join(_dumps({"type": "function", "function": schema}) for schema in schemas)
+    tools = _listed(schemas)
     example = self.write_call("NAME", {"ARGUMENT": "VALUE"})
     return f"You can use these tools:\n<tools>\n{tools}\n</tools>\nTo call one, write:\n{example}"
 
@@ -137,7 +137,7 @@ class Llama:
   inline, role = False, "tool"
 
   def instructions(self, schemas: Sequence[Schema]) -> str:
-    tools = "\n".join(_dumps({"type": "function", "function": schema}) for schema in schemas)
+    tools = _listed(schemas)
     example = self.write_call("NAME", {"ARGUMENT": "VALUE"})
     return f"You can use these tools:\n{tools}\nTo call one, reply with only:\n{example}"
 
@@ -174,6 +174,10 @@ def unfenced(text: str) -> str:
   """The content of the last closed code fence if there is one, and otherwise the text."""
   bodies = [body for _, body, closed in _FENCE.findall(text) if closed]
   return bodies[-1] if bodies else text
+
+
+def _listed(schemas: Sequence[Schema]) -> str:
+  return "\n".join(_dumps({"type": "function", "function": schema}) for schema in schemas)
 
 
 def _read_object(call: Any, key: str) -> Request:

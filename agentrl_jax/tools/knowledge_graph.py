@@ -9,6 +9,7 @@ NAMES = tuple(
   "ada ben cai dev eli fay gus hal ivy jon kim lou max ned oda pia quin ray sam tom una val wes "
   "xia yan zoe abe bea cal dot ed flo".split()
 )
+CITIES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
 RELATIONS = ("boss", "friend", "rival", "tutor", "doctor", "lawyer")
 
 

@@ -50,7 +50,7 @@ def cold_start(
     aggregation=token_mean,
     sampling=Sampling(),
     batch_size=size,
-    max_policy_tokens=rules.budgets.max_sampled_tokens or rules.budgets.max_tokens,
+    max_policy_tokens=rules.budgets.sampled_limit,
     epochs=1,
     minibatches=1,
   )

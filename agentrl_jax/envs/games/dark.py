@@ -83,8 +83,8 @@ class KeyToDoor(Walk[tuple[Cell, Cell], Seeker]):
       return grid.apart(position.cell, door)
     return grid.apart(position.cell, key) + grid.apart(key, door)
 
-  def payout(self, level: tuple[Cell, Cell], old: Seeker, new: Seeker) -> float:
-    return float(new.just_found or self.is_over(level, new))
+  def payout(self, level: tuple[Cell, Cell], position: Seeker) -> float:
+    return float(position.just_found or self.is_over(level, position))
 
   def view(self, level: tuple[Cell, Cell], position: Seeker, *, first: bool) -> str:
     found = "door" if self.is_over(level, position) else "key" * position.just_found

@@ -60,8 +60,8 @@ class Walk(Environment[WalkState[Level, Position]]):
   def slip(self, move: str, rng: random.Random) -> str:
     return move
 
-  def payout(self, level: Level, old: Position, new: Position) -> float:
-    return float(self.distance(level, new) == 0)
+  def payout(self, level: Level, position: Position) -> float:
+    return float(self.distance(level, position) == 0)
 
   def is_over(self, level: Level, position: Position) -> bool:
     return not self.distance(level, position)
@@ -84,7 +84,7 @@ class Walk(Environment[WalkState[Level, Position]]):
     paid = gained = 0.0
     for move in moves[:left] if valid else ():
       old, position, left = position, self.after(level, position, self.slip(move, rng)), left - 1
-      paid += self.payout(level, old, position)
+      paid += self.payout(level, position)
       if (distance := self.distance(level, position)) is not None:
         gained += (self.distance(level, old) or 0) - distance
       if self.is_over(level, position):
@@ -120,8 +120,8 @@ class Walk(Environment[WalkState[Level, Position]]):
       if self.is_over(level, position):
         break
       move = self.oracle(dataclasses.replace(state, position=position))
-      old, position = position, self.after(level, position, move)
-      total += self.payout(level, old, position)
+      position = self.after(level, position, move)
+      total += self.payout(level, position)
     return total
 
 

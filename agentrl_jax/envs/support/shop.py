@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from agentrl_jax.tools.knowledge_graph import NAMES
+from agentrl_jax.tools.knowledge_graph import CITIES, NAMES
 
 POLICY = (
   "You work for a shop. Text without a call goes to the customer. Ask for their email, and look "
@@ -11,7 +11,6 @@ POLICY = (
   "delivered one returned: say so if they ask for anything else. Tell them the amount of a refund."
 )
 _ITEMS = ("lamp", "desk", "boots", "kettle", "radio", "tent", "clock", "scarf")
-_CITIES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
 _NEEDS = {"cancel": "pending", "redirect": "pending", "return": "delivered"}
 
 
@@ -58,12 +57,12 @@ class Case:
     emails = [f"{name}@example.com" for name in rng.sample(NAMES[:8], 2)]
     owned = [(email, item) for email in emails for item in rng.sample(_ITEMS, max(wishes, 2))]
     orders = tuple(
-      Order(*pair, rng.randint(20, 99), rng.choice(["pending", "delivered"]), rng.choice(_CITIES))
+      Order(*pair, rng.randint(20, 99), rng.choice(["pending", "delivered"]), rng.choice(CITIES))
       for pair in rng.sample(owned, len(owned))
     )
     own = [(number, order) for number, order in enumerate(orders, 1) if order.email == emails[0]]
     wanted = tuple(
-      Wish(rng.choice(list(_NEEDS)), n, order, rng.choice([c for c in _CITIES if c != order.city]))
+      Wish(rng.choice(list(_NEEDS)), n, order, rng.choice([c for c in CITIES if c != order.city]))
       for n, order in rng.sample(own, wishes)
     )
     # Or doing nothing would pass.

@@ -46,9 +46,7 @@ class _Worker:
     home, self._patience = self._folder or jail.SCRATCH, limits.seconds + _GRACE_SECONDS
     settings = {
       "jailed": bool(command),
-      "user": random.SystemRandom().randrange(
-        40_000, 65_000
-      ),  # To have its own count of processes.
+      "user": random.SystemRandom().randrange(40_000, 65_000),  # For its own count of processes.
       "packages": jail.packages(),
       "seconds": limits.seconds,
       "memory": limits.memory_mb << 20,
