@@ -1,3 +1,4 @@
+import contextlib
 import http.server
 import json
 import os
@@ -47,9 +48,12 @@ def serve():
       def do_POST(self):
         start.headers = self.headers
         reply = answer(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.send_response(reply if isinstance(reply, http.HTTPStatus) else 200)
-        self.end_headers()
-        self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+        # A client may have timed out. Printing that traceback parses source, which in Python 3.11
+        # breaks a parse that another thread has under way.
+        with contextlib.suppress(ConnectionError):
+          self.send_response(reply if isinstance(reply, http.HTTPStatus) else 200)
+          self.end_headers()
+          self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
       def log_message(self, *_):
         pass
