@@ -1,9 +1,11 @@
-"""Installs the top-level configs/ folder inside the package. The rest is in pyproject.toml."""
+"""Installs the configs and the studies inside the package. The rest is in pyproject.toml."""
 
 from setuptools import find_packages, setup
 
+BUNDLED = {"agentrl_jax.configs": "configs", "agentrl_jax.studies": "experiments/studies"}
+
 setup(
-  packages=[*find_packages(include=["agentrl_jax*"]), "agentrl_jax.configs"],
-  package_dir={"agentrl_jax": "agentrl_jax", "agentrl_jax.configs": "configs"},
-  package_data={"agentrl_jax": ["py.typed"]},
+  packages=[*find_packages(include=["agentrl_jax*"]), *BUNDLED],
+  package_dir={"agentrl_jax": "agentrl_jax", **BUNDLED},
+  package_data={"agentrl_jax": ["py.typed"], "agentrl_jax.analysis": ["templates/*"]},
 )

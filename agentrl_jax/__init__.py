@@ -19,7 +19,7 @@ _HOMES = {
   "load_config": "config",
   "train": "training",
 }
-_PUBLIC_MODULES = ("algos", "envs", "records", "rewards", "tools")
+_PUBLIC_MODULES = ("ablation", "algos", "envs", "records", "rewards", "tools")
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,7 @@ class Feedback:
   truncated: bool = False  # With `done`: the environment ran out of time, with nothing decided.
   boundary: bool = False  # One of the episodes in a block ended here.
   context: tuple[Message, ...] | None = None  # The policy next sees this, and nothing before it.
+  answer: str | None = None  # The final answer that the action gave, for a majority vote.
 
   @property
   def reward_parts(self) -> Mapping[str, float]:
@@ -109,6 +110,7 @@ class Episode:
   stop: StopReason
   final_rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)  # reward.terms
   error: str = ""
+  pictures: tuple[str, ...] = ()  # Of the world, at the start and after each turn.
 
   @property
   def failed(self) -> bool:

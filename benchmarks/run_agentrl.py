@@ -73,7 +73,8 @@ def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
   state = init_state(decoder, loop.learner.optimizer, policy.initial_params())
   for step in range(1, steps + 1):
     started = time.perf_counter()
-    state, groups, statistics = loop.step(step, state, None)
+    state, outcome = loop.step(step, state, None)
+    groups, statistics = outcome.groups, outcome.statistics
     jax.block_until_ready(state)
     seconds, episodes = time.perf_counter() - started, episodes_of(groups)
     timed.append(

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import threading
+from unittest import mock
 
 import jax
 import pytest
 
+from agentrl_jax.analysis import figures
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.tools import Python
 from tests import support
@@ -20,6 +22,20 @@ else:
   jax.config.update("jax_num_cpu_devices", 8)
   # The models here are so small that compiling takes far longer than running.
   jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def draw():
+  """Every run writes a report, and drawing it takes longer than many a test."""
+  with mock.patch.object(figures, "draw", wraps=figures.draw, return_value="<svg/>") as draw:
+    yield draw
+
+
+@pytest.fixture
+def real_figures(draw):
+  draw.return_value = mock.DEFAULT
+  yield
+  draw.return_value = "<svg/>"
 
 
 @pytest.fixture(scope="session")

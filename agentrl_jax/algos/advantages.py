@@ -16,6 +16,7 @@ class Experience:
   returns: jax.Array  # [E] float32, each episode's total reward.
   group: jax.Array  # [E] int32, equal for the episodes of one group.
   turn: jax.Array  # [E, L] int32, counted from 0.
+  boundary: jax.Array  # [E, L] bool, true on the last token of each episode in a block.
   values: jax.Array | None = None  # [E, L] float32, before each token; None without a critic.
 
 
@@ -29,37 +30,48 @@ class Credit:
 Estimator = Callable[[Experience], Credit]
 
 
+def _centred(returns: jax.Array, group: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """R_i - mean_g [E], and which episodes share a group [E, E]."""
+  chex.assert_equal_shape([returns, group])
+  peers = group[:, None] == group
+  # Differences first: a rounded mean of equal numbers need not equal them.
+  return jnp.where(peers, returns[:, None] - returns, 0).sum(-1) / peers.sum(-1), peers
+
+
 def group_normalized(returns: jax.Array, group: jax.Array) -> jax.Array:
   """A_i = (R_i - mean_g) / (std_g + 1e-6), with Bessel's correction. [E], [E] -> [E].
 
   GRPO (Shao et al. 2024). A tied group gets exactly 0, and so does a group of one, where verl
   gives the raw reward.
   """
-  chex.assert_equal_shape([returns, group])
-  peers = group[:, None] == group
-  size = peers.sum(-1)
-  # Differences first: a rounded mean of equal numbers need not equal them.
-  centred = jnp.where(peers, returns[:, None] - returns, 0).sum(-1) / size
-  variance = jnp.where(peers, centred**2, 0).sum(-1) / jnp.maximum(size - 1, 1)
+  centred, peers = _centred(returns, group)
+  variance = jnp.where(peers, centred**2, 0).sum(-1) / jnp.maximum(peers.sum(-1) - 1, 1)
   return centred / (jnp.sqrt(variance) + 1e-6)
 
 
+def leave_one_out(returns: jax.Array, group: jax.Array) -> jax.Array:
+  """A_i = R_i - mean_{j != i} R_j (RLOO, Ahmadian et al. 2024), or 0 if alone. [E], [E] -> [E]."""
+  centred, peers = _centred(returns, group)
+  return centred * peers.sum(-1) / jnp.maximum(peers.sum(-1) - 1, 1)
+
+
 def discounted_advantages(
-  rewards: jax.Array, values: jax.Array, mask: jax.Array, gamma: float, lam: float
+  rewards: jax.Array, values: jax.Array, mask: jax.Array, gamma: jax.Array | float, lam: float
 ) -> jax.Array:
   """GAE (Schulman et al. 2016) for one episode, [L] each. Time passes only on masked-in tokens.
 
-  A_t = r_t + gamma V_{t+1} - V_t + gamma lam A_{t+1}. V and A are 0 past the last token, also
+  A_t = r_t + gamma_t V_{t+1} - V_t + gamma_t lam A_{t+1}. V and A are 0 past the last token, also
   when a budget cut the episode short.
   """
   chex.assert_rank([rewards, values, mask], 1)
 
   def step(later: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    (next_value, next_advantage), (reward, value, acted) = later, now
+    (next_value, next_advantage), (reward, value, acted, gamma) = later, now
     advantage = reward + gamma * next_value - value + gamma * lam * next_advantage
     return jnp.where(acted, jnp.stack([value, advantage]), later), jnp.where(acted, advantage, 0)
 
-  return jax.lax.scan(step, jnp.zeros(2), (rewards, values, mask), reverse=True)[1]
+  inputs = rewards, values, mask, jnp.broadcast_to(gamma, mask.shape)
+  return jax.lax.scan(step, jnp.zeros(2), inputs, reverse=True)[1]
 
 
 def whiten(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -76,11 +88,43 @@ def grpo(experience: Experience) -> Credit:
 
 
 @jax.jit
-def gae(experience: Experience, gamma: float, lam: float) -> Credit:
+def rloo(experience: Experience) -> Credit:
+  advantages = leave_one_out(experience.returns, experience.group)
+  return Credit(jnp.where(experience.mask, advantages[:, None], 0))
+
+
+_batched_gae = jax.vmap(discounted_advantages, (0, 0, 0, 0, None))
+
+
+@jax.jit
+def gae(experience: Experience, gamma: float, lam: float, boundary_gamma: float = 1.0) -> Credit:
   """Whitened advantages for the policy, and A + V before whitening for the critic."""
-  rewards, values, mask = experience.rewards, experience.values, experience.mask
+  values, mask = experience.values, experience.mask
   assert values is not None
-  advantages = jax.vmap(discounted_advantages, (0, 0, 0, None, None))(
-    rewards, values, mask, gamma, lam
-  )
+  discounts = gamma * jnp.where(experience.boundary, boundary_gamma, 1)
+  advantages = _batched_gae(experience.rewards, values, mask, discounts, lam)
   return Credit(whiten(advantages, mask), jnp.where(mask, advantages + values, 0))
+
+
+@jax.jit
+def turn_gae(
+  experience: Experience, gamma: float, lam: float, boundary_gamma: float = 1.0
+) -> Credit:
+  """GAE in which a turn is one step, valued before its first token (ERA, Chen et al. 2025).
+
+  A turn's tokens share its advantage, and its value target too, where ERA trains only the first.
+  """
+  values, mask, turn = experience.values, experience.mask, experience.turn
+  assert values is not None
+
+  def by_turn(x: jax.Array) -> jax.Array:  # [E, L] -> [E, L], of sums, indexed by turn.
+    rows = jnp.arange(len(mask))[:, None]
+    return jnp.zeros(mask.shape).at[rows, turn].add(jnp.where(mask, x, 0).astype(jnp.float32))
+
+  def by_token(x: jax.Array) -> jax.Array:
+    return jnp.where(mask, jnp.take_along_axis(x, turn, axis=1), 0)
+
+  starts = by_turn(jnp.where(jnp.diff(turn, prepend=-1) != 0, values, 0))
+  discounts = gamma * jnp.where(by_turn(experience.boundary) > 0, boundary_gamma, 1)
+  advantages = _batched_gae(by_turn(experience.rewards), starts, by_turn(mask) > 0, discounts, lam)
+  return Credit(whiten(by_token(advantages), mask), by_token(advantages + starts))

@@ -15,10 +15,12 @@ _HOW_TO_SAVE_MEMORY = (
 )
 
 
-def _config(source: str | Path, overrides: dict[str, str]) -> Any:
+def config_of(source: str | Path, overrides: dict[str, str], *, own_model: bool = False) -> Any:
   """`source` is a config's name or file, or as a Path a run directory."""
   from agentrl_jax.config import loading, validation
 
+  if own_model and any(key.startswith(("model.", "lora.")) for key in overrides):
+    raise InputError("The model is the run's own, so its keys cannot be set.")
   sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
   if isinstance(source, Path):
     from agentrl_jax.training import directory
@@ -32,7 +34,7 @@ def _config(source: str | Path, overrides: dict[str, str]) -> Any:
 
 
 def launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
-  config = _config(source, overrides)
+  config = config_of(source, overrides)
 
   from agentrl_jax.training import directory, train
 
@@ -41,7 +43,7 @@ def launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
 
 def fit(source: str, topology: str, overrides: dict[str, str]) -> bool:
   os.environ["JAX_PLATFORMS"] = "cpu"  # Leaves alone any accelerator that is here.
-  config = _config(source, overrides)
+  config = config_of(source, overrides)
 
   from agentrl_jax.training import fitting
   from agentrl_jax.training.topology import tpu_slice
@@ -77,9 +79,7 @@ def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   workdir = args.workdir and args.workdir.expanduser()
   if not workdir and (not args.config or args.step is not None):
     raise InputError("Give --config to play, or --workdir to watch a run, with any --step.")
-  if workdir and any(key.startswith(("model.", "lora.")) for key in overrides):
-    raise InputError("With --workdir the model is the run's own, so its keys cannot be set.")
-  config = _config(args.config or workdir, overrides)
+  config = config_of(args.config or workdir, overrides, own_model=bool(workdir))
   if not (workdir or args.player or "env.instructions" in overrides) and is_built_in(
     config.env.name
   ):
@@ -88,10 +88,12 @@ def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   if not (tasks := env.tasks("eval")[args.task : args.task + args.episodes]):
     raise InputError(f"--task must be below {len(env.tasks('eval'))}, the number held out.")
   if workdir:
-    from agentrl_jax.training import transcripts, watching
+    from agentrl_jax.training import evaluation, saved, transcripts
 
-    episodes = watching.watch(config, env, tasks, workdir, args.step)
-    print(*(transcripts.to_text(transcripts.to_json(e)) for e in episodes), sep="\n\n")
+    policy = saved.load_policy(workdir, saved.step_of(workdir, args.step))
+    groups = evaluation.play_out(config, env, policy, dict(enumerate(tasks, args.task)))
+    episodes = transcripts.of_groups(groups, policy.chat.tokenizer, len(groups))
+    print(*map(transcripts.to_text, episodes), sep="\n\n")
     return
   if not (player := players(env).get(args.player) if args.player else playing.person):
     raise InputError(f"This environment has no player {args.player}. It has {list(players(env))}.")
@@ -104,7 +106,7 @@ def check(source: str, tasks: int | None, overrides: dict[str, str]) -> None:
   from agentrl_jax.config.world import choose_environment
   from agentrl_jax.envs import checked, conformance, protocol
 
-  config = _config(source, overrides)
+  config = config_of(source, overrides)
   env, turns, tasks = (
     choose_environment(config),
     config.rollout.max_turns,
@@ -118,7 +120,8 @@ def check(source: str, tasks: int | None, overrides: dict[str, str]) -> None:
 
 
 def list_names(*, as_json: bool) -> None:
-  from agentrl_jax.config.loading import bundled_configs
+  from agentrl_jax.ablation.plan import STUDIES
+  from agentrl_jax.config.loading import bundled
   from agentrl_jax.envs import ENVIRONMENTS
   from agentrl_jax.methods import METHODS
   from agentrl_jax.tools import TOOLS
@@ -127,8 +130,8 @@ def list_names(*, as_json: bool) -> None:
     "methods": list(METHODS),
     "envs": list(ENVIRONMENTS),
     "tools": list(TOOLS),
-    "studies": [],
-    "configs": list(bundled_configs()),
+    "studies": list(bundled(STUDIES)),
+    "configs": list(bundled("configs")),
   }
   shown = names | {"methods": [f"{name} [{method.paper}]" for name, method in METHODS.items()]}
   lines = (f"{kind}: {', '.join(items)}" for kind, items in shown.items() if items)

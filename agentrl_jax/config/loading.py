@@ -8,12 +8,14 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ml_collections import ConfigDict, FieldReference
 
 from agentrl_jax.config.settings import METHOD_KEYS, SETTINGS
 from agentrl_jax.errors import InputError
+
+Result = TypeVar("Result")
 
 _PACKAGE = Path(__file__).parents[1]
 _WORDS = {"true": True, "false": False, "null": None}
@@ -56,21 +58,29 @@ def unknown_key(key: str) -> InputError:
   return InputError(f"Unknown config key {key}. {hint}")
 
 
-def bundled_configs() -> dict[str, Path]:
-  # Inside the package once installed, and beside it in a checkout.
-  folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-  return {path.stem: path for path in sorted(folder.glob("*.py"))}
+def bundled(folder: str) -> dict[str, Path]:
+  """The files of "configs" or "experiments/studies", by name."""
+  installed = _PACKAGE / Path(folder).name  # In a checkout they are beside the package.
+  place = installed if installed.is_dir() else _PACKAGE.parent / folder
+  return {path.stem: path for path in sorted(place.glob("*.py"))}
+
+
+def locate(kind: str, source: str | Path, known: Mapping[str, Path]) -> Path:
+  path = known.get(str(source), Path(source).expanduser())
+  if not path.is_file():
+    raise InputError(f"No {kind} {source}. Give a Python file, or one of {', '.join(known)}.")
+  return path
 
 
 def load_config(source: str | Path) -> ConfigDict:
   """The `get_config()` of a Python file, or of a bundled config such as "quickstart"."""
-  bundled = bundled_configs()
-  path = bundled.get(str(source), Path(source).expanduser())
-  if not path.is_file():
-    raise InputError(f"No config {source}. Give a Python file, or one of {', '.join(bundled)}.")
+  return call_in_file(locate("config", source, bundled("configs")), "get_config", ConfigDict)
+
+
+def call_in_file(path: Path, name: str, kind: type[Result]) -> Result:
   try:
-    get_config = runpy.run_path(str(path)).get("get_config")
-    config = get_config() if get_config else None
+    function = runpy.run_path(str(path)).get(name)
+    result = function() if function else None
   except (AttributeError, KeyError) as error:
     # A ConfigDict raises these itself for a key that it does not have.
     frames = traceback.extract_tb(error.__traceback__)
@@ -82,19 +92,22 @@ def load_config(source: str | Path) -> ConfigDict:
       f"{line.filename}, line {line.lineno}: unknown config key in `{line.line}`. "
       + (f"{hint[0]}?" if hint else "See docs/configuration.md.")
     ) from error
-  if not isinstance(config, ConfigDict):
-    raise InputError(f"{path} must define get_config(), returning a ConfigDict.")
-  return config
+  if not isinstance(result, kind):
+    raise InputError(f"{path} must define {name}(), returning a {kind.__name__}.")
+  return result
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:
+  """`assign`, with a value as it is written on a command line."""
+  assign(config, key, _parse(text, SETTINGS[key].rule.type) if key in SETTINGS else _literal(text))
+
+
+def assign(config: ConfigDict, key: str, value: Any) -> None:
   """Sets a key in place, so that values derived from it through `config.get_ref` follow."""
   section, _, name = key.rpartition(".")
   if section in SETTINGS and SETTINGS[section].rule.type is dict:
-    key, value = section, {**(flatten(config).get(section) or {}), name: _literal(text)}
-  elif key in SETTINGS:
-    value = _parse(text, SETTINGS[key].rule.type)
-  else:
+    key, value = section, {**(flatten(config).get(section) or {}), name: value}
+  elif key not in SETTINGS:
     raise unknown_key(key)
   with config.unlocked(), config.ignore_type():
     _parent(config, key)[key.rpartition(".")[2]] = value

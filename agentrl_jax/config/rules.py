@@ -47,3 +47,11 @@ PART = Rule(object, "a name, module:attribute or an object", lambda value: value
 PARTS = Rule(list, "a list of names, module:attribute strings or functions")
 WORDS = Rule(list, "a list of strings", lambda value: all(isinstance(x, str) for x in value))
 OPTIONS = Rule(dict, "a dict")
+LEVELS = Rule(
+  dict,
+  "a dict of equally long lists, such as {'clauses': [2, 4, 8]}",
+  lambda levels: (
+    all(isinstance(values, list | tuple) and values for values in levels.values())
+    and len({len(values) for values in levels.values()}) <= 1
+  ),
+)

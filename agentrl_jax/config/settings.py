@@ -31,10 +31,21 @@ RESUMABLE = (
   *("rollout.slots", "rollout.workers", "rollout.wait_for_tools"),
 )
 
+# These have no effect on a cold start, so runs that differ only in them can share one.
+AFTER_COLD_START = (
+  *("method", "eval.", *METHOD_KEYS),
+  *("curriculum.schedule", "curriculum.threshold", "curriculum.window"),
+  *("rollout.tasks", "rollout.group_size", "rollout.staleness"),
+  *("rollout.temperature", "rollout.top_k", "rollout.top_p"),
+  *("optimizer.learning_rate", "optimizer.schedule"),
+  *("optimizer.warmup_steps", "optimizer.decay_steps"),
+  *(key for key in WORLD_SETTINGS if key.endswith(".reward")),  # Never shown to the policy.
+)
+
 SETTINGS: Mapping[str, Setting] = {
   "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
   "steps": Setting(100, integer(0), "RL steps. Each samples one batch and learns from it."),
-  "method": Setting("grpo", one_of(*METHODS), "`grpo` or `ppo`. It fills the keys left unset."),
+  "method": Setting("grpo", one_of(*METHODS), "`grpo`, `ppo` or `rloo`. It fills unset keys."),
   "model.source": Setting("scratch", TEXT, "`scratch`, or a Hugging Face name or folder."),
   "model.dtype": Setting(
     "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
@@ -105,9 +116,27 @@ SETTINGS: Mapping[str, Setting] = {
     1.0, FRACTION, "Share of demonstrations by the oracle. The rest take random actions."
   ),
   "cold_start.data": Setting("", TEXT, "A file of demonstrations, to use in place of those."),
-  "advantage.name": Setting("grpo", PART, "`grpo`, `gae`, or your own estimator."),
-  "advantage.gamma": Setting(1.0, FRACTION, "GAE's discount, per policy token."),
-  "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, per policy token."),
+  "cold_start.demonstrations": Setting(
+    0, integer(0), "How many different ones there are, repeated as needed. 0: no limit."
+  ),
+  "curriculum.levels": Setting(
+    {},
+    rules.LEVELS,
+    "For settings of the environment, a value at each [level](environments.md#curricula).",
+  ),
+  "curriculum.schedule": Setting(
+    "easy_to_hard",
+    one_of("easy_to_hard", "mixture", "hardest"),
+    "The levels that RL trains on: `easy_to_hard`, an even `mixture`, or the `hardest`.",
+  ),
+  "curriculum.threshold": Setting(0.75, FRACTION, "The training success that passes a level."),
+  "curriculum.window": Setting(3, integer(1), "Steps that it is averaged over."),
+  "advantage.name": Setting("grpo", PART, "`grpo`, `rloo`, `gae`, `turn_gae`, or your own."),
+  "advantage.gamma": Setting(1.0, FRACTION, "GAE's discount, per policy token or per turn."),
+  "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, likewise."),
+  "advantage.boundary_gamma": Setting(
+    1.0, FRACTION, "GAE's further discount from one episode of a block to the next."
+  ),
   "loss.objective": Setting("clip", PART, "`clip`, or your own token loss."),
   "loss.aggregation": Setting(
     "token-mean",
@@ -178,5 +207,6 @@ SETTINGS: Mapping[str, Setting] = {
   "log.episodes_every": Setting(10, integer(0), "Steps between saved transcripts. 0: none."),
   "log.episodes": Setting(16, integer(1), "Transcripts saved each time."),
   "log.progress": Setting(True, rules.FLAG, "Print progress bars and the final result."),
+  "log.wandb": Setting("", TEXT, "A Weights & Biases `PROJECT` or `ENTITY/PROJECT` to log to."),
   **WORLD_SETTINGS,
 }

@@ -70,12 +70,7 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
     )
   if not rollout.wait_for_tools and not rollout.workers:
     yield "rollout.wait_for_tools=false needs threads to make the calls on. Set rollout.workers."
-  if config.advantage.name == "grpo" and rollout.group_size < 2:
-    yield "rollout.group_size must be 2 or more: GRPO compares the episodes of a group."
-  if config.advantage.name == "grpo" and config.loss.value_coef:
-    yield "loss.value_coef must be 0 with advantage.name=grpo, which trains no critic."
-  if config.advantage.name == "gae" and not config.loss.value_coef:
-    yield "loss.value_coef must be above 0 with advantage.name=gae, or the critic never learns."
+  yield from _advantage_conflicts(config)
   if config.loss.kl_coef and (rollout.top_k or rollout.top_p < 1):
     yield (
       "loss.kl_coef cannot be used with rollout.top_k or rollout.top_p: the KL between "
@@ -98,8 +93,30 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
   own_syntax = env.syntax != "tags" and not config.cold_start.data
   if not is_built_in(env.name) and (own_syntax or env.instructions is not None):
     yield "env.syntax and env.instructions are for built-in environments. Set them on your class."
+  if config.curriculum.schedule != "easy_to_hard" and not config.curriculum.levels:
+    yield "curriculum.schedule needs curriculum.levels to choose from."
+  for name, values in config.curriculum.levels.items() if is_built_in(env.name) else ():
+    for value in values:
+      try:
+        _checked(f"env.{env.name}.{name}", value)
+      except InputError as error:
+        yield f"curriculum.levels: {error}"
+        break
   if config.cold_start.data and not config.cold_start.steps:
     yield "cold_start.data is set, so cold_start.steps must be above 0."
+
+
+def _advantage_conflicts(config: ConfigDict) -> Iterator[str]:
+  name, critic = config.advantage.name, config.loss.value_coef
+  if name in ("grpo", "rloo"):
+    if config.rollout.group_size < 2:
+      yield f"rollout.group_size must be 2 or more: {name.upper()} compares a group's episodes."
+    if critic:
+      yield f"loss.value_coef must be 0 with advantage.name={name}, which trains no critic."
+    if config.advantage.boundary_gamma < 1:
+      yield f"advantage.boundary_gamma needs method=ppo: {name} credits a block as a whole."
+  if name in ("gae", "turn_gae") and not critic:
+    yield f"loss.value_coef must be above 0 with advantage.name={name}, or the critic never learns."
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -12,6 +12,7 @@ from agentrl_jax.config.validation import is_built_in
 from agentrl_jax.data.questions import read_questions
 from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
 from agentrl_jax.envs.blocks import Blocks
+from agentrl_jax.envs.levels import Levels
 from agentrl_jax.envs.questions import Checker
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Task
@@ -25,20 +26,12 @@ def choose_environment(config: ConfigDict) -> Environment[Any]:
   settings = config.env
   factory = plugins.resolve("env.name", settings.name, ENVIRONMENTS)
   options = _built_in_options(config) if is_built_in(settings.name) else settings.options
-  if options and not callable(factory):
-    raise InputError("env.options needs a class in env.name, not an instance.")
-  if callable(factory):
-    try:
-      inspect.signature(factory).bind(**options)
-    except TypeError as error:
-      raise InputError(f"env.options do not suit {plugins.name_of(factory)}: {error}.") from None
-  with checked.stopping_on_faults():
-    env = factory(**options) if callable(factory) else factory
-    if not isinstance(env, Environment):
-      raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {env!r}.")
-    checked.check_attributes(env)
-  if settings.block.episodes > 1 or settings.block.context == "window":
-    env = Blocks(env, **settings.block)
+  env, levels = _build(factory, options, settings.block), config.curriculum.levels
+  if levels:
+    changes = (
+      dict(zip(levels, level, strict=True)) for level in zip(*levels.values(), strict=True)
+    )
+    env = Levels(env, tuple(_build(factory, {**options, **c}, settings.block) for c in changes))
   if config.rollout.max_turns < env.turns_needed:
     section = f"env.{settings.name}" if is_built_in(settings.name) else "env.options"
     raise InputError(
@@ -46,6 +39,23 @@ def choose_environment(config: ConfigDict) -> Environment[Any]:
       f"and env.block, an episode needs {env.turns_needed}."
     )
   return env
+
+
+def _build(factory: Any, options: Mapping[str, Any], block: ConfigDict) -> Environment[Any]:
+  keys = "env.options and curriculum.levels"
+  if options and not callable(factory):
+    raise InputError(f"{keys} need a class in env.name, not an instance.")
+  if callable(factory):
+    try:
+      inspect.signature(factory).bind(**options)
+    except TypeError as error:
+      raise InputError(f"{keys} do not suit {plugins.name_of(factory)}: {error}.") from None
+  with checked.stopping_on_faults():
+    env = factory(**options) if callable(factory) else factory
+    if not isinstance(env, Environment):
+      raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {env!r}.")
+    checked.check_attributes(env)
+  return Blocks(env, **block) if block.episodes > 1 or block.context == "window" else env
 
 
 def _built_in_options(config: ConfigDict) -> dict[str, Any]:

@@ -79,7 +79,12 @@ _ENVIRONMENTS: Mapping[str, _Keys] = {
     "depth": (integer(1), "The most moves that a level's shortest solution takes."),
     **_WALK,
   },
-  "dark_room": {"size": _SIZE, "once": (FLAG, "Reaching the goal ends the episode."), **_WALK},
+  "dark_room": {
+    "size": _SIZE,
+    "once": (FLAG, "Reaching the goal ends the episode."),
+    "unseen_goals": (FLAG, "Evaluation has goals that training never does. False: all, in both."),
+    **_WALK,
+  },
   "key_to_door": {"size": _SIZE, **_WALK},
   "minesweeper": {"size": _SIZE, "mines": (integer(1), "Hidden mines."), "reward": _REWARD},
   "gymnasium": {

@@ -109,5 +109,8 @@ class Blocks(Environment[BlockState]):
     later = (self.episodes - state.episode - 1) * state.value
     return (self.env.optimal_value(state.inner) + later) / self.episodes
 
+  def picture(self, state: BlockState) -> str:
+    return self.env.picture(state.inner)
+
   def random_action(self, state: BlockState, rng: random.Random) -> str:
     return self.env.random_action(state.inner, rng)

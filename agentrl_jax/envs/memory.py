@@ -74,8 +74,8 @@ class Memory(Environment[MemoryState]):
     self, state: MemoryState, action: str, rng: random.Random
   ) -> tuple[MemoryState, Feedback]:
     if not state.news:
-      right = exact_match(reply_of(action), state.asked.place)
-      return state, Feedback(reward={"correct": float(right)}, done=True, success=right)
+      right = exact_match(answer := reply_of(action), state.asked.place)
+      return state, Feedback("", {"correct": float(right)}, True, right, answer=answer)
     notes = self._edited(state.notes, " ".join(reply_of(action).lower().split()))
     state = MemoryState(state.news[1:], state.asked, state.notes if notes is None else notes)
     context = self._context(state)

@@ -59,12 +59,16 @@ class Environment(abc.ABC, Generic[State]):
     """The reward still to come for the oracle, in expectation and without any `SHAPING` part."""
     raise NotImplementedError(f"{type(self).__name__} has no `optimal_value` method")
 
+  def picture(self, state: State) -> str:
+    """The world for a report's reader, as rows of symbols with spaces between them."""
+    raise NotImplementedError(f"{type(self).__name__} has no `picture` method")
+
   def baselines(self) -> Mapping[str, Player]:
     """Players to compare with, who know no more than the policy."""
     return {}
 
   def supports(self, method: str) -> bool:
-    """Whether `fork`, `oracle`, `random_action` or `optimal_value` can be called."""
+    """Whether `fork`, `oracle`, `random_action`, `optimal_value` or `picture` can be called."""
     return getattr(type(self), method) is not getattr(Environment, method)
 
 
@@ -99,16 +103,20 @@ class GeneratedTasks(Sequence[Task]):
 
 
 def draw_world(
-  task: Task, generate: Callable[[random.Random], World | None], identity: Callable[[World], str]
+  task: Task,
+  generate: Callable[[random.Random], World | None],
+  identity: Callable[[World], str | None],
 ) -> World:
   """A world for this task's split. A fifth of all identities are kept for evaluation.
 
-  `generate` returns None to reject a draw.
+  `generate` returns None to reject a draw, and `identity` for a world that either split may have.
   """
   rng, held_out = random.Random(task.seed), task.data.get("split") == "eval"
   for _ in range(_MAX_DRAWS):
     world = generate(rng)
-    if world is not None and (seed_at(identity(world)) % 5 == 0) == held_out:
+    if world is None:
+      continue
+    if (name := identity(world)) is None or (seed_at(name) % 5 == 0) == held_out:
       return world
   raise InputError(
     "The environment's settings allow too few different tasks to hold some out. Choose larger ones."

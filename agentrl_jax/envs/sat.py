@@ -77,7 +77,8 @@ class Sat(Environment[Formula]):
     values = self._read(reply_of(action).replace(" ", ""))
     solved = values is not None and formula.holds(values)
     reward = {"correct": float(solved), "format": 0.0 if values else -1.0}
-    return formula, Feedback(reward=reward, done=True, success=solved, valid=bool(values))
+    answer = _literals(tuple(enumerate(values))) if values else None
+    return formula, Feedback("", reward, True, solved, valid=bool(values), answer=answer)
 
   def _read(self, answer: str) -> list[bool] | None:
     if re.fullmatch(f"[01]{{{self.variables}}}", answer):

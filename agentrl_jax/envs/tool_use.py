@@ -103,7 +103,7 @@ class ToolEnvironment(ToolCalling[ToolState]):
       return state, Feedback(f"No call and no answer. {HOW_TO_ANSWER}", NO_REWARD, valid=False)
     correct = bool(self.is_correct(state.task, answer))
     reward = self.rewards(state.task, answer, correct)
-    return state, Feedback(reward=reward, done=True, success=correct)
+    return state, Feedback(reward=reward, done=True, success=correct, answer=answer)
 
 
 def with_earlier(task: Task, prompt: Sequence[Message]) -> Prompt:

@@ -41,15 +41,22 @@ def token_rewards(episodes: Sequence[Episode], length: int) -> np.ndarray:
   return rewards
 
 
+def _on_last(turn: Turn, value: float) -> list[float]:
+  count = len(turn.action.tokens)
+  return [value * (index == count - 1) for index in range(count)]
+
+
 def experience(
   episodes: Sequence[Episode], groups: Sequence[int], length: int, values: np.ndarray | None
 ) -> Experience:
   turn = per_token(episodes, length, lambda index, turn: [index] * len(turn.action.tokens))
+  boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
   return Experience(
     mask=jnp.array(policy_mask(episodes, (len(episodes), length))),
     rewards=jnp.array(token_rewards(episodes, length)),
     returns=jnp.array(np.array([episode.reward for episode in episodes], np.float32)),
     group=jnp.array(np.array(groups, np.int32)),
     turn=jnp.array(turn.astype(np.int32)),
+    boundary=jnp.array(boundary > 0),
     values=None if values is None else jnp.array(values),
   )

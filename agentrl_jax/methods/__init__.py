@@ -20,4 +20,8 @@ METHODS: Mapping[str, Method] = {
     "Proximal Policy Optimization Algorithms (Schulman et al. 2017)",
     {"advantage.name": "gae", "loss.value_coef": 0.5},
   ),
+  "rloo": Method(
+    "Back to Basics (Ahmadian et al. 2024)",
+    {"advantage.name": "rloo", "loss.aggregation": "seq-mean-token-sum"},
+  ),
 }

@@ -44,6 +44,13 @@ def math_equal(answer: str | float | None, gold: str | float) -> bool:
   return abs(left - right) <= slack
 
 
+def canonical(answer: str) -> str:
+  """One spelling for answers that differ only in case, spacing or how a number is written."""
+  text = " ".join(_bare(answer).casefold().split())
+  number = _number(text) if len(text) <= MAX_CHARACTERS else None
+  return text if number is None else str(number)
+
+
 def _bare(text: str) -> str:
   text = unmarked(text).replace("\u2212", "-").replace("{,}", ",")
   return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text

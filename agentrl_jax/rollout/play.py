@@ -37,6 +37,7 @@ class Play:
   def __init__(self, rules: Rules, task: Task, address: Address) -> None:
     self._rules, self._task, self.address = rules, task, address
     self._is_open, self._error, self._failure = False, "", StopReason.ERROR
+    self._pictures: list[str] = []
     self.episode: Episode | None = None  # Once it is over.
 
   def reset(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
@@ -45,6 +46,7 @@ class Play:
       self._state, messages = checked.reset(rules.env, self._task)
       self._is_open = True
       self.builder = EpisodeBuilder(rules.chat, rules.budgets, self._task, messages, root(messages))
+      self._take_picture()
     if self._error:
       self.close()
       self.episode = Episode(self._task, (), (), self._failure, error=self._error)
@@ -58,6 +60,7 @@ class Play:
       self._state, feedback = checked.step(self._rules.env, self._state, text, rng)
       feedback = dataclasses.replace(feedback, reward=_finite(feedback.reward_parts))
       self.builder.add_turn(action, text, feedback, cut=cut)
+      self._take_picture()
     if self._error or self.builder.stop:
       self._finish()
 
@@ -68,9 +71,14 @@ class Play:
         self._rules.env.close(self._state)
       self._state = None
 
+  def _take_picture(self) -> None:
+    if self._rules.env.supports("picture"):
+      self._pictures.append(str(self._rules.env.picture(self._state)))
+
   def _finish(self) -> None:
     self.close()
     episode = self.builder.build(self.builder.stop or self._failure)
+    episode = dataclasses.replace(episode, pictures=tuple(self._pictures))
     if not episode.failed:
       with self._catching_errors():
         rewards = _finite({name: term(episode) for name, term in self._rules.reward_terms.items()})

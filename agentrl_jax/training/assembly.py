@@ -17,6 +17,7 @@ from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.training.curriculum import choose_curriculum
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.parts import Parts, choose_loss
 from agentrl_jax.training.policy import Policy
@@ -34,6 +35,7 @@ def assemble(
   rollouts = Rollouts(
     Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),
     learner.sampling,
+    choose_curriculum(config.curriculum, parts.env),
     seed=config.seed,
     tasks=rollout.tasks,
     group_size=rollout.group_size,

@@ -9,6 +9,7 @@ import json
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-  """Keeps the newest `keep` steps, and step 0, whose weights are the KL reference."""
+  """Keeps the newest `keep` steps, and step 0, whose weights are the KL reference.
 
-  def __init__(self, folder: Path, keep: int) -> None:
-    self._folder, self._keep = folder.resolve(), keep
+  `host_state` gives the plain values that are saved beside the arrays.
+  """
+
+  def __init__(self, folder: Path, keep: int, host_state: Callable[[], Any] = dict) -> None:
+    self._folder, self._keep, self._host_state = folder.resolve(), keep, host_state
 
   def steps(self) -> list[int]:
     names = hosts.on_first(lambda: [path.name for path in self._folder.glob("*")])
@@ -40,7 +44,8 @@ class Checkpoints:
     """Returns once the checkpoint is whole. Until then it has another name."""
     if step in (steps := self.steps()):
       return
-    partial, manifest = self._folder / "partial", {"frozen": _description(state.frozen)}
+    partial = self._folder / "partial"
+    manifest = {"frozen": _description(state.frozen), "host": self._host_state()}
 
     def begin() -> None:
       shutil.rmtree(partial, ignore_errors=True)
@@ -91,6 +96,9 @@ class Checkpoints:
       return self._restore(step, "params", like)
     except Exception as error:
       raise self._unreadable(step, error) from error
+
+  def host_state(self, step: int) -> Any:
+    return self._manifest(step)["host"]
 
   def check_frozen(self, step: int, frozen: Params) -> None:
     if frozen and self._manifest(step)["frozen"] != _description(frozen):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from agentrl_jax.records import Episode
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
-from agentrl_jax.training import hosts
+from agentrl_jax.training import directory, hosts
 from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted
 from agentrl_jax.training.logs import MetricsLog, progress_bar
@@ -30,15 +31,39 @@ from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.teacher import Teacher
 
 
+def shared(
+  folder: Path,
+  workdir: Path,
+  policy: Policy,
+  learner: Learner,
+  train_in: Callable[[Path], Params],
+  check_signals: Callable[[], None],
+) -> Params:
+  """The first run to come trains in `folder`. The others wait for it, and take its weights."""
+  with directory.locked(folder, check_signals):
+    finished = Checkpoints(folder / "checkpoints", keep=1)
+    if resumed := policy.resume(finished, learner.optimizer):
+      state = resumed[1]
+    else:
+      state = init_state(learner.decoder, learner.optimizer, train_in(folder))
+      finished.save(0, state)
+      unfinished(folder).delete()
+  hosts.on_first(lambda: shutil.copyfile(folder / "cold_start.jsonl", workdir / "cold_start.jsonl"))
+  return state.policy
+
+
+def unfinished(workdir: Path) -> Checkpoints:
+  return Checkpoints(workdir / "checkpoints" / "cold_start", keep=1)
+
+
 def cold_start(
   config: ConfigDict,
-  workdir: Path,
-  checkpoints: Checkpoints,
   policy: Policy,
   teacher: Teacher,
   rules: Rules,
   learner: Learner,
   check_signals: Callable[[], None],
+  workdir: Path,
 ) -> Params:
   """Trains on the teacher's actions alone, with the tokens that a rollout would put around them."""
   steps, size = config.cold_start.steps, config.cold_start.batch_size
@@ -56,6 +81,7 @@ def cold_start(
   )
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
   schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
+  checkpoints = unfinished(workdir)
   done, state = policy.resume(checkpoints, learner.optimizer) or (
     0,
     init_state(learner.decoder, learner.optimizer, policy.initial_params()),

@@ -1,6 +1,5 @@
 """Writes metrics, transcripts and progress bars. On any host but the first, it writes nothing."""
 
-import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,9 +9,8 @@ from typing import Any
 import tensorboardX
 import tqdm
 
-from agentrl_jax.records import Group
-from agentrl_jax.training import hosts, transcripts
-from agentrl_jax.training.directory import write_whole
+from agentrl_jax.storage import json_line, read_json_lines, write_whole
+from agentrl_jax.training import hosts
 
 
 class MetricsLog:
@@ -24,8 +22,9 @@ class MetricsLog:
     self.by_step = hosts.on_first(lambda: self._open(workdir / "tensorboard" / name, resumed_step))
 
   def _open(self, board: Path, resumed_step: int) -> dict[int, dict[str, Any]]:
-    by_step = {row["step"]: row for row in _read(self._path) if row["step"] <= resumed_step}
-    write_whole(self._path, b"".join(map(_line, by_step.values())))
+    rows = read_json_lines(self._path)
+    by_step = {row["step"]: row for row in rows if row["step"] <= resumed_step}
+    write_whole(self._path, b"".join(map(json_line, by_step.values())))
     self._board = tensorboardX.SummaryWriter(
       str(board), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}", flush_secs=10
     )
@@ -37,7 +36,7 @@ class MetricsLog:
     if not hosts.is_first():
       return
     with self._path.open("ab") as file:
-      file.write(_line(self.by_step[step]))
+      file.write(json_line(self.by_step[step]))
     for name, value in finite.items():
       self._board.add_scalar(name, value, step)
 
@@ -56,17 +55,12 @@ class EpisodeLog:
       if int(path.stem[-8:]) > resumed_step:
         path.unlink()
 
-  def write(self, split: str, step: int, groups: Sequence[Group], limit: int) -> None:
-    if not hosts.is_first():
-      return
-    episodes = [
-      (index, episode) for index, group in enumerate(groups) for episode in group.episodes
-    ]
-    lines = (_line({"group": index, **transcripts.to_json(e)}) for index, e in episodes[:limit])
-    write_whole(self._path(split, step), b"".join(lines))
+  def write(self, split: str, step: int, transcripts: Sequence[Mapping[str, Any]]) -> None:
+    if hosts.is_first():
+      write_whole(self._path(split, step), b"".join(map(json_line, transcripts)))
 
   def read(self, split: str, step: int) -> list[dict[str, Any]]:
-    return _read(self._path(split, step))
+    return read_json_lines(self._path(split, step))
 
   def _path(self, split: str, step: int) -> Path:
     return self._folder / f"{split}-{step:08d}.jsonl"
@@ -83,12 +77,3 @@ def progress_bar(label: str, done: int, total: int, *, show: bool, unit: str = "
     dynamic_ncols=True,
     mininterval=0.2 if sys.stderr.isatty() else 5,
   )
-
-
-def _line(row: Mapping[str, Any]) -> bytes:
-  return json.dumps(row, default=str).encode() + b"\n"
-
-
-def _read(path: Path) -> list[dict[str, Any]]:
-  lines = path.read_bytes().split(b"\n") if path.exists() else []
-  return [json.loads(line) for line in lines[:-1] if line.strip()]  # A kill can tear the last.

@@ -3,6 +3,8 @@
 import dataclasses
 import time
 
+import numpy as np
+
 from agentrl_jax.algos.advantages import Estimator
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.learner.update import Learner
@@ -15,6 +17,13 @@ from agentrl_jax.training.rollouts import Rollouts
 
 
 @dataclasses.dataclass(frozen=True)
+class Outcome:
+  groups: list[Group]
+  advantages: np.ndarray  # [E, L], of the episodes that did not fail.
+  statistics: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
 class Loop:
   seed: int
   rollouts: Rollouts
@@ -24,7 +33,7 @@ class Loop:
 
   def step(
     self, step: int, state: TrainState, reference: Params | None
-  ) -> tuple[TrainState, list[Group], dict[str, float]]:
+  ) -> tuple[TrainState, Outcome]:
     """Step `step`, counted from 1. It consumes `state`, unless the rollout is interrupted."""
     learning_rate, seed = float(self.schedule(step - 1)), seed_at(self.seed, "train", step)
 
@@ -33,6 +42,7 @@ class Loop:
     sampled = time.perf_counter()
     batch = self.learner.estimate(state.policy, reference, groups, self.estimator)
     state, statistics = self.learner.update(state, batch, learning_rate, seed)
+    statistics |= self.rollouts.curriculum.observe(groups)
     finished = time.perf_counter()
 
     actions = [turn.action for episode in episodes_of(groups) for turn in episode.turns]
@@ -43,4 +53,4 @@ class Loop:
       "time/update": finished - sampled,
       "tokens_per_second": sum(len(action.tokens) for action in actions) / (finished - started),
     }
-    return state, groups, statistics
+    return state, Outcome(groups, np.asarray(batch.targets.advantages), statistics)

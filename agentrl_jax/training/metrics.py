@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Sequence
 
-from agentrl_jax.records import CallStatus, Episode, Group, StopReason
+from agentrl_jax.records import CallStatus, Episode, Group, StopReason, Task
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
@@ -38,6 +38,20 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     "tool_calls": calls.total() / count,
     **{f"tool_calls/{status}": calls[status] / count for status in CallStatus},
     **{f"stop/{reason}": stops[reason] / len(episodes) for reason in StopReason},
+  }
+
+
+def names() -> list[str]:
+  """Those that every evaluation has."""
+  return list(episode_metrics([Episode(Task(""), (), (), StopReason.DONE)]))
+
+
+def spent(episodes: Sequence[Episode]) -> dict[str, float]:
+  """Totals, with those of failed episodes."""
+  return {
+    "spent/episodes": len(episodes),
+    "spent/tokens": sum(episode.policy_tokens for episode in episodes),
+    "spent/tool_calls": sum(len(t.feedback.calls) for episode in episodes for t in episode.turns),
   }
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Episode, Group
-from agentrl_jax.training import hosts, metrics
+from agentrl_jax.training import hosts, metrics, transcripts
 from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
 from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
+from agentrl_jax.training.loop import Outcome
 from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.tracking import tracking
 
 _log = logging.getLogger(__name__)
 _FAILING_STEPS_ALLOWED = 3
@@ -29,18 +31,21 @@ class Monitor(contextlib.ExitStack):
     super().__init__()
     self._config, self._checkpoints, self._rollouts = config, checkpoints, rollouts
     self._tasks = rollouts.driver.rules.env.tasks("eval")[: config.eval.tasks]
+    self._track = self.enter_context(tracking(config, workdir))
     self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
     self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
     self.episodes = EpisodeLog(workdir, step)
     self._bar = self.enter_context(progress_bar("RL", step, config.steps, show=config.log.progress))
     self._failing_steps, self._warned = 0, False
 
-  def record(self, step: int, groups: Sequence[Group], statistics: Mapping[str, float]) -> None:
-    episodes, log = metrics.episodes_of(groups), self._config.log
+  def record(self, step: int, outcome: Outcome) -> None:
+    groups, episodes = outcome.groups, metrics.episodes_of(outcome.groups)
     row = metrics.episode_metrics(episodes) | {"tied_groups": metrics.tied_groups(groups)}
-    self._metrics.write(step, row | dict(statistics))
-    if _is_due(step, log.episodes_every):
-      self.episodes.write("train", step, groups, log.episodes)
+    row |= metrics.spent(episodes) | outcome.statistics
+    self._metrics.write(step, row)
+    self._track("metrics", step, row)
+    if _is_due(step, self._config.log.episodes_every):
+      self._save_transcripts("train", step, groups, outcome.advantages)
     self._bar.set_postfix(success=f"{row['success']:.0%}", refresh=False)
     self._bar.update()
 
@@ -82,8 +87,15 @@ class Monitor(contextlib.ExitStack):
     if reason := metrics.why_most_failed(episodes):
       raise InputError(f"In evaluation, {reason}")
     self._warn_of_first_error(episodes)
-    self.episodes.write("eval", step, groups, config.log.episodes)
-    self._evals.write(step, metrics.episode_metrics(episodes))
+    self._save_transcripts("eval", step, groups)
+    self._evals.write(step, row := metrics.episode_metrics(episodes))
+    self._track("evaluations", step, row)
+
+  def _save_transcripts(
+    self, split: str, step: int, groups: Sequence[Group], advantages: Iterable[Any] = ()
+  ) -> None:
+    tokenizer, limit = self._rollouts.driver.rules.chat.tokenizer, self._config.log.episodes
+    self.episodes.write(split, step, transcripts.of_groups(groups, tokenizer, limit, advantages))
 
   def _warn_of_first_error(self, episodes: Sequence[Episode]) -> None:
     failed = next((episode for episode in episodes if episode.failed), None)

@@ -28,9 +28,12 @@ class Parts:
 
 def choose_parts(config: ConfigDict) -> Parts:
   advantage = config.advantage
+  discounts = {key: advantage[key] for key in ("gamma", "lam", "boundary_gamma")}
   estimators = {
     "grpo": advantages.grpo,
-    "gae": functools.partial(advantages.gae, gamma=advantage.gamma, lam=advantage.lam),
+    "rloo": advantages.rloo,
+    "gae": functools.partial(advantages.gae, **discounts),
+    "turn_gae": functools.partial(advantages.turn_gae, **discounts),
   }
   return Parts(
     reward_terms={

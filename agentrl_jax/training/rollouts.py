@@ -13,6 +13,7 @@ from agentrl_jax.rollout.decoding import Weights
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.seeding import Address
 from agentrl_jax.training import hosts
+from agentrl_jax.training.curriculum import Curriculum
 from agentrl_jax.training.order import batch_at
 
 
@@ -30,6 +31,7 @@ class Rollouts:
     self,
     driver: Driver,
     sampling: Sampling,
+    curriculum: Curriculum,
     *,
     seed: int,
     tasks: int,
@@ -39,6 +41,7 @@ class Rollouts:
     check_signals: Callable[[], None],
   ) -> None:
     self.driver, self._sampling, self._check_signals = driver, sampling, check_signals
+    self.curriculum = curriculum
     self._seed, self._tasks, self._group_size = seed, tasks, group_size
     self._staleness, self._last_step = staleness, last_step
     self._thread = threads.executor(min(staleness, 1), "rollout")
@@ -62,7 +65,8 @@ class Rollouts:
     def own_groups() -> list[Group]:
       self._check_signals()
       for n, weights in jobs.items():
-        self._started[n] = self._thread.submit(self._train, weights, n, version=step - 1)
+        tasks = batch_at(self.curriculum.tasks, n, self._tasks, (self._seed, "tasks"))
+        self._started[n] = self._thread.submit(self._train, weights, tasks, n, version=step - 1)
       return self._started.pop(step).result()
 
     return hosts.joined(own_groups)
@@ -86,9 +90,7 @@ class Rollouts:
     # On the sampling thread, so that an environment is never called from two at once.
     return hosts.joined(lambda: self._thread.submit(play).result())
 
-  def _train(self, weights: Weights, step: int, version: int) -> list[Group]:
-    everything = self.driver.rules.env.tasks("train")
-    tasks = batch_at(everything, step, self._tasks, (self._seed, "tasks"))
+  def _train(self, weights: Weights, tasks: Sequence[Task], step: int, version: int) -> list[Group]:
     own = _own(tasks, (self._seed, "train", step))
     return self.driver.roll_out(
       weights, own, self._group_size, self._sampling, version, self._attend

@@ -1,21 +1,23 @@
 """A whole run, from a config to its summary."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from agentrl_jax import storage
+from agentrl_jax.analysis import collecting, report
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState, abstract_trained, init_state
 from agentrl_jax.models import lora
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.training import directory, hosts, transcripts
+from agentrl_jax.training import cold_start, directory, hosts, transcripts
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.cold_start import cold_start
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
@@ -30,7 +32,11 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
   Raises `InputError` for a mistake in the config or its files. On Ctrl-C or SIGTERM it saves
   and raises `KeyboardInterrupt`.
   """
-  config, workdir = resolve(config), Path(workdir).expanduser()
+  return run(resolve(config), Path(workdir).expanduser())
+
+
+def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> dict[str, Any]:
+  """`train` for a resolved config. Runs with the same `cold_starts` folder share what they can."""
   hosts.connect(distributed=config.mesh.distributed)
   hosts.on_first(lambda: directory.check_belongs(workdir, config))
   parts = choose_parts(config)
@@ -42,7 +48,8 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
   with deferred_signals() as check_signals:
     loop = assemble(config, parts, policy, check_signals)
     with directory.locked(workdir), loop.rollouts:
-      checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
+      curriculum = loop.rollouts.curriculum
+      checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep, curriculum.state)
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
         raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
       learner, rules = loop.learner, loop.rollouts.driver.rules
@@ -52,11 +59,18 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
         where = f"Resuming {workdir} at step {resumed[0]}" if resumed else f"Training in {workdir}"
         print(f"{where}, on {_devices(policy)}.", file=sys.stderr)
       if resumed is None:
-        early = Checkpoints(workdir / "checkpoints" / "cold_start", keep=1)
-        params = cold_start(config, workdir, early, policy, teacher, rules, learner, check_signals)
+        train_in = functools.partial(
+          cold_start.cold_start, config, policy, teacher, rules, learner, check_signals
+        )
+        if cold_starts and config.cold_start.steps:
+          folder = cold_starts / directory.cold_start_name(config, policy.sentencepiece_model)
+          params = cold_start.shared(folder, workdir, policy, learner, train_in, check_signals)
+        else:
+          params = train_in(workdir)
         resumed = 0, init_state(learner.decoder, learner.optimizer, params)
         checkpoints.save(*resumed)
-        early.delete()
+        cold_start.unfinished(workdir).delete()
+      curriculum.restore(checkpoints.host_state(resumed[0]))
       return _reinforce(config, workdir, checkpoints, loop, *resumed)
 
 
@@ -89,18 +103,24 @@ def _reinforce(
     try:
       monitor.attend_to(step, state)
       while step < config.steps:
-        state, groups, statistics = loop.step(step + 1, state, reference)
+        state, outcome = loop.step(step + 1, state, reference)
         step += 1
-        monitor.record(step, groups, statistics)
+        monitor.record(step, outcome)
         monitor.attend_to(step, state)
     except (Interrupted, InputError):  # Neither comes in mid-update.
       checkpoints.save(step, state)
+      _write_report(workdir)
       raise
   summary = monitor.summary(state.params)
-  hosts.on_first(lambda: directory.write_json(path, summary))
+  hosts.on_first(lambda: storage.write_json(path, summary))
+  _write_report(workdir)
   if config.log.progress and hosts.is_first():
-    print(_report(summary, monitor.episodes.read("eval", step)))
+    print(_closing_words(summary, monitor.episodes.read("eval", step)))
   return summary
+
+
+def _write_report(workdir: Path) -> None:
+  hosts.on_first(lambda: report.write(collecting.of_runs([workdir]), workdir / "report.html"))
 
 
 def _devices(policy: Policy) -> str:
@@ -109,7 +129,7 @@ def _devices(policy: Policy) -> str:
   return f"{devices.size} of {first.client.device_count()} {first.platform} device(s)"
 
 
-def _report(summary: dict[str, Any], episodes: list[dict[str, Any]]) -> str:
+def _closing_words(summary: dict[str, Any], episodes: list[dict[str, Any]]) -> str:
   before, after = (
     "unknown" if summary[key] is None else f"{summary[key]:.1%}"
     for key in ("success_before", "success_after")

@@ -1,14 +1,16 @@
-"""The policy in a run directory, loaded on one device."""
+"""The policy in a run directory, or a pretrained one, loaded on one device."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
+from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import directory
@@ -33,6 +35,12 @@ def step_of(workdir: Path, step: int | None) -> int:
   if step is not None and step not in saved:
     raise InputError(f"{workdir} has no checkpoint of step {step}. Choose from {saved}.")
   return saved[-1] if step is None else step
+
+
+def load_pretrained(config: ConfigDict) -> SavedPolicy:
+  architecture, chat = describe(config.model, None)
+  decoder, source = decoder_for(config, architecture, make_mesh()), config.model.source
+  return SavedPolicy(source, decoder, reading.load_params(source, decoder), chat)
 
 
 def load_policy(workdir: Path, step: int, platform: str | None = None) -> SavedPolicy:

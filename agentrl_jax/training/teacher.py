@@ -1,5 +1,6 @@
 """Where demonstrations come from: a chat-format file, or the environment."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,13 +24,19 @@ _TOKENIZER_EPISODES = 1000
 
 def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
   cold_start, address = config.cold_start, (config.seed, "cold start")
+  limit = cold_start.demonstrations
   if cold_start.data:
     syntax = SYNTAXES[getattr(env, "syntax", config.env.syntax)]
     try:
       conversations = read_conversations(cold_start.data, syntax, config.data.columns)
     except InputError as error:
       raise InputError(f"cold_start.data: {error}") from error
-    return lambda step, size: batch_at(conversations, step, size, address)
+    if limit > len(conversations):
+      raise InputError(
+        f"cold_start.demonstrations={limit}, but cold_start.data has only {len(conversations)}."
+      )
+    chosen = batch_at(conversations, 1, limit, address) if limit else conversations
+    return lambda step, size: batch_at(chosen, step, size, address)
 
   rate, known = cold_start.expert_rate, players(env)
   for method, needed in (("oracle", rate > 0), ("random_action", rate < 1)):
@@ -51,7 +58,8 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
     with threads.executor(config.rollout.workers, "teacher") as pool:
       return hosts.joined(lambda: list(pool.map(play, hosts.own(size))))
 
-  return teach
+  fixed = functools.cache(lambda: teach(1, limit))
+  return (lambda step, size: batch_at(fixed(), step, size, address)) if limit else teach
 
 
 def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> Iterator[str]:

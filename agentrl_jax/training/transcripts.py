@@ -1,13 +1,62 @@
 """Episodes as JSON for the run directory, and as text for a terminal."""
 
+import codecs
 import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from agentrl_jax.records import Episode
+from agentrl_jax.records import Episode, Group, Segment, Turn
 from agentrl_jax.text.terminal import outcome_line, spoken
+from agentrl_jax.text.tokenizer import Tokenizer
 
 
-def to_json(episode: Episode) -> dict[str, Any]:
+def of_groups(
+  groups: Sequence[Group],
+  tokenizer: Tokenizer,
+  limit: int,
+  advantages: Iterable[Sequence[float]] = (),
+) -> list[dict[str, Any]]:
+  """`advantages` is [E, L], with a row for each episode that did not fail."""
+  episodes = ((index, episode) for index, group in enumerate(groups) for episode in group.episodes)
+  rows = iter(advantages)
+  return [
+    {"group": index, **to_json(episode, tokenizer, () if episode.failed else next(rows, ()))}
+    for index, episode in itertools.islice(episodes, limit)
+  ]
+
+
+def to_json(
+  episode: Episode, tokenizer: Tokenizer, advantages: Sequence[float] = ()
+) -> dict[str, Any]:
+  """`advantages` has one for each of the policy's tokens, if it was trained on."""
+  specials, unread = {i: name for name, i in tokenizer.specials.items()}, iter(advantages)
+
+  def pieces(segment: Segment | None) -> list[str]:
+    # A character that is split over tokens goes to the last of them.
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    tokens = segment.tokens if segment else ()
+    return [specials.get(token) or decode(tokenizer.pieces[token]) for token in tokens]
+
+  def turn_json(turn: Turn) -> dict[str, Any]:
+    action, feedback = turn.action, turn.feedback
+    return {
+      "action": turn.text,
+      "input_tokens": action.parent.tokens if action.parent else (),
+      "input_text": "".join(pieces(action.parent)),
+      "action_tokens": action.tokens,
+      "action_pieces": pieces(action),
+      "advantages": [float(f"{a:.4g}") for a in itertools.islice(unread, len(action.tokens))],
+      "observation": feedback.observation,
+      "reward_parts": dict(feedback.reward_parts),
+      "valid": bool(feedback.valid),
+      "new_context": feedback.context is not None,
+      "calls": [
+        {"name": call.name, "arguments": call.arguments, "status": call.status}
+        for call in feedback.calls
+      ],
+    }
+
   return {
     "task": episode.task.id,
     "success": episode.success,
@@ -16,22 +65,8 @@ def to_json(episode: Episode) -> dict[str, Any]:
     "stop": episode.stop,
     "error": episode.error,
     "prompt": [dataclasses.asdict(message) for message in episode.prompt],
-    "turns": [
-      {
-        "action": turn.text,
-        "input_tokens": turn.action.parent.tokens if turn.action.parent else (),
-        "action_tokens": turn.action.tokens,
-        "observation": turn.feedback.observation,
-        "reward_parts": dict(turn.feedback.reward_parts),
-        "valid": bool(turn.feedback.valid),
-        "new_context": turn.feedback.context is not None,
-        "calls": [
-          {"name": call.name, "arguments": call.arguments, "status": call.status}
-          for call in turn.feedback.calls
-        ],
-      }
-      for turn in episode.turns
-    ],
+    "turns": [turn_json(turn) for turn in episode.turns],
+    "pictures": episode.pictures,
   }
 
 

@@ -14,7 +14,13 @@ VERL = json.loads((Path(__file__).parents[1] / "fixtures" / "verl_reference.json
 X = {name: np.float32(value) for name, value in VERL["inputs"].items()}
 MASK = X["mask"] > 0
 EXPERIENCE = Experience(
-  MASK, X["token_reward"], X["episode_reward"], np.int32(X["group"]), MASK * 0, X["old_values"]
+  MASK,
+  X["token_reward"],
+  X["episode_reward"],
+  np.int32(X["group"]),
+  MASK * 0,
+  MASK & False,
+  X["old_values"],
 )
 
 
@@ -22,9 +28,10 @@ def close(actual, expected):
   np.testing.assert_allclose(actual, expected, atol=3e-6)
 
 
-def test_grpo():
-  expected = np.array(VERL["episode_advantages"]["grpo"])[:, None] * MASK
-  close(advantages.grpo(EXPERIENCE).advantages, expected)
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_group_baselines(name):
+  expected = np.array(VERL["episode_advantages"][name])[:, None] * MASK
+  close(getattr(advantages, name)(EXPERIENCE).advantages, expected)
 
 
 def test_gae():

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import Tokens, advantages, losses
+from agentrl_jax.algos import Experience, Tokens, advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS
 
 
@@ -46,3 +46,43 @@ def test_huge_log_ratios_give_finite_gradients():
     return policy.sum() + sum(kl(log_ratio).sum() for kl in losses.KL_ESTIMATORS.values())
 
   assert np.isfinite(jnp.hstack(jax.value_and_grad(total)(np.float32([100, -100])))).all()
+
+
+def test_leave_one_out_by_hand():
+  returns = np.float32([1, 0, 0, 0] + [0.35] * 7 + [5] + [0.35] * 7 + [1.05])
+  result = advantages.leave_one_out(returns, np.int32([0] * 4 + [1] * 7 + [2] + [3] * 8))
+  np.testing.assert_allclose(result[:4], [1, -1 / 3, -1 / 3, -1 / 3], atol=1e-6)
+  assert result[4:12].tolist() == [0] * 8
+  np.testing.assert_allclose(result[12:], [-0.1] * 7 + [0.7], atol=1e-6)
+
+
+def experience(turn, rewards, values, boundary):
+  """One episode, then a token of padding."""
+  turn, rewards, values, boundary = (np.array([[*x, 0]]) for x in (turn, rewards, values, boundary))
+  mask = np.arange(turn.size)[None] < turn.size - 1
+  values = np.where(mask, values, np.nan)
+  return Experience(mask, rewards * 1.0, rewards.sum(1), np.zeros(1), turn, boundary > 0, values)
+
+
+def test_turn_gae_by_hand():
+  batch = experience([0, 0, 1, 2, 2], [0, 0, 1, 0, 2], [0.5, 9, 1, 1.5, 9], [0, 0, 1, 0, 1])
+  # A_2 = 2 - 1.5;  A_1 = 1 + 0.75 - 1 + 0.25 A_2 = 0.875;  A_0 = 0.5 - 0.5 + 0.25 A_1 = 0.21875
+  credit = advantages.turn_gae(batch, gamma=0.5, lam=0.5)
+  np.testing.assert_allclose(credit.value_targets, [[0.71875, 0.71875, 1.875, 2, 2, 0]])
+  raw = np.array([0.21875, 0.21875, 0.875, 0.5, 0.5])
+  np.testing.assert_allclose(credit.advantages[0, :5], (raw - raw.mean()) / raw.std(ddof=1), 1e-5)
+
+
+@pytest.mark.parametrize("estimator", [advantages.gae, advantages.turn_gae])
+@pytest.mark.parametrize(("boundary_gamma", "first"), [(1, 3), (0.5, 2), (0, 1)])
+def test_credit_is_discounted_between_the_episodes_of_a_block(estimator, boundary_gamma, first):
+  batch = experience([0, 0, 1, 2, 2], [0, 0, 1, 0, 2], [0.5, 9, 1, 1.5, 9], [0, 0, 1, 0, 1])
+  targets = estimator(batch, 1.0, 1.0, boundary_gamma).value_targets
+  np.testing.assert_allclose(targets, [[first] * 3 + [2, 2, 0]], atol=1e-6)
+
+
+def test_with_one_token_a_turn_the_two_gaes_agree():
+  rng = np.random.default_rng(0)
+  batch = experience(range(9), *rng.normal(size=(2, 9)), rng.integers(2, size=9))
+  by_token, by_turn = (f(batch, 0.9, 0.7, 0.5) for f in (advantages.gae, advantages.turn_gae))
+  np.testing.assert_allclose(jax.tree.leaves(by_turn), jax.tree.leaves(by_token), atol=1e-6)

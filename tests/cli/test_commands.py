@@ -59,7 +59,8 @@ def test_host_code_and_a_misspelt_key_do_not_start_jax():
 
 def test_list_and_data(tmp_path, capsys):
   assert cli.main(["list", "--json"]) == 0
-  assert json.loads(capsys.readouterr().out)["methods"] == ["grpo", "ppo"]
+  names = json.loads(capsys.readouterr().out)
+  assert names["methods"] == ["grpo", "ppo", "rloo"] and "exploration" in names["studies"]
   assert cli.main(["data", support.write_rows(tmp_path / "f", [{"prompt": "q", "answer": 2}])]) == 0
   assert json.loads(capsys.readouterr().out)["answers"] == ["2"]
 
@@ -90,6 +91,6 @@ def test_the_default_workdir_follows_the_settings_that_define_a_run():
 
 
 def test_model_text_cannot_steer_the_terminal():
-  episode = transcripts.to_json(support.episode([1], [2]))
+  episode = transcripts.to_json(support.episode([1], [2]), support.byte_level_tokenizer())
   episode["turns"][0]["action"] = "a\x1b[2J\ud800"
   assert r"agent | a\x1b[2J\ud800" in transcripts.to_text(episode)

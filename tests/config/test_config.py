@@ -5,7 +5,7 @@ import pytest
 
 from agentrl_jax import InputError, default_config, load_config
 from agentrl_jax.algos import aggregation, losses
-from agentrl_jax.config.loading import bundled_configs, flatten, override
+from agentrl_jax.config.loading import bundled, flatten, override
 from agentrl_jax.config.settings import SETTINGS
 from agentrl_jax.config.validation import as_json, resolve
 from agentrl_jax.envs import Gridworld
@@ -104,8 +104,8 @@ def test_mistakes_name_their_key(text, message):
     resolved(*text.split())
 
 
-@pytest.mark.parametrize("name", bundled_configs())
-def test_bundled_configs_are_valid_and_survive_resolving_twice(name):
+@pytest.mark.parametrize("name", bundled("configs"))
+def test_bundled_are_valid_and_survive_resolving_twice(name):
   once = resolve(load_config(name))
   assert as_json(resolve(once)) == as_json(once)
 

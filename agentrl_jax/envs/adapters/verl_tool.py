@@ -47,7 +47,7 @@ class VerlTool(Environment[Trajectory]):
     calls_a_tool = action.rstrip().endswith(self.stop_strings[:-1])
     if not calls_a_tool and (answer := extract_answer(without_thoughts(action))) is not None:
       right = any(self._checker(answer, gold) for gold in state.task.data["answers"])
-      return state, Feedback(reward={"correct": float(right)}, done=True, success=right)
+      return state, Feedback("", {"correct": float(right)}, True, right, answer=answer)
     return state, self._server.post("/get_observation", _request(state, action), _feedback)
 
   def close(self, state: Trajectory) -> None:

@@ -26,13 +26,14 @@ class DarkRoom(Walk[Cell, Cell]):
   size: int = 9
   steps: int = 20
   once: bool = False
+  unseen_goals: bool = True
 
   def generate(self, rng: random.Random) -> tuple[Cell, Cell] | None:
     goal, centre = rng.choice(grid.cells(self.size)), (self.size // 2,) * 2
     return (goal, centre) if 0 < grid.apart(goal, centre) <= self.steps else None
 
-  def identity(self, level: Cell, start: Cell) -> str:
-    return f"goal {level}"
+  def identity(self, level: Cell, start: Cell) -> str | None:
+    return f"goal {level}" if self.unseen_goals else None
 
   def after(self, level: Cell, position: Cell, move: str) -> Cell:
     return grid.moved_within(self.size, position, move)
@@ -42,6 +43,9 @@ class DarkRoom(Walk[Cell, Cell]):
 
   def is_over(self, level: Cell, position: Cell) -> bool:
     return self.once and position == level
+
+  def draw(self, level: Cell, position: Cell) -> str:
+    return grid.picture(self.size, {level: "G", position: "P"})
 
   def view(self, level: Cell, position: Cell, *, first: bool) -> str:
     return _view(position, "goal" * (position == level), in_words=self.instructions)
@@ -85,6 +89,10 @@ class KeyToDoor(Walk[tuple[Cell, Cell], Seeker]):
 
   def payout(self, level: tuple[Cell, Cell], position: Seeker) -> float:
     return float(position.just_found or self.is_over(level, position))
+
+  def draw(self, level: tuple[Cell, Cell], position: Seeker) -> str:
+    key = {} if position.has_key else {level[0]: "K"}
+    return grid.picture(self.size, key | {level[1]: "G", position.cell: "P"})
 
   def view(self, level: tuple[Cell, Cell], position: Seeker, *, first: bool) -> str:
     found = "door" if self.is_over(level, position) else "key" * position.just_found

@@ -49,10 +49,13 @@ class FrozenLake(Walk[Lake, Cell]):
   def distance(self, level: Lake, position: Cell) -> int | None:
     return level.distances.get(position)
 
+  def draw(self, level: Lake, position: Cell) -> str:
+    symbols = dict.fromkeys(level.holes, "O") | {level.goal: "G", position: "P"}
+    return grid.picture(self.size, symbols)
+
   def view(self, level: Lake, position: Cell, *, first: bool) -> str:
     if self.instructions:
-      symbols = dict.fromkeys(level.holes, "O") | {level.goal: "G", position: "P"}
-      return grid.picture(self.size, lambda cell: symbols.get(cell, "_"))
+      return self.draw(level, position)
     holes = f"holes {grid.ways(position, level.holes)} " * bool(level.holes)
     return f"at {grid.name(position)} " * first + f"{holes}goal {grid.ways(position, [level.goal])}"
 

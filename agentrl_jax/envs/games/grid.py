@@ -1,7 +1,7 @@
 """Cells, moves between them, and the ways to write them."""
 
 import string
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 Cell = tuple[int, int]  # (row, column), from the top left.
@@ -63,5 +63,5 @@ def ways(start: Cell, targets: Iterable[Cell]) -> str:
   )
 
 
-def picture(size: int, symbol: Callable[[Cell], str]) -> str:
-  return "\n".join(" ".join(symbol((r, c)) for c in range(size)) for r in range(size))
+def picture(size: int, symbols: Mapping[Cell, str], others: str = "_") -> str:
+  return "\n".join(" ".join(symbols.get((r, c), others) for c in range(size)) for r in range(size))

@@ -44,6 +44,10 @@ class Gridworld(Walk[Maze, Cell]):
   def distance(self, level: Maze, position: Cell) -> int:
     return level.distances[position]
 
+  def draw(self, level: Maze, position: Cell) -> str:
+    symbols = dict.fromkeys(level.walls, "#") | {level.goal: "G", position: "P"}
+    return grid.picture(self.size, symbols)
+
   def view(self, level: Maze, position: Cell, *, first: bool) -> str:
     fixed = [*(("wall", wall) for wall in level.walls), ("goal", level.goal)] if first else []
     if self.instructions:

@@ -81,10 +81,11 @@ class Minesweeper(Environment[Board]):
   def _closed(self, board: Board) -> list[Cell]:
     return [cell for cell in grid.cells(self.size) if cell not in board.opened]
 
+  def picture(self, board: Board) -> str:
+    return grid.picture(self.size, {c: str(self._count(board, c)) for c in board.opened}, "?")
+
   def _view(self, board: Board) -> str:
-    text = grid.picture(
-      self.size, lambda c: str(self._count(board, c)) if c in board.opened else "?"
-    )
+    text = self.picture(board)
     if not self.instructions:
       return text.replace(" ", "").replace("\n", "/")
     rows = (f"{number:>2} {row}" for number, row in enumerate(text.splitlines(), 1))

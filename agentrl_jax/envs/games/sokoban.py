@@ -73,13 +73,17 @@ class Sokoban(Walk[Room, Pieces]):
   def distance(self, level: Room, position: Pieces) -> int | None:
     return level.distances.get(position)
 
-  def view(self, level: Room, position: Pieces, *, first: bool) -> str:
+  def draw(self, level: Room, position: Pieces) -> str:
     player, boxes = position
+    symbols = dict.fromkeys(level.floor, "_") | dict.fromkeys(level.targets, "O")
+    symbols |= {box: "*" if box in level.targets else "X" for box in boxes}
+    symbols[player] = "S" if player in level.targets else "P"
+    return grid.picture(self.size, symbols, "#")
+
+  def view(self, level: Room, position: Pieces, *, first: bool) -> str:
     if self.instructions:
-      symbols = dict.fromkeys(level.floor, "_") | dict.fromkeys(level.targets, "O")
-      symbols |= {box: "*" if box in level.targets else "X" for box in boxes}
-      symbols[player] = "S" if player in level.targets else "P"
-      return grid.picture(self.size, lambda cell: symbols.get(cell, "#"))
+      return self.draw(level, position)
+    player, boxes = position
     pieces = f"target {grid.ways(player, level.targets)} box {grid.ways(player, boxes)}"
     if not first:
       return pieces

@@ -53,7 +53,11 @@ class Walk(Environment[WalkState[Level, Position]]):
   @abc.abstractmethod
   def view(self, level: Level, position: Position, *, first: bool) -> str: ...
 
-  def identity(self, level: Level, start: Position) -> str:
+  @abc.abstractmethod
+  def draw(self, level: Level, position: Position) -> str:
+    """The whole grid, with what the player cannot see."""
+
+  def identity(self, level: Level, start: Position) -> str | None:
     """What evaluation's tasks never share with training's."""
     return f"{level} {start}"
 
@@ -103,6 +107,9 @@ class Walk(Environment[WalkState[Level, Position]]):
 
   def fork(self, state: WalkState[Level, Position]) -> WalkState[Level, Position]:
     return state
+
+  def picture(self, state: WalkState[Level, Position]) -> str:
+    return self.draw(state.level, state.position)
 
   def oracle(self, state: WalkState[Level, Position]) -> str:
     def remaining(move: str) -> float:

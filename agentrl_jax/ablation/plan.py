@@ -1,0 +1,153 @@
+"""A study file and a command line, turned into the runs to make."""
+
+import copy
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import storage
+from agentrl_jax.ablation.study import Reference, Settings, Study
+from agentrl_jax.config import loading, validation
+from agentrl_jax.config.settings import AFTER_COLD_START, SETTINGS
+from agentrl_jax.config.world import choose_environment
+from agentrl_jax.envs import checked, conformance, protocol
+from agentrl_jax.errors import InputError
+
+STUDIES = "experiments/studies"
+
+
+class Job(NamedTuple):
+  task: str
+  arm: str
+  seed: int
+
+  @property
+  def place(self) -> Path:
+    """Of its run, inside the study's directory."""
+    return Path("runs", _folder(self.task), _folder(self.arm), f"seed-{self.seed}")
+
+  def __str__(self) -> str:
+    return ", ".join(filter(None, [self.task, self.arm, f"seed {self.seed}"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """It holds only text and numbers, and each process reads the file for itself."""
+
+  path: Path
+  overrides: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  seed_count: int | None = None
+
+  def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    return Plan, (self.path, self.overrides, self.seed_count)
+
+  @functools.cached_property
+  def study(self) -> Study:
+    if "seed" in self.overrides:
+      raise InputError("A study sets each run's seed. Use --seeds=N for more or fewer of them.")
+    study = loading.call_in_file(self.path, "get_study", Study)
+    for names in (study.arms, study.tasks):
+      if len({_folder(name).casefold() for name in names} - {""}) < len(names):
+        raise InputError(f"The names {list(names)} must differ in more than case and symbols.")
+    if self.seed_count is None:
+      return study
+    more = range(max(study.seeds) + 1, max(study.seeds) + self.seed_count)
+    return dataclasses.replace(study, seeds=[*study.seeds, *more][: self.seed_count])
+
+  @property
+  def tasks(self) -> Mapping[str, Settings]:
+    return self.study.tasks or {"": {}}
+
+  def jobs(self, shard: int = 0, shards: int = 1) -> list[Job]:
+    """A shard has whole seeds where it can, since a seed's arms may share a cold start."""
+    study = self.study
+    jobs = [Job(t, arm, seed) for seed in study.seeds for t in self.tasks for arm in study.arms]
+    return jobs[len(jobs) * shard // shards : len(jobs) * (shard + 1) // shards]
+
+  def config(self, job: Job) -> ConfigDict:
+    try:
+      config = self._config(self.tasks[job.task], self.study.arms[job.arm], {"seed": job.seed})
+    except InputError as error:
+      raise InputError(f"In the arm {job.arm!r}: {error}") from None
+    if config.mesh.distributed:
+      raise InputError("A study's runs take one host each. Spread them with --shard.")
+    return config
+
+  def shares_cold_start(self, job: Job) -> bool:
+    """Not if it has an object of its own, whose settings might differ from another's unseen."""
+    settings = {**self.tasks[job.task], **self.study.arms[job.arm]}
+    try:
+      json.dumps([value for key, value in settings.items() if not key.startswith(AFTER_COLD_START)])
+    except TypeError:
+      return False
+    return True
+
+  def overridden(self) -> list[str]:
+    """The keys in which the command line erases a difference between arms."""
+    return [key for key in self.overrides if any(key in arm for arm in self.study.arms.values())]
+
+  def design(self) -> dict[str, Any]:
+    """All that analysis needs to know of the study: its study.json."""
+    study, first = self.study, self.study.seeds[0]
+    stated = "paper claim differences metric score threshold margin scale".split()
+    return {
+      "format_version": storage.STUDY_FORMAT,
+      "name": self.path.stem,
+      **{name: getattr(study, name) for name in stated},
+      "seeds": list(study.seeds),
+      "overrides": dict(self.overrides),
+      "comparisons": [dataclasses.asdict(each) for each in study.comparisons],
+      "references": {task: self._references(task) for task in self.tasks},
+      "settings": {
+        task: {arm: _changed(self.config(Job(task, arm, first))) for arm in study.arms}
+        for task in self.tasks
+      },
+      "runs": {
+        task: {arm: [str(Job(task, arm, s).place) for s in study.seeds] for arm in study.arms}
+        for task in self.tasks
+      },
+    }
+
+  def _config(self, *layers: Settings) -> ConfigDict:
+    base = self.study.base
+    # The user's own parts are shared, since some cannot be copied.
+    config = copy.deepcopy(base, {id(value): value for value in loading.flatten(base).values()})
+    for key, value in (item for layer in layers for item in layer.items()):
+      loading.assign(config, key, value)
+    for key, text in self.overrides.items():
+      loading.override(config, key, text)
+    return validation.resolve(config)
+
+  def _references(self, task: str) -> dict[str, float]:
+    chosen = [each for each in self.study.references if each.task in ("", task)]
+    scores, scale = {each.player: self._score(task, each) for each in chosen}, self.study.scale
+    if scale and (not set(scale) <= set(scores) or scores[scale[0]] >= scores[scale[1]]):
+      raise InputError(f"The study's scale {scale} needs a low and a high reference, of {scores}.")
+    return scores
+
+  def _score(self, task: str, reference: Reference) -> float:
+    config = self._config(self.tasks[task], reference.settings)
+    known = protocol.players(env := choose_environment(config))
+    if reference.player not in known:
+      raise InputError(f"The environment has no player {reference.player}. It has {list(known)}.")
+    with checked.stopping_on_faults():
+      turns, tasks = config.rollout.max_turns, config.eval.tasks
+      return getattr(
+        conformance.score(env, known[reference.player], turns, tasks), self.study.metric
+      )
+
+
+def _folder(name: str) -> str:
+  return re.sub(r"[^\w.=+-]+", "_", name).strip("._")[:200]
+
+
+def _changed(config: ConfigDict) -> dict[str, Any]:
+  values = loading.flatten(validation.as_json(config))
+  changed = {k: v for k, v in values.items() if v != SETTINGS[k].default and k != "seed"}
+  return {"steps": config.steps} | changed

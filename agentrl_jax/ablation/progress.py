@@ -1,0 +1,46 @@
+"""One bar for all of a study's runs."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import tqdm
+
+from agentrl_jax.ablation.plan import Job
+
+
+class Progress:
+  """It counts RL steps, and one more for each run's end."""
+
+  def __init__(self, workdir: Path, steps: Mapping[Job, int]) -> None:
+    self._workdir, self._steps, self._ended = workdir, steps, 0
+    self._done = {job: self._logged(job) for job in steps}
+    self._bar = tqdm.tqdm(
+      desc="study",
+      initial=sum(self._done.values()),
+      total=sum(steps.values()) + len(steps),
+      unit="step",
+      smoothing=0,  # Steps come in bursts, between compiling and cold starts.
+      miniters=0,
+      dynamic_ncols=True,
+      mininterval=0.5 if sys.stderr.isatty() else 30,
+    )
+
+  def look_at(self, jobs: Iterable[Job]) -> None:
+    self._done |= {job: self._logged(job) for job in jobs}
+    self._bar.update(sum(self._done.values()) - self._bar.n)
+
+  def end(self, job: Job, failures: int) -> None:
+    self._done[job], self._ended = self._steps[job] + 1, self._ended + 1
+    text = f"{self._ended} of {len(self._steps)} runs" + f", {failures} failed" * bool(failures)
+    self._bar.set_postfix_str(text, refresh=False)
+
+  def close(self) -> None:
+    self._bar.close()
+
+  def _logged(self, job: Job) -> int:
+    with contextlib.suppress(OSError):
+      lines = (self._workdir / job.place / "metrics.jsonl").read_bytes().count(b"\n")
+      return min(lines, self._steps[job])
+    return 0

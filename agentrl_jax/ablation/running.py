@@ -1,0 +1,158 @@
+"""Makes a study's unfinished runs, and writes its results.
+
+This process never starts a JAX backend, which would keep a TPU from its workers.
+"""
+
+import collections
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Mapping
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tqdm
+from ml_collections import ConfigDict
+
+from agentrl_jax import storage
+from agentrl_jax.ablation import workers
+from agentrl_jax.ablation.plan import Job, Plan
+from agentrl_jax.ablation.progress import Progress
+from agentrl_jax.analysis import collecting, report, results
+from agentrl_jax.analysis.runs import FAILURE, Run
+from agentrl_jax.config.world import choose_environment
+from agentrl_jax.errors import InputError
+from agentrl_jax.text.terminal import printable
+from agentrl_jax.training import directory, metrics
+from agentrl_jax.training.interrupts import deferred_signals
+
+
+def default_workdir(plan: Plan) -> Path:
+  digest = hashlib.sha256(json.dumps(plan.overrides, sort_keys=True).encode()).hexdigest()
+  return Path("runs") / (plan.path.stem + f"-{digest[:8]}" * bool(plan.overrides))
+
+
+def published_place(plan: Plan) -> Path | None:
+  """A study in `studies/`, run as it is written, is recorded in the `results/` beside that."""
+  folder, as_written = plan.path.resolve().parent, not plan.overrides and not plan.seed_count
+  recorded = folder.name == "studies" and (folder.parent / "results").is_dir() and as_written
+  return folder.parent / "results" / f"{plan.path.stem}.json" if recorded else None
+
+
+def ablate(
+  plan: Plan, workdir: Path, count: int | None = None, shard: tuple[int, int] = (0, 1)
+) -> tuple[results.Json, list[Job]]:
+  """Returns the results so far, and the jobs that failed. `count` is of workers."""
+  configs = {job: plan.config(job) for job in plan.jobs()}
+  _check(plan, workdir, configs)
+  design, failed = plan.design(), []
+  with _alone(workdir, shard):
+    storage.write_json(workdir / "study.json", design)
+    steps = {job: configs[job].steps for job in plan.jobs(*shard)}
+    if todo := {job: n for job, n in steps.items() if not _is_done(workdir / job.place, n)}:
+      small = all(config.model.source == "scratch" for config in configs.values())
+      count = min(count or workers.default_count(small=small), len(todo))
+      _say(f"{len(todo)} of {len(steps)} runs to make in {workdir}, {count} at a time.")
+      with deferred_signals() as check_signals:
+        failed = _make(plan, workdir, todo, count, check_signals)
+  with filelock.FileLock(workdir / ".lock"):  # The last shard to read must be the last to write.
+    for job, config in configs.items():  # Another shard may have had other settings.
+      directory.check_belongs(workdir / job.place, config)
+    storage.write_json(workdir / "study.json", design)
+    subject = collecting.of_study(workdir)
+    storage.write_whole(workdir / "results.json", content := results.to_bytes(subject.results))
+    if not subject.results["unfinished"] and (place := published_place(plan)):
+      storage.write_whole(place, content)
+    report.write(subject, workdir / "report.html", parts=True)
+  return subject.results, failed
+
+
+def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None:
+  """Finds what it can before any run starts."""
+  if (workdir / "config.json").exists():
+    raise InputError(f"{workdir} holds a single run. Use a new --workdir.")
+  if (path := workdir / "study.json").exists():
+    name = storage.read_versioned(path, storage.STUDY_FORMAT, "a study's design").get("name")
+    if name != plan.path.stem:
+      raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
+  metric = plan.study.metric
+  if metric not in (known := metrics.names()) and not metric.startswith("reward/"):
+    raise InputError(
+      f"The study's metric {metric!r} is not reward/PART or among {', '.join(known)}."
+    )
+  for job, config in configs.items():
+    directory.check_belongs(workdir / job.place, config)
+    if job.seed == plan.study.seeds[0]:
+      choose_environment(config)
+  for key in plan.overridden():
+    _say(f"Warning: the arms set {key}, and the command line now gives them all the same.")
+
+
+def _is_done(path: Path, steps: int) -> bool:
+  return Run(path, steps).finished and (path / "report.html").exists()
+
+
+def _alone(workdir: Path, shard: tuple[int, int]) -> Any:
+  """A lock that only the other shards of the same division can run beside."""
+  try:
+    workdir.mkdir(parents=True, exist_ok=True)
+    for other in workdir.glob(".shard-*"):
+      if not other.name.endswith(f"-of-{shard[1]}"):
+        with filelock.FileLock(other, timeout=0):
+          pass
+    return filelock.FileLock(workdir / ".shard-{}-of-{}".format(*shard)).acquire(timeout=0)
+  except filelock.Timeout:
+    raise InputError(f"This study is already running in {workdir}. Wait, or stop it.") from None
+  except OSError as error:
+    raise InputError(
+      f"Cannot write to {workdir}: {error.strerror}. Use another --workdir."
+    ) from None
+
+
+def _make(
+  plan: Plan, workdir: Path, steps: Mapping[Job, int], count: int, check: Callable[[], None]
+) -> list[Job]:
+  # Arm by arm: runs that are under way together then seldom wait for the same cold start.
+  tasks, arms = list(plan.tasks), list(plan.study.arms)
+  queue = collections.deque(sorted(steps, key=lambda j: (tasks.index(j.task), arms.index(j.arm))))
+  busy: dict[Any, workers.Worker] = {}
+  failed: list[Job] = []
+  progress = Progress(workdir, steps)
+
+  def hire(index: int, worker: workers.Worker | None = None) -> None:
+    worker, job = worker or workers.Worker(plan, workdir, index, count), queue.popleft()
+    busy[worker.pipe] = worker
+    (workdir / job.place).mkdir(parents=True, exist_ok=True)
+    (workdir / job.place / FAILURE).unlink(missing_ok=True)
+    worker.begin(job)
+
+  try:
+    for index in range(count):
+      hire(index)
+    while busy:
+      ready = connection.wait(list(busy), timeout=1)
+      check()
+      for worker in map(busy.pop, ready):
+        if failure := worker.failure():
+          failed.append(worker.job)
+          storage.write_whole(workdir / worker.job.place / FAILURE, printable(failure).encode())
+          _say(f"{worker.job} failed: {failure} See {workdir / worker.job.place / 'log.txt'}")
+        progress.end(worker.job, len(failed))
+        if failure or not queue:
+          worker.close()
+        if queue:
+          hire(worker.index, None if failure else worker)
+      progress.look_at([worker.job for worker in busy.values()])
+  finally:
+    progress.close()
+    for worker in busy.values():
+      worker.interrupt()
+    for worker in busy.values():
+      worker.close()
+  return failed
+
+
+def _say(text: str) -> None:
+  tqdm.tqdm.write(printable(text), file=sys.stderr)

@@ -1,0 +1,98 @@
+"""What a study file states."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import pydantic
+from ml_collections import ConfigDict
+
+from agentrl_jax.errors import InputError
+
+Settings = Mapping[str, Any]  # Values by dotted config key.
+
+
+@dataclasses.dataclass(frozen=True)
+class Higher:
+  """The claim that one arm scores higher than another, on one task or over all."""
+
+  arm: str
+  than: str
+  task: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+  """A player without a model, scored on the held-out tasks and drawn as a line."""
+
+  player: str  # "random", "oracle" or one of the environment's `baselines`.
+  task: str = ""  # By default, each.
+  settings: Settings = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+  """A run's config is `base`, then its task's settings, its arm's, and the command line's."""
+
+  base: ConfigDict
+  arms: Mapping[str, Settings]
+  seeds: Sequence[pydantic.NonNegativeInt] = range(5)
+  tasks: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+  metric: str = "success"  # Of evaluations.jsonl.
+  score: Literal["final", "area"] = "final"  # Or its mean over RL steps, which rewards speed.
+  threshold: pydantic.FiniteFloat | None = None  # For the episodes that it takes to get there.
+  claim: str = ""
+  comparisons: Sequence[Higher] = ()
+  margin: Annotated[pydantic.FiniteFloat, pydantic.Field(ge=0)] = 0.0  # A smaller gain is none.
+  references: Sequence[Reference] = ()
+  scale: tuple[str, str] | None = None  # The references whose scores become 0 and 1.
+  paper: str = ""
+  differences: str = ""  # From the paper's set-up.
+
+  def __post_init__(self) -> None:
+    if problems := list(self._wrong_types()) or list(self._conflicts()):
+      raise InputError("\n".join(f"The study's {problem}" for problem in problems))
+
+  def _wrong_types(self) -> Iterator[str]:
+    rules = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
+    for field in dataclasses.fields(self):
+      value = getattr(self, field.name)
+      value = list(value) if isinstance(value, range) else value
+      try:
+        pydantic.TypeAdapter(field.type, config=rules).validate_python(value)
+      except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{part!r}]" for part in first["loc"])
+        yield f"{field.name}{place} is {first['input']!r:.60}. {first['msg']}."
+
+  def _conflicts(self) -> Iterator[str]:
+    if not self.arms or not self.seeds or len(set(self.seeds)) < len(self.seeds):
+      yield "arms and seeds must not be empty, and no seed may come twice."
+    if any("seed" in settings for settings in (*self.arms.values(), *self.tasks.values())):
+      yield "arms and tasks cannot set `seed`. Give `seeds`."
+    for each in self.comparisons:
+      if each.arm == each.than or not {each.arm, each.than} <= set(self.arms):
+        yield f"{each} must name two of its arms: {', '.join(self.arms)}."
+    for task in {each.task for each in self.comparisons} | {each.task for each in self.references}:
+      if task and task not in self.tasks:
+        yield f"tasks have no {task!r}. They are: {', '.join(self.tasks) or 'none'}."
+    if self.references and self.metric not in ("success", "reward"):
+      yield f"references can be scored on success or reward, but not on {self.metric}."
+
+
+def grid(values: Mapping[str, Sequence[Any]]) -> dict[str, Settings]:
+  """An arm for each combination of some keys' values, named as in "method=ppo, lam=0.9"."""
+  for key, choices in values.items():
+    if isinstance(choices, str) or not hasattr(choices, "__len__"):
+      raise InputError(f"grid: give {key} a list of values, not {choices!r}.")
+  names = [key.rpartition(".")[2] for key in values]
+  names = names if len(set(names)) == len(names) else list(values)
+  arms: dict[str, Settings] = {}
+  for row in itertools.product(*values.values()):
+    shown = (getattr(value, "__name__", value) for value in row)
+    name = ", ".join(f"{key}={value}" for key, value in zip(names, shown, strict=True))
+    if name in arms:
+      raise InputError(f"grid: two arms would be called {name!r}. Write these arms out by name.")
+    arms[name] = dict(zip(values, row, strict=True))
+  return arms

@@ -1,0 +1,107 @@
+"""Processes that make one run after another, so that each compiles a shape only once."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from agentrl_jax.ablation.plan import Job, Plan
+from agentrl_jax.errors import InputError, describe
+
+_BYTES_EACH = 2 << 30  # What a worker with a small policy grows to, with room to spare.
+
+
+def default_count(*, small: bool) -> int:
+  """One for each core, unless a run needs the whole machine."""
+  if not small:
+    return 1
+  # In another process, because only one at a time can hold a TPU.
+  ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+  if subprocess.run(ask, capture_output=True, text=True).stdout.split()[-1:] != ["cpu"]:
+    return 1
+  memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+  return max(min(len(_cores()), memory // _BYTES_EACH), 1)
+
+
+class Worker:
+  def __init__(self, plan: Plan, workdir: Path, index: int, count: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    self.index, (self.pipe, theirs) = index, context.Pipe()
+    self._process = context.Process(target=_serve, args=(theirs, plan, workdir, index, count))
+    self._process.start()
+    theirs.close()
+
+  def begin(self, job: Job) -> None:
+    self.job = job
+    with contextlib.suppress(OSError):  # `failure` will say that it has died.
+      self.pipe.send(job)
+
+  def failure(self) -> str | None:
+    """Waits for the job to end. A worker whose job failed takes no other."""
+    try:
+      return self.pipe.recv()
+    except (EOFError, OSError):
+      self._process.join()
+      code = self._process.exitcode or 0
+      cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+      hint = " If memory ran out, lower --workers." * (code == -signal.SIGKILL)
+      return f"Its process {cause}.{hint}"
+
+  def interrupt(self) -> None:
+    """The run saves before it stops."""
+    self._process.terminate()
+
+  def close(self) -> None:
+    self.pipe.close()
+    self._process.join()
+
+
+def _cores() -> list[int]:
+  known = hasattr(os, "sched_getaffinity")
+  return sorted(os.sched_getaffinity(0)) if known else list(range(os.cpu_count() or 1))
+
+
+def _serve(pipe: Connection, plan: Plan, workdir: Path, index: int, count: int) -> None:
+  signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between runs it is the parent's to handle.
+  threading.Thread(target=_die_with_parent, daemon=True).start()
+  if count > 1:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if hasattr(os, "sched_setaffinity") and (own := _cores()[index::count]):
+      os.sched_setaffinity(0, own)  # XLA starts a thread for each core that it may use.
+  with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+    while True:
+      pipe.send(_failure_of(plan, pipe.recv(), workdir))
+
+
+def _die_with_parent() -> None:
+  """At once, so that a study which was killed and started again finds its runs free."""
+  parent = multiprocessing.parent_process()
+  assert parent is not None
+  parent.join()
+  os._exit(1)
+
+
+def _failure_of(plan: Plan, job: Job, workdir: Path) -> str | None:
+  with (workdir / job.place / "log.txt").open("ab") as log:
+    for stream in (1, 2):
+      os.dup2(log.fileno(), stream)
+  try:
+    config = plan.config(job)
+    config.log.progress = False
+
+    from agentrl_jax.training.run import run
+
+    shared = workdir / "cold_starts" if plan.shares_cold_start(job) else None
+    run(config, workdir / job.place, shared)
+  except Exception as error:
+    traceback.print_exc()
+    return str(error) if isinstance(error, InputError) else describe(error)
+  finally:
+    sys.stdout.flush()
+  return None

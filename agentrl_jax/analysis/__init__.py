@@ -1,0 +1,1 @@
+"""Statistics, figures and reports, from what runs and studies leave on disk."""

@@ -1,0 +1,98 @@
+"""Finds what there is to report on: a study, a results file, or runs to compare."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentrl_jax import storage
+from agentrl_jax.analysis.results import Json, Runs, summarize
+from agentrl_jax.analysis.runs import Run
+from agentrl_jax.analysis.tables import differing
+from agentrl_jax.errors import InputError
+
+_DEPTH = 4  # Of folders below a given one, in which runs are looked for.
+_INCIDENTAL = ("seed", "package_versions.", "log.", "checkpoint.")  # They make no new arm.
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+  results: Json
+  runs: Runs  # Empty for a results file.
+
+
+def collect(paths: Sequence[Path], metric: str | None = None) -> Subject:
+  for path in paths:
+    if not path.exists():
+      raise InputError(f"There is no {path}. Give the directory of a run or a study.")
+  first = paths[0]
+  if len(paths) > 1 or not (first.is_file() or (first / "study.json").exists()):
+    return of_runs([run for path in paths for run in _runs_under(path)], metric or "success")
+  if metric:
+    raise InputError("A study has its own metric. For --metric, give the folder of its runs.")
+  if first.is_dir():
+    return of_study(first)
+  results = storage.read_versioned(first, storage.STUDY_FORMAT, "a study's results")
+  if "verdict" not in results:
+    raise InputError(f"{first} is not a study's results. Give its directory.")
+  return Subject(results, {})
+
+
+def of_study(workdir: Path) -> Subject:
+  design = storage.read_versioned(workdir / "study.json", storage.STUDY_FORMAT, "a study's design")
+  runs = {
+    task: {
+      arm: [Run(workdir / place, design["settings"][task][arm]["steps"]) for place in places]
+      for arm, places in arms.items()
+    }
+    for task, arms in design["runs"].items()
+  }
+  return Subject(summarize(design, runs), runs)
+
+
+def of_runs(paths: Sequence[Path], metric: str = "success") -> Subject:
+  """Runs that differ only in their seed are one arm."""
+  runs = [Run(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+  known = {name for run in runs for row in run.evaluations for name in row}
+  if known and metric not in known:
+    raise InputError(f"These runs have no metric {metric}. Choose from {', '.join(sorted(known))}.")
+  keys = [k for k in differing([run.settings for run in runs]) if not k.startswith(_INCIDENTAL)]
+  groups: list[list[Run]] = []
+  for run in runs:
+    group = next((group for group in groups if _is_another_seed(run, group, keys)), None)
+    groups.append([run]) if group is None else group.append(run)
+  root = Path(os.path.commonpath([run.path.parent for run in runs]))
+  arms = {_arm_name(group, root): sorted(group, key=_seed) for group in groups}
+  design = {
+    "format_version": storage.STUDY_FORMAT,
+    "name": runs[0].path.name if len(runs) == 1 else f"{len(runs)} runs",
+    **{"claim": "", "comparisons": [], "references": {}, "scale": None, "threshold": None},
+    **{"metric": metric, "score": "final", "margin": 0},
+  }
+  return Subject(summarize(design, {"": arms}), {"": arms})
+
+
+def _seed(run: Run) -> int:
+  return run.settings["seed"]
+
+
+def _is_another_seed(run: Run, group: Sequence[Run], keys: Sequence[str]) -> bool:
+  alike = all(run.settings.get(key) == group[0].settings.get(key) for key in keys)
+  return alike and _seed(run) not in map(_seed, group)  # A repeat is no independent run.
+
+
+def _arm_name(group: Sequence[Run], root: Path) -> str:
+  return str(group[0].path.relative_to(root)) + f" and {len(group) - 1} more" * (len(group) > 1)
+
+
+def _runs_under(path: Path) -> list[Path]:
+  def below(folder: Path, depth: int) -> list[Path]:
+    # A Hugging Face folder has a config.json too, but no logs.
+    if (folder / "config.json").exists() and any(folder.glob("*.jsonl")):
+      return [folder]
+    inside = sorted(folder.glob("*/")) if depth else []
+    return [run for child in inside for run in below(child, depth - 1)]
+
+  if not (found := below(path, _DEPTH)):
+    raise InputError(f"There is no run in {path}. Give the directory that has its config.json.")
+  return found

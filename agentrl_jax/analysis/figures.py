@@ -1,0 +1,110 @@
+"""Curves with bands, as SVG."""
+
+import dataclasses
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from agentrl_jax.analysis import statistics
+from agentrl_jax.analysis.results import Json
+from agentrl_jax.analysis.runs import AXES, Curve
+from agentrl_jax.text.terminal import printable
+
+_POINTS = 60  # A longer curve is averaged down to this many.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
+_DASHES = ("-", "--", ":", "-.")
+_STYLE = {
+  "font.size": 9,
+  "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+  "axes.spines.top": False,
+  "axes.spines.right": False,
+  "svg.fonttype": "none",
+  "svg.hashsalt": "",  # The same figure always gives the same file.
+  "text.parse_math": False,  # A name stays text.
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+  title: str
+  arms: Mapping[str, Sequence[Curve]]  # A curve for each seed.
+  references: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+def of_results(results: Json, axis: str = "steps") -> str:
+  design = results["design"]
+  metric = f"held-out {design['metric']}" + ", rescaled" * bool(design["scale"])
+  panels = [
+    Panel(f"{name}: {metric}" if name else metric, task["curves"], task["references"])
+    for name, task in results["tasks"].items()
+  ]
+  return draw(panels, axis)
+
+
+def draw(panels: Sequence[Panel], axis: str) -> str:
+  """Each arm is the interquartile mean of its seeds, inside its 95% bootstrap interval."""
+  columns = min(len(panels), 3)
+  rows, size = -(-len(panels) // columns), [(6.4, 3.6), (4.8, 3.4), (3.3, 2.3)][columns - 1]
+  with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Glyph")  # The browser chooses the font.
+    figure = Figure((size[0] * columns, size[1] * rows + 0.3), layout="constrained")
+    lines = {}
+    for index, panel in enumerate(panels):
+      axes = figure.add_subplot(rows, columns, index + 1)
+      for number, (arm, curves) in enumerate(panel.arms.items()):
+        lines[printable(arm)] = _draw_arm(axes, curves, axis, number)
+      _label(axes, panel, axis)
+    if len(lines) > 1:
+      across = max(int(12 * size[0] * columns) // (max(map(len, lines)) + 8), 1)
+      ncols = -(-len(lines) // -(-len(lines) // across))  # Rows of equal length.
+      figure.legend(lines.values(), lines, loc="outside lower center", ncols=ncols, frameon=False)
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+  return svg.getvalue()
+
+
+def _draw_arm(axes: Axes, curves: Sequence[Curve], axis: str, number: int) -> Line2D:
+  dashes, colour = divmod(number, len(_COLOURS))
+  style = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
+  seeds = [_thinned(curve[axis], curve["values"]) for curve in curves if curve["values"]]
+  if not seeds:
+    return axes.plot([], [], **style)[0]
+  # With few seeds a band is too narrow, and it ends with the shortest run.
+  if 1 < len(seeds) < 4 or len({len(x) for x, _ in seeds}) > 1:
+    for x, y in seeds:
+      axes.plot(x, y, linewidth=0.7, alpha=0.4, **style)
+  grid = min((x for x, _ in seeds), key=lambda x: x[-1])
+  scores = np.stack([np.interp(grid, x, y) for x, y in seeds], axis=-1)[..., None]  # [N, R, 1]
+  low, high = statistics.bootstrap_interval(statistics.iqm, scores, resamples=2000)
+  axes.fill_between(grid, low, high, color=_COLOURS[colour], alpha=0.15, linewidth=0)
+  if len(grid) == 1:
+    axes.vlines(grid, low, high, color=_COLOURS[colour], alpha=0.3, linewidth=5)
+  marker = "o" if len(grid) < 16 else ""
+  return axes.plot(grid, statistics.iqm(scores), marker=marker, markersize=3, **style)[0]
+
+
+def _thinned(x: Sequence[float], y: Sequence[float]) -> np.ndarray:
+  """[2, N]"""
+  parts = np.array_split(np.array([x, y], float), min(len(x), _POINTS), axis=1)
+  return np.stack([part.mean(1) for part in parts], axis=1)
+
+
+def _label(axes: Axes, panel: Panel, axis: str) -> None:
+  for index, (name, value) in enumerate(sorted(panel.references.items(), key=lambda r: r[1])):
+    axes.axhline(value, color="#888888", linewidth=0.8, linestyle=(0, (4, 3)), zorder=1)
+    place = (0.01 + 0.16 * (index % 2), value)  # Neighbours may be close.
+    where = axes.get_yaxis_transform()
+    axes.text(*place, printable(name), transform=where, va="bottom", color="#666666", size=8)
+  axes.set_title(printable(panel.title), loc="left", fontsize=10)
+  axes.set_xlabel(AXES[axis])
+  axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+  axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+  axes.grid(axis="y", color="#eeeeee")
+  axes.set_axisbelow(True)

@@ -1,0 +1,103 @@
+"""One HTML page that needs no other file and runs no script."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import markupsafe
+
+from agentrl_jax import storage
+from agentrl_jax.analysis import figures, tables, verdicts, viewer
+from agentrl_jax.analysis.collecting import Subject
+from agentrl_jax.analysis.results import Json
+from agentrl_jax.analysis.runs import AXES, Run
+from agentrl_jax.text import shorten
+from agentrl_jax.text.terminal import printable
+
+_TRAINING = (
+  *("success", "reward", "entropy", "turns", "policy_tokens", "tool_calls", "invalid_turns"),
+  *("tied_groups", "grad_norm", "kl", "loss/value", "clip_fraction", "curriculum/level"),
+)
+_MAX_CHARACTERS = 20_000  # Of one text on the page. A longer one loses its middle.
+
+
+def write(subject: Subject, page: Path, *, parts: bool = False) -> None:
+  """With `parts`, the figures and tables also go into a folder named after the page."""
+  results, files = subject.results, {}
+  for axis in _axes(results):
+    files[f"{axis}.svg"] = figures.of_results(results, axis)
+  training = {}
+  for number, (task, arms) in enumerate(subject.runs.items(), 1):
+    if panels := _training_panels(arms):
+      training[task] = f"training-{number}.svg" if task else "training.svg"
+      files[training[task]] = figures.draw(panels, "steps")
+  shown = {"scores": tables.of_scores(results), "comparisons": tables.of_comparisons(results)}
+  for name, table in shown.items():
+    files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()} if table.rows else {}
+
+  storage.write_whole(page, _render(subject, files=files, tables=shown, training=training).encode())
+  if parts:
+    page.with_suffix("").mkdir(exist_ok=True)
+    for name, text in files.items():
+      storage.write_whole(page.with_suffix("") / name, text.encode() + b"\n")
+
+
+def _axes(results: Json) -> list[str]:
+  """Those along which some run has moved."""
+  tasks = results["tasks"].values()
+  curves = [curve for task in tasks for seeds in task["curves"].values() for curve in seeds]
+  return [axis for axis in AXES if axis == "steps" or any(any(curve[axis]) for curve in curves)]
+
+
+def _training_panels(arms: Mapping[str, Sequence[Run]]) -> list[figures.Panel]:
+  panels = []
+  for metric in _TRAINING:
+    curves = {arm: [r.curve(metric, held_out=False) for r in runs] for arm, runs in arms.items()}
+    if any(any(curve["values"]) for seeds in curves.values() for curve in seeds):
+      panels.append(figures.Panel(metric, curves))
+  return panels
+
+
+def _render(subject: Subject, **made: Any) -> str:
+  results, design = subject.results, subject.results["design"]
+  firsts = {name: runs[0] for name, runs in _by_name(subject.runs).items() if runs[0].settings}
+  alone = len(firsts) == 1
+  settings = {name: run.settings for name, run in firsts.items()} or _by_name(design["settings"])
+  keys = [key for key in tables.differing(list(settings.values())) if key != "seed"]
+  first = next(iter(settings.values()), {})
+  templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("agentrl_jax.analysis"),
+    autoescape=True,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+  )
+  templates.filters["data_url"] = _data_url
+  return templates.get_template("report.html").render(
+    results=results,
+    design=design,
+    **made,
+    axes={axis: AXES[axis] for axis in _axes(results)},
+    score_name=tables.score_name(design),
+    rule=verdicts.RULE,
+    differences=tables.of_settings(settings, keys),
+    shared=tables.of_settings({"Value": first}, [key for key in first if key not in keys]),
+    samples=[s for name, run in firsts.items() for s in viewer.samples_of(run, name * (not alone))],
+  )
+
+
+def _by_name(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+  named = (((task, arm), item) for task, arms in tasks.items() for arm, item in arms.items())
+  return {", ".join(filter(None, names)): item for names, item in named}
+
+
+def _as_text(value: Any) -> Any:
+  if type(value) is not str:  # Markup is the template's own.
+    return value
+  return printable(shorten.to_characters(value, _MAX_CHARACTERS))
+
+
+def _data_url(svg: str) -> Any:
+  return markupsafe.Markup("data:image/svg+xml;base64,") + base64.b64encode(svg.encode()).decode()

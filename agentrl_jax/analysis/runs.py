@@ -1,0 +1,71 @@
+"""A run directory as analysis sees it, finished or not."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax import storage
+
+FAILURE = "failure.txt"  # In a study's run that failed.
+COSTS = {"episodes": "training episodes", "tokens": "sampled tokens", "tool_calls": "tool calls"}
+AXES = {"steps": "updates (RL steps)", **COSTS}
+
+Curve = dict[str, list[float]]  # "values", and where each was measured on each of the AXES.
+
+
+@dataclasses.dataclass
+class Run:
+  path: Path
+  steps: int | None = None  # That its study wants. With another number it is not finished.
+
+  @functools.cached_property
+  def settings(self) -> dict[str, Any]:
+    """By dotted key. A run that has not started has none."""
+    started = (self.path / "config.json").exists()
+    return _flat(storage.read_run_config(self.path)) if started else {}
+
+  @functools.cached_property
+  def metrics(self) -> list[dict[str, Any]]:
+    return storage.read_json_lines(self.path / "metrics.jsonl")
+
+  @functools.cached_property
+  def evaluations(self) -> list[dict[str, Any]]:
+    return storage.read_json_lines(self.path / "evaluations.jsonl")
+
+  @property
+  def finished(self) -> bool:
+    ended = (self.path / "summary.json").exists() and not (self.path / FAILURE).exists()
+    return ended and self.steps in (None, self.settings.get("steps"))
+
+  @property
+  def status(self) -> str:
+    if (self.path / FAILURE).exists():
+      return f"failed: {(self.path / FAILURE).read_text('utf-8', 'replace').strip()}"
+    if self.finished or not self.settings:
+      return "finished" if self.finished else "not started"
+    return f"at step {len(self.metrics)} of {self.steps or self.settings['steps']}"
+
+  def curve(self, metric: str, *, held_out: bool = True) -> Curve:
+    rows = self.evaluations if held_out else self.metrics
+    rows = [row for row in rows if row.get(metric) is not None and row["step"] <= len(self.metrics)]
+    curve = {"values": [row[metric] for row in rows], "steps": [row["step"] for row in rows]}
+    for cost in COSTS:
+      totals = [0, *itertools.accumulate(row[f"spent/{cost}"] for row in self.metrics)]
+      curve[cost] = [totals[row["step"]] for row in rows]
+    return curve
+
+  def transcripts(self, split: str) -> dict[int, Path]:
+    """The files of "train" or "eval", by step."""
+    paths = sorted(self.path.glob(f"episodes/{split}-{'[0-9]' * 8}.jsonl"))
+    return {int(path.stem[-8:]): path for path in paths}
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+  flat: dict[str, Any] = {}
+  for name, value in values.items():
+    key = f"{prefix}{name}"
+    flat |= _flat(value, f"{key}.") if isinstance(value, dict) else {key: value}
+  return flat

@@ -1,0 +1,131 @@
+"""The tables of a study's results, and their Markdown and LaTeX."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.analysis import statistics
+from agentrl_jax.analysis.results import Json, scores_of
+from agentrl_jax.analysis.runs import Curve
+from agentrl_jax.text.terminal import printable
+
+_NONE = "n/a"
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}"}
+_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+  header: Sequence[str]
+  rows: Sequence[Sequence[str]]
+
+  def markdown(self) -> str:
+    def line(cells: Sequence[str]) -> str:
+      # An underscore inside a word, and brackets without a link, are plain as they are.
+      special = r"[\\`*|<&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]"
+      return f"| {' | '.join(re.sub(special, _escape, _one_line(cell)) for cell in cells)} |"
+
+    return "\n".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
+
+  def latex(self) -> str:
+    """It needs the booktabs package."""
+
+    def line(cells: Sequence[str]) -> str:
+      return " & ".join(_one_line(cell).translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
+
+    begin = rf"\begin{{tabular}}{{{'l' * len(self.header)}}}"
+    body = [r"\toprule", line(self.header), r"\midrule", *map(line, self.rows), r"\bottomrule"]
+    return "\n".join([begin, *body, r"\end{tabular}"])
+
+  def text(self) -> str:
+    """For a terminal."""
+    lines = [list(map(_one_line, cells)) for cells in (self.header, *self.rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines)
+
+
+def score_name(design: Json) -> str:
+  metric = f"held-out {design['metric']}"
+  metric = f"final {metric}" if design["score"] == "final" else f"{metric}, averaged over training"
+  return metric + (" ({} is 0 and {} is 1)".format(*design["scale"]) if design["scale"] else "")
+
+
+def of_scores(results: Json) -> Table:
+  tasks, threshold = results["tasks"], results["design"]["threshold"]
+  header = ["Task", "Arm", "IQM [95% interval]", "Each seed"]
+  header += [] if threshold is None else [f"Episodes to {threshold:g} (median)"]
+  rows = []
+  for name, task in tasks.items():
+    for arm, scores in task["scores"].items():
+      each = ", ".join(_NONE if score is None else f"{score:.2f}" for score in scores)
+      reaching = [] if threshold is None else [_episodes_to(threshold, task["curves"][arm])]
+      rows.append([name, arm, _estimate(scores_of(tasks, arm, name)), each, *reaching])
+    rows += [[name, f"{who} (reference)", f"{x:.3f}"] for who, x in task["references"].items()]
+  if len(tasks) > 1:
+    rows += [["all", arm, _estimate(scores_of(tasks, arm))] for arm in results["arms"]]
+  first = int(len(tasks) == 1)
+  return Table(header[first:], [(row + [""] * len(header))[first : len(header)] for row in rows])
+
+
+def of_comparisons(results: Json) -> Table:
+  design = results["design"]
+
+  def row(c: Json) -> list[str]:
+    name = f"{c['arm']} > {c['than']}" + f" on {c['task']}" * bool(c["task"])
+    if "gain" not in c:
+      return [name, *[_NONE] * 5, c["verdict"]]
+    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(c["gain"], *c["gain_interval"])
+    chance = "{:.2f} [{:.2f}, {:.2f}]".format(
+      c["probability_of_improvement"], *c["probability_interval"]
+    )
+    ahead = f"{c['seeds_ahead']} of {len(design['seeds'])}"
+    tests = (f"{c[name]:.3f}" for name in ("p_above_zero", "p_below_margin"))
+    return [name, gain, chance, ahead, *tests, c["verdict"]]
+
+  header = ["Comparison", "Gain in IQM", "P(improvement)", "Seeds ahead", "p, above 0"]
+  header += [f"p, below {design['margin']:g}", "Verdict"]
+  return Table(header, [row(comparison) for comparison in results["comparisons"]])
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+  keys = dict.fromkeys(key for each in settings for key in each)
+  return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def of_settings(columns: Mapping[str, Mapping[str, Any]], keys: Sequence[str]) -> Table:
+  def shown(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+  rows = [[key, *(shown(settings.get(key)) for settings in columns.values())] for key in keys]
+  return Table(["Key", *columns], rows)
+
+
+def _estimate(scores: np.ndarray) -> str:
+  """Of the seeds that have a score on every task."""
+  scores = scores[~np.isnan(scores).any(1)]
+  if len(scores) < 2:
+    return f"{statistics.iqm(scores):.3f}" if len(scores) else _NONE
+  low, high = statistics.bootstrap_interval(statistics.iqm, scores)
+  return f"{statistics.iqm(scores):.3f} [{low:.3f}, {high:.3f}]"
+
+
+def _episodes_to(threshold: float, curves: Sequence[Curve]) -> str:
+  needed = [
+    statistics.first_reaching(np.array(curve["episodes"]), np.array(curve["values"]), threshold)
+    for curve in curves
+  ]
+  median, reached = np.median(needed), f"({np.isfinite(needed).sum()} of {len(needed)} seeds)"
+  return f"{median:,.0f} {reached}" if np.isfinite(median) else f"not reached {reached}"
+
+
+def _escape(match: re.Match[str]) -> str:
+  return f"\\{match[0]}"
+
+
+def _one_line(cell: str) -> str:
+  return " ".join(printable(cell).split())

@@ -1,0 +1,33 @@
+"""Chooses the transcripts that a report shows."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from agentrl_jax import storage
+from agentrl_jax.analysis.runs import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+  title: str
+  episodes: Sequence[dict[str, Any]]
+
+  @property
+  def scale(self) -> float:
+    """The advantage that gets the strongest colour."""
+    turns = (turn for episode in self.episodes for turn in episode["turns"])
+    return max((abs(a) for turn in turns for a in turn["advantages"]), default=0) or 1
+
+
+def samples_of(run: Run, name: str = "") -> list[Sample]:
+  """The first and the last of training and of evaluation; beside others, by `name`, the last."""
+  samples = []
+  for split, label in (("train", "training"), ("eval", "held out")):
+    files = run.transcripts(split)
+    for step in (
+      sorted({max(files), *([] if name else [min(files)])}, reverse=True) if files else ()
+    ):
+      title = f"{name}: " * bool(name) + f"{label}, step {step}"
+      samples.append(Sample(title, storage.read_json_lines(files[step])[: 4 if name else 16]))
+  return samples[:1] if name else samples

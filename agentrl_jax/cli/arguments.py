@@ -1,0 +1,161 @@
+"""The commands and their flags."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.data.files import FORMATS
+
+_OVERRIDE = "--config."
+_CONFIGURED = ("launch", "ablate", "eval", "fit", "play", "check")
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+  """The flags, and the text of each config override by its key."""
+  parser, (arguments, overrides) = _parser(), _split_overrides(argv)
+  args = parser.parse_args(arguments)
+  if overrides and args.command not in _CONFIGURED:
+    parser.error(f"only {', '.join(_CONFIGURED)} take {_OVERRIDE}KEY=VALUE")
+  return args, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+  parser = argparse.ArgumentParser(prog="agentrl", description="Agentic RL in JAX.")
+  subparsers = parser.add_subparsers(dest="command", required=True)
+  launch = subparsers.add_parser(
+    "launch",
+    help="train an agent, or resume a run",
+    epilog=f"Set any key with {_OVERRIDE}KEY=VALUE, for example {_OVERRIDE}method=ppo.",
+  )
+  launch.add_argument("--config", required=True, help="a Python file, or a name such as quickstart")
+  launch.add_argument("--workdir", help="the run directory (default: one under runs/)")
+  _add_study_commands(subparsers)
+  _add_eval_command(subparsers)
+  fit = subparsers.add_parser(
+    "fit",
+    help="compile a config for a TPU slice, without one, and say whether it fits",
+    epilog="It takes the same overrides as launch, and exits with 1 if the config does not fit.",
+  )
+  fit.add_argument("--config", required=True, help="a Python file, or a name such as qwen3_v5e")
+  fit.add_argument("--topology", required=True, help="a kind of chip and its grid: v5e:2x4")
+  export = subparsers.add_parser("export", help="write a run's policy as a Hugging Face folder")
+  export.add_argument("run", type=Path, help="the run directory")
+  export.add_argument("--out", type=Path, help="a new folder (default: export/ in the run's)")
+  export.add_argument("--step", type=int, help="a checkpoint (default: the newest)")
+  export.add_argument(
+    "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
+  )
+  names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
+  names.add_argument("--json", action="store_true", help="print one JSON object")
+  data = subparsers.add_parser("data", help="print a file of questions as it is read")
+  data.add_argument("file", help=FORMATS)
+  data.add_argument(
+    "--column", action="append", default=[], metavar="FIELD=NAME", help="as in answer=Result"
+  )
+  _add_environment_commands(subparsers)
+  return parser
+
+
+def _add_study_commands(subparsers: Any) -> None:
+  ablate = subparsers.add_parser(
+    "ablate",
+    help="run a study's arms and seeds, or resume it, and judge its claim",
+    epilog=f"{_OVERRIDE}KEY=VALUE applies to every run. It exits with 1 if a run failed.",
+  )
+  ablate.add_argument("--study", required=True, help="a Python file, or a name such as curriculum")
+  ablate.add_argument("--workdir", type=Path, help="its directory (default: one under runs/)")
+  ablate.add_argument("--seeds", type=_count(1), help="how many (default: the study's)")
+  ablate.add_argument(
+    "--workers",
+    type=_count(1),
+    help="runs at once (default: one a core, or 1 with an accelerator or a pretrained model)",
+  )
+  ablate.add_argument(
+    "--shard", type=_shard, default=(0, 1), metavar="I/N", help="make only part I of N, from 0"
+  )
+  report = subparsers.add_parser("report", help="compare runs, or show a study, on one HTML page")
+  report.add_argument(
+    "paths", nargs="+", type=Path, metavar="DIR", help="runs, folders of them, or one study"
+  )
+  report.add_argument("--out", type=Path, help="(default: report.html, inside DIR if there is one)")
+  report.add_argument("--metric", help="the held-out metric to compare runs by (default: success)")
+
+
+def _add_eval_command(subparsers: Any) -> None:
+  command = subparsers.add_parser(
+    "eval",
+    help="score a run's policy, or a Hugging Face model, on held-out tasks",
+    epilog=f"Sampling defaults to the config's eval keys. {_OVERRIDE}KEY=VALUE changes the task.",
+  )
+  command.add_argument("policy", help="a run directory, or a Hugging Face name or folder")
+  command.add_argument("--config", help="a Python file or a name (default: the run's)")
+  command.add_argument("--step", type=int, help="the run's checkpoint (default: the newest)")
+  command.add_argument("--tasks", type=_count(1), help="the first so many held-out tasks")
+  command.add_argument("--samples", type=_count(1), default=4, help="of each task (default: 4)")
+  command.add_argument(
+    "--k", type=_counts, help="of pass@k and pass^k, as in 1,5 (default: powers of two)"
+  )
+  command.add_argument("--temperature", type=float, help="0 is greedy")
+  command.add_argument("--top-k", type=int)
+  command.add_argument("--top-p", type=float)
+  command.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_environment_commands(subparsers: Any) -> None:
+  play = subparsers.add_parser(
+    "play",
+    help="take the agent's seat, or watch a checkpoint",
+    epilog="End a line with a backslash to go on in the next. Ctrl-D leaves.",
+  )
+  play.add_argument("--config", help="a Python file or a name (default: that of --workdir)")
+  seat = play.add_mutually_exclusive_group()
+  seat.add_argument("--workdir", type=Path, help="watch the policy of this run")
+  seat.add_argument("--player", help="watch oracle, random, or a baseline such as ucb1")
+  play.add_argument("--step", type=int, help="the run's checkpoint (default: the newest)")
+  play.add_argument("--task", type=_count(0), default=0, help="the held-out task to start with")
+  play.add_argument("--episodes", type=_count(1), default=1, help="(default: 1)")
+  check = subparsers.add_parser(
+    "check", help="test an environment, and score its random player, baselines and oracle"
+  )
+  check.add_argument("--config", required=True, help="a Python file, or a name such as sokoban")
+  check.add_argument(
+    "--tasks", type=_count(1), help="held-out tasks to score (default: eval.tasks)"
+  )
+
+
+def _count(least: int) -> Callable[[str], int]:
+  def count(text: str) -> int:
+    if int(text) < least:
+      raise argparse.ArgumentTypeError(f"it must be {least} or more")
+    return int(text)
+
+  return count
+
+
+def _counts(text: str) -> list[int]:
+  if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", text):
+    raise argparse.ArgumentTypeError("write positive integers with commas between, as in 1,5")
+  return [int(part) for part in text.split(",")]
+
+
+def _shard(text: str) -> tuple[int, int]:
+  match = re.fullmatch(r"(\d+)/(\d+)", text)
+  if not match or int(match[1]) >= int(match[2]):
+    raise argparse.ArgumentTypeError("write I/N with I from 0 to N - 1, as in 0/4")
+  return int(match[1]), int(match[2])
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+  others, overrides, words = [], {}, list(argv)
+  while words:
+    word = words.pop(0)
+    if not word.startswith(_OVERRIDE):
+      others.append(word)
+      continue
+    key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+    if not equals:  # `--config.steps 5`, or a bare flag.
+      value = words.pop(0) if words and not words[0].startswith("--") else "true"
+    overrides[key] = value
+  return others, overrides

@@ -1,0 +1,55 @@
+"""`agentrl ablate` and `agentrl report`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from agentrl_jax.analysis import collecting, report, tables
+from agentrl_jax.analysis.results import Json
+from agentrl_jax.errors import InputError
+from agentrl_jax.text.terminal import printable
+
+
+def ablate(args: argparse.Namespace, overrides: dict[str, str]) -> bool:
+  """Returns False if a run failed."""
+  from agentrl_jax.ablation import running
+  from agentrl_jax.ablation.plan import STUDIES, Plan
+  from agentrl_jax.config.loading import bundled, locate
+
+  sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
+  plan = Plan(locate("study", args.study, bundled(STUDIES)), overrides, args.seeds)
+  workdir = (args.workdir or running.default_workdir(plan)).expanduser()
+  results, failed = running.ablate(plan, workdir, args.workers, args.shard)
+  _print(results)
+  print(f"Wrote {workdir / 'report.html'} and {workdir / 'results.json'}.")
+  if not results["unfinished"] and (place := running.published_place(plan)):
+    print(f"Recorded it as {place}.")
+  if failed:
+    print(f"error: {len(failed)} run(s) failed. The same command retries them.", file=sys.stderr)
+  return not failed
+
+
+def write_report(paths: list[Path], out: Path | None, metric: str | None) -> None:
+  paths = [path.expanduser() for path in paths]
+  subject = collecting.collect(paths, metric)
+  inside = paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()
+  page = out.expanduser() if out else inside / "report.html"
+  if page.suffix != ".html":
+    raise InputError(f"--out must name a page, such as {page / 'report.html'}.")
+  try:
+    page.parent.mkdir(parents=True, exist_ok=True)
+    report.write(subject, page, parts=True)
+  except OSError as error:
+    raise InputError(f"Cannot write {page}: {error.strerror}. Give another --out.") from None
+  _print(subject.results)
+  print(f"Wrote {page}, and its figures and tables to {page.with_suffix('')}/.")
+
+
+def _print(results: Json) -> None:
+  print(f"Scores are {tables.score_name(results['design'])}.\n")
+  print(tables.of_scores(results).text(), end="\n\n")
+  if results["comparisons"]:
+    print(tables.of_comparisons(results).text(), end="\n\n")
+    print(printable(f"Claim: {results['claim']}\nVerdict: {results['verdict']}"))
+  if results["unfinished"]:
+    print(f"{len(results['unfinished'])} run(s) are not finished.")

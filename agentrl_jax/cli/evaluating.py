@@ -1,0 +1,65 @@
+"""`agentrl eval`."""
+
+import argparse
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.analysis import attempts
+from agentrl_jax.cli.commands import config_of
+from agentrl_jax.config.world import choose_environment
+from agentrl_jax.errors import InputError
+from agentrl_jax.training import evaluation, metrics, saved
+
+
+def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+  samples, workdir = args.samples, Path(args.policy).expanduser()
+  ks = sorted({*(args.k or [samples, *(2**n for n in range(samples.bit_length()))])})
+  if ks[-1] > samples:
+    raise InputError(f"--k={ks[-1]} needs as many attempts at each task. Raise --samples.")
+  flags = {key: vars(args)[key] for key in ("tasks", "temperature", "top_k", "top_p")}
+  overrides |= {f"eval.{key}": str(value) for key, value in flags.items() if value is not None}
+  is_run = any((workdir / name).exists() for name in ("checkpoints", ".lock"))
+  if not is_run:
+    if not args.config or args.step is not None:
+      raise InputError(
+        f"There is no run in {workdir}. For a Hugging Face model, add --config to say what it "
+        "should play, and no --step."
+      )
+    overrides |= {"model.source": args.policy, "lora.rank": "0"}
+  config = config_of(args.config or workdir, overrides, own_model=is_run)
+  step = saved.step_of(workdir, args.step) if is_run else None
+  env = choose_environment(config)
+  policy = saved.load_pretrained(config) if step is None else saved.load_policy(workdir, step)
+
+  started, tasks = time.perf_counter(), dict(enumerate(env.tasks("eval")[: config.eval.tasks]))
+  groups = evaluation.play_out(config, env, policy, tasks, samples)
+  if reason := metrics.why_most_failed(metrics.episodes_of(groups)):
+    raise InputError(f"In evaluation, {reason}")
+  sampling = {key: config.eval[key] for key in ("temperature", "top_k", "top_p")}
+  summary = {"policy": args.policy, "step": step, "samples": samples, **sampling}
+  summary |= attempts.summarize(groups, ks) | {"seconds": round(time.perf_counter() - started, 1)}
+  print(json.dumps(summary) if args.json else _as_text(summary))
+
+
+def _as_text(s: Mapping[str, Any]) -> str:
+  step, vote = "" if s["step"] is None else f" at step {s['step']}", s["majority_vote"]
+  lines = {
+    "success": "{:.1%}, with a 95% interval of {:.1%} to {:.1%}".format(
+      s["success"], *s["success_interval"]
+    ),
+    **{
+      name: ", ".join(f"{chance:.1%} (k={k})" for k, chance in s[name].items())
+      for name in ("pass@k", "pass^k")
+    },
+    "majority vote": "none: no episode ended in an answer" if vote is None else f"{vote:.1%}",
+    "an episode": "reward {reward:.3g}, {turns:.1f} turns, {tool_calls:.1f} tool calls".format(**s),
+    "cost": "{sampled_tokens:.0f} sampled and {input_tokens:.0f} input tokens an episode, "
+    "{seconds} s in all".format(**s),
+  }
+  if s["failed_episodes"]:
+    lines["failed"] = f"{s['failed_episodes']} episode(s), on an error, an outage or a long prompt"
+  head = "{policy}{0}: {tasks} held-out tasks x {samples}, at temperature {temperature:g}"
+  return "\n".join([head.format(step, **s), *(f"{k:>14}  {text}" for k, text in lines.items())])

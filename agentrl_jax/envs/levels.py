@@ -1,0 +1,100 @@
+"""One environment at several difficulties."""
+
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+from agentrl_jax.envs import checked
+from agentrl_jax.envs.protocol import Environment, Player, Prompt
+from agentrl_jax.records import Feedback, Task
+
+LEVEL = "curriculum_level"  # The key of a training task's level in its data.
+
+State = tuple[Environment[Any], Any]  # The level that plays, and its own state.
+
+
+@dataclasses.dataclass(frozen=True)
+class Levels(Environment[State]):
+  """Training tasks come evenly from all `levels`. Held-out ones are the `target`'s."""
+
+  target: Environment[Any]
+  levels: tuple[Environment[Any], ...]
+
+  @property
+  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
+    stops = (stop for env in (self.target, *self.levels) for stop in env.stop_strings)
+    return tuple(dict.fromkeys(stops))
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return max(env.turns_needed for env in (self.target, *self.levels))
+
+  @property
+  def syntax(self) -> str:
+    return self.target.syntax  # type: ignore[attr-defined]
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self.tasks_at(range(len(self.levels))) if split == "train" else self.target.tasks(split)
+
+  def tasks_at(self, levels: Sequence[int]) -> Sequence[Task]:
+    pools = [(level, self.levels[level].tasks("train")) for level in levels]
+    return _Interleaved(pools, range(len(pools) * max(len(tasks) for _, tasks in pools)))
+
+  def supports(self, method: str) -> bool:
+    return self.target.supports(method)
+
+  def reset(self, task: Task) -> tuple[State, Prompt]:
+    env = self.levels[task.data[LEVEL]] if LEVEL in task.data else self.target
+    inner, prompt = checked.reset(env, task)
+    return (env, inner), prompt
+
+  def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
+    inner, feedback = checked.step(*state, action, rng)
+    return (state[0], inner), feedback
+
+  def close(self, state: State) -> None:
+    state[0].close(state[1])
+
+  def fork(self, state: State) -> State:
+    return state[0], state[0].fork(state[1])
+
+  def oracle(self, state: State) -> str:
+    return state[0].oracle(state[1])
+
+  def random_action(self, state: State, rng: random.Random) -> str:
+    return state[0].random_action(state[1], rng)
+
+  def optimal_value(self, state: State) -> float:
+    return state[0].optimal_value(state[1])
+
+  def picture(self, state: State) -> str:
+    return state[0].picture(state[1])
+
+  def baselines(self) -> Mapping[str, Player]:
+    def player(name: str) -> Player:
+      return lambda state, rng: state[0].baselines()[name](state[1], rng)
+
+    return {name: player(name) for name in self.target.baselines()}
+
+
+class _Interleaved(Sequence[Task]):
+  """A task of each level in turn. A level with fewer tasks repeats them."""
+
+  def __init__(self, pools: Sequence[tuple[int, Sequence[Task]]], indices: range) -> None:
+    self._pools, self._indices = pools, indices
+
+  def __len__(self) -> int:
+    return len(self._indices)
+
+  @overload
+  def __getitem__(self, index: int) -> Task: ...
+  @overload
+  def __getitem__(self, index: slice) -> "_Interleaved": ...
+  def __getitem__(self, index: int | slice) -> "Task | _Interleaved":
+    if isinstance(index, slice):
+      return _Interleaved(self._pools, self._indices[index])
+    number, pool = divmod(self._indices[index], len(self._pools))
+    level, tasks = self._pools[pool]
+    task = tasks[number % len(tasks)]
+    return dataclasses.replace(task, data={**task.data, LEVEL: level})

@@ -1,0 +1,53 @@
+"""Files that a kill never leaves half written, and that state their format's version."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.errors import InputError
+
+RUN_FORMAT = 1  # Of everything in a run directory; docs/runs.md describes it.
+STUDY_FORMAT = 1  # Of a study's directory and results; docs/studies.md describes them.
+
+
+def write_whole(path: Path, content: bytes) -> None:
+  """A kill leaves the old file or the new one, never a part."""
+  partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # Shards may write at once.
+  partial.write_bytes(content)
+  partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+  write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
+  try:
+    saved = json.loads(path.read_bytes())
+    version = int(saved["format_version"])
+  except (OSError, ValueError, KeyError, TypeError):
+    raise InputError(f"{path} is not {what}. Give another path.") from None
+  if version > newest:
+    raise InputError(f"{path} was written by a later agentrl_jax. Upgrade to open it.")
+  return saved
+
+
+def read_run_config(workdir: Path) -> dict[str, Any]:
+  if not (workdir / "config.json").exists():
+    raise InputError(f"There is no run in {workdir}. Give the directory that has its config.json.")
+  return read_versioned(workdir / "config.json", RUN_FORMAT, "a run's config")
+
+
+def json_line(row: Mapping[str, Any]) -> bytes:
+  return json.dumps(row, default=str).encode() + b"\n"
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+  """A missing file has none. A last line without its end, which a kill can leave, is dropped."""
+  lines = path.read_bytes().split(b"\n") if path.exists() else []
+  try:
+    return [json.loads(line) for line in lines[:-1] if line.strip()]
+  except ValueError as error:
+    raise InputError(f"{path} has a damaged line ({error}). Mend it or delete it.") from None

@@ -1,0 +1,18 @@
+"""The grid of learning rates behind the `cold_start` study, on a seed that it does not use."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+
+from agentrl_jax.ablation import Study, grid
+
+
+def get_study() -> Study:
+  study = runpy.run_path(str(Path(__file__).parents[1] / "studies/cold_start.py"))["get_study"]()
+  rates = grid({"optimizer.learning_rate": [1e-4, 3e-4, 1e-3]})
+  arms = {
+    f"{name}, {label}": {**study.arms[name], **rate}
+    for name in ("0% demonstrations", "60% demonstrations")
+    for label, rate in rates.items()
+  }
+  return dataclasses.replace(study, arms=arms, seeds=[100], claim="", comparisons=())

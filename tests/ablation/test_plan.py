@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from agentrl_jax import InputError, cli, load_config
+from agentrl_jax.ablation import Higher, Reference, Study, grid
+from agentrl_jax.ablation.plan import STUDIES, Job, Plan
+from agentrl_jax.analysis import collecting, results
+from agentrl_jax.config.loading import bundled
+from experiments import document
+from tests import stand_in
+
+ARMS = {"a": {}, "b": {"method": "ppo"}}
+
+
+def plan_of(tmp_path, arguments, overrides=None):
+  (tmp_path / "s.py").write_text(
+    "from agentrl_jax import load_config\nfrom agentrl_jax.ablation import *\n"
+    f"def get_study():\n  return Study(base=load_config('bandit'), {arguments})"
+  )
+  return Plan(tmp_path / "s.py", overrides or {})
+
+
+def test_a_grid():
+  assert grid({"method": ["grpo", "ppo"], "advantage.lam": [0.9]}) == {
+    "method=grpo, lam=0.9": {"method": "grpo", "advantage.lam": 0.9},
+    "method=ppo, lam=0.9": {"method": "ppo", "advantage.lam": 0.9},
+  }
+  assert list(grid({"steps": [1], "cold_start.steps": [2]})) == ["steps=1, cold_start.steps=2"]
+  for values in ({"method": "ppo"}, {"steps": [1, 1]}):
+    with pytest.raises(InputError, match="grid"):
+      grid(values)
+
+
+@pytest.mark.parametrize(
+  ("change", "message"),
+  [
+    ({"seeds": 5}, "seeds is 5"),
+    ({"seeds": [1, 1]}, "twice"),
+    ({"arms": {"a": "ppo"}}, r"arms\['a'\] is 'ppo'"),
+    ({"arms": {"a": {"seed": 1}}}, "cannot set `seed`"),
+    ({"base": "smoke"}, "ConfigDict"),
+    ({"score": "best"}, "'final' or 'area'"),
+    ({"comparisons": [Higher("a", than="c")]}, "two of its arms: a, b"),
+    ({"comparisons": [Higher("a", than="b", task="t")]}, "tasks have no 't'"),
+    ({"references": [Reference("random")], "metric": "turns"}, "not on turns"),
+  ],
+)
+def test_mistakes_in_a_study(change, message):
+  with pytest.raises(InputError, match=message):
+    Study(**{"base": load_config("smoke"), "arms": ARMS, **change})
+
+
+@pytest.mark.parametrize(
+  ("arguments", "flag", "message"),
+  [
+    ("arms={'a': {'stpes': 1}}", "--seeds=1", "In the arm 'a': Unknown config key stpes"),
+    ("arms={'a b': {}, 'A/b': {}}", "--seeds=1", "must differ"),
+    ("arms={'..': {}}", "--seeds=1", "must differ"),
+    ("arms={'a': {}}, metric='sucess'", "--seeds=1", "not reward/PART or among"),
+    ("arms={'a': {'env.bandit.pulls': 99}}", "--seeds=1", "max_turns=8 is too low"),
+    ("arms={'a': {}}, references=[Reference('ucb')]", "--seeds=1", "'ucb1'"),
+    ("arms={'a': {}}, scale=('random', 'oracle')", "--seeds=1", "a low and a high reference"),
+    ("arms={'a': {}}", "--config.seed=1", "--seeds"),
+    ("arms={'a': {}}", "--config.mesh.distributed", "--shard"),
+  ],
+)
+def test_mistakes_are_found_before_anything_is_written(arguments, flag, message, tmp_path, capsys):
+  study = plan_of(tmp_path, arguments).path
+  assert cli.main(["ablate", f"--study={study}", f"--workdir={tmp_path / 'w'}", flag]) == 2
+  assert message in capsys.readouterr().err and not (tmp_path / "w").exists()
+
+
+def test_the_command_line_wins_over_the_arm_and_the_arm_over_the_task(tmp_path):
+  task = {"steps": 1, "eval.tasks": 1, "eval.every": 1}
+  arguments = f"tasks={{'t': {task}}}, arms={{'a': {{'steps': 2, 'eval.tasks': 2}}, 'b': {{}}}}"
+  plan = plan_of(tmp_path, arguments, {"steps": "3"})
+  a, b = (plan.config(Job("t", arm, 4)) for arm in "ab")
+  assert (a.seed, a.steps, a.eval.tasks, a.eval.every, b.eval.tasks) == (4, 3, 2, 1, 1)
+  assert plan.overridden() == ["steps"]
+  assert [job for shard in range(7) for job in plan.jobs(shard, 7)] == plan.jobs()
+
+
+def test_an_arm_with_an_object_of_its_own_shares_no_cold_start(tmp_path):
+  plan = plan_of(tmp_path, "arms={'a': {'advantage.name': abs}, 'b': {'env.name': object()}}")
+  assert [plan.shares_cold_start(Job("", arm, 0)) for arm in "ab"] == [True, False]
+
+
+def test_scores_by_hand_over_two_tasks(tmp_path):
+  design = plan_of(tmp_path, f"arms={ARMS}, seeds=[0], tasks={{'s': {{}}, 't': {{}}}}").design()
+  design |= {"score": "area", "scale": ["low", "high"]}
+  design["references"] = {"s": {"low": 0.2, "high": 0.6}, "t": {"low": 0, "high": 1}}
+  (tmp_path / "study.json").write_text(json.dumps(design))
+  for task, arm in ("sa", "ta", "sb"):
+    stand_in.write_run(tmp_path / Job(task, arm, 0).place, {"steps": 100}, [0.2] * 100 + [0.6])
+  found = collecting.of_study(tmp_path).results
+  assert found["arms"] == {"a": [pytest.approx((0.005 + 0.202) / 2)], "b": [None]}
+  assert found["tasks"]["s"]["curves"]["a"][0]["tokens"][:3] == [0, 70, 140]
+  assert [run["status"] for run in found["unfinished"]] == ["not started"]
+  assert json.loads(results.to_bytes(found)) == found
+
+
+@pytest.mark.parametrize("name", bundled(STUDIES))
+def test_each_recorded_result_is_of_the_study_as_it_stands(name):
+  recorded, design = document.all_results()[name], Plan(bundled(STUDIES)[name]).design()
+  del design["runs"]
+  assert recorded["design"] == json.loads(results.to_bytes(results.rounded(design)))
+  assert all(len(scores) >= 5 and None not in scores for scores in recorded["arms"].values())
+
+
+def test_the_docs_show_the_recorded_results():
+  assert document.page() == document.PAGE.read_text()
+  assert all((document.PAGE.parent / f"figures/{n}.svg").exists() for n in bundled(STUDIES))

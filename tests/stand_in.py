@@ -1,0 +1,37 @@
+"""A trainer that writes a run directory at once, from made-up scores."""
+
+import json
+import os
+import signal
+import time
+
+
+def write_run(workdir, config, values, finished=True):
+  """`values` are the held-out successes at steps 0, 1 and so on."""
+  workdir.mkdir(parents=True, exist_ok=True)
+  spent = {"spent/episodes": 10, "spent/tokens": 70, "spent/tool_calls": 0}
+  rows = [{"step": step, "success": value, "reward": value} for step, value in enumerate(values)]
+  (workdir / "config.json").write_text(json.dumps({"format_version": 1, **config}))
+  for name, lines in (("evaluations", rows), ("metrics", [row | spent for row in rows[1:]])):
+    (workdir / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+  for name in ("summary.json", "report.html") if finished else ():
+    (workdir / name).write_text("{}")
+  return workdir
+
+
+def run(config, workdir, cold_starts):
+  """Success grows by the learning rate each step. A file `fault` in the run asks for one."""
+  from agentrl_jax.config.validation import as_json
+
+  with (cold_starts.parent / "calls").open("a") as calls:
+    print(os.getpid(), workdir, file=calls)
+  match (workdir / "fault").exists() and (workdir / "fault").read_text():
+    case "raise":
+      raise ZeroDivisionError("<b>oops</b>")
+    case "die":
+      os.kill(os.getpid(), signal.SIGKILL)
+    case "hang":
+      time.sleep(600)
+  rate = config.optimizer.learning_rate
+  values = [config.seed / 100 + rate * step for step in range(config.steps + 1)]
+  write_run(workdir, as_json(config), values)
