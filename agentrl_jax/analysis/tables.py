@@ -102,7 +102,9 @@ def of_settings(columns: Mapping[str, Mapping[str, Any]], keys: Sequence[str]) -
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
   rows = [[key, *(shown(settings.get(key)) for settings in columns.values())] for key in keys]
-  return Table(["Key", *columns], rows)
+  if not 0 < len(keys) < len(columns):
+    return Table(["Key", *columns], rows)
+  return Table(["Arm", *keys], list(zip(columns, *(row[1:] for row in rows), strict=True)))
 
 
 def _estimate(scores: np.ndarray) -> str:

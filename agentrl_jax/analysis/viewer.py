@@ -1,6 +1,7 @@
 """Chooses the transcripts that a report shows."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,11 @@ class Sample:
   title: str
   episodes: Sequence[dict[str, Any]]
 
-  @property
-  def scale(self) -> float:
-    """The advantage that gets the strongest colour."""
-    turns = (turn for episode in self.episodes for turn in episode["turns"])
-    return max((abs(a) for turn in turns for a in turn["advantages"]), default=0) or 1
+  @functools.cached_property
+  def sizes(self) -> list[float]:
+    """Of each episode's largest advantage. The page opens the largest, and colours by it."""
+    turns = (episode["turns"] for episode in self.episodes)
+    return [max((abs(a) for turn in own for a in turn["advantages"]), default=0) for own in turns]
 
 
 def samples_of(run: Run, name: str = "") -> list[Sample]:
@@ -29,5 +30,5 @@ def samples_of(run: Run, name: str = "") -> list[Sample]:
       sorted({max(files), *([] if name else [min(files)])}, reverse=True) if files else ()
     ):
       title = f"{name}: " * bool(name) + f"{label}, step {step}"
-      samples.append(Sample(title, storage.read_json_lines(files[step])[: 4 if name else 16]))
+      samples.append(Sample(title, storage.read_json_lines(files[step])[: 8 if name else 16]))
   return samples[:1] if name else samples

@@ -20,7 +20,7 @@ def _split(percent: int) -> dict[str, float]:
 def get_study() -> Study:
   base = load_config("frozen_lake")
   base.model.layers = 2
-  base.env.frozen_lake.size = 5
+  base.env.frozen_lake.reward = "dense"  # With a sparse one, RL alone stays at chance.
   base.cold_start.steps = 300
   base.cold_start.batch_size = 16
   base.rollout.tasks = _BATCH // base.rollout.group_size
@@ -40,8 +40,8 @@ def get_study() -> Study:
     ],
     references=[Reference("random")],
     differences="The price and the 60% are the paper's, as we recall them. It runs PPO from an "
-    "instruction-tuned model on TextWorld. Here GRPO trains a two-layer policy from scratch on a 5 "
-    "by 5 FrozenLake, and the budget is 6,400 episodes or 640 demonstrations. Every cold start has "
+    "instruction-tuned model on TextWorld. Here GRPO trains a two-layer policy from scratch on a 4 "
+    "by 4 FrozenLake, and the budget is 6,400 episodes or 640 demonstrations. Every cold start has "
     "300 updates, so a small set is repeated often, and the arm without demonstrations clones "
     "random play to learn the format. The curves show only the RL part of the budget.",
   )

@@ -9,7 +9,7 @@ from agentrl_jax.ablation import Study, grid
 
 def get_study() -> Study:
   study = runpy.run_path(str(Path(__file__).parents[1] / "studies/cold_start.py"))["get_study"]()
-  rates = grid({"optimizer.learning_rate": [1e-4, 3e-4, 1e-3]})
+  rates = grid({"optimizer.learning_rate": [2e-4, 6e-4, 2e-3]})
   arms = {
     f"{name}, {label}": {**study.arms[name], **rate}
     for name in ("0% demonstrations", "60% demonstrations")

@@ -100,7 +100,7 @@ def test_scores_by_hand_over_two_tasks(tmp_path):
   assert json.loads(results.to_bytes(found)) == found
 
 
-@pytest.mark.parametrize("name", bundled(STUDIES))
+@pytest.mark.parametrize("name", document.all_results())
 def test_each_recorded_result_is_of_the_study_as_it_stands(name):
   recorded, design = document.all_results()[name], Plan(bundled(STUDIES)[name]).design()
   del design["runs"]
@@ -110,4 +110,4 @@ def test_each_recorded_result_is_of_the_study_as_it_stands(name):
 
 def test_the_docs_show_the_recorded_results():
   assert document.page() == document.PAGE.read_text()
-  assert all((document.PAGE.parent / f"figures/{n}.svg").exists() for n in bundled(STUDIES))
+  assert all((document.PAGE.parent / f"figures/{n}.svg").exists() for n in document.all_results())

@@ -86,7 +86,7 @@ def test_in_chromium_markup_stays_text_and_the_page_works(page):
     up, down, *_ = tab.locator(".action .token").evaluate_all(colours)
     assert up.startswith("rgba(0, 114, 178") and down.startswith("rgba(213, 94, 0")
     assert tab.locator(".grid td").all_text_contents() == [*"P_#G", '"><b>', "P"]
-    assert tab.locator("h2:text('Settings') + div td").all_inner_texts()[1:] == [MARKUP, "0.5"]
+    assert tab.locator("h2:text('Settings') + div td").all_inner_texts()[1::2] == [MARKUP, "0.5"]
 
     assert tab.locator(".tabs a:visible").get_attribute("download") == "steps.svg"
     tab.click("text=sampled tokens")
