@@ -57,10 +57,11 @@ class Study:
   def _wrong_types(self) -> Iterator[str]:
     rules = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
     for field in dataclasses.fields(self):
+      kind: Any = field.type
       value = getattr(self, field.name)
       value = list(value) if isinstance(value, range) else value
       try:
-        pydantic.TypeAdapter(field.type, config=rules).validate_python(value)
+        pydantic.TypeAdapter(kind, config=rules).validate_python(value)
       except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{part!r}]" for part in first["loc"])

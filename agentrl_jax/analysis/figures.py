@@ -4,6 +4,7 @@ import dataclasses
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -20,7 +21,7 @@ from agentrl_jax.text.terminal import printable
 _POINTS = 60  # A longer curve is averaged down to this many.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 _DASHES = ("-", "--", ":", "-.")
-_STYLE = {
+_STYLE: Any = {
   "font.size": 9,
   "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
   "axes.spines.top": False,
@@ -72,7 +73,7 @@ def draw(panels: Sequence[Panel], axis: str) -> str:
 
 def _draw_arm(axes: Axes, curves: Sequence[Curve], axis: str, number: int) -> Line2D:
   dashes, colour = divmod(number, len(_COLOURS))
-  style = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
+  style: Any = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
   seeds = [_thinned(curve[axis], curve["values"]) for curve in curves if curve["values"]]
   if not seeds:
     return axes.plot([], [], **style)[0]

@@ -66,7 +66,7 @@ def _render(subject: Subject, **made: Any) -> str:
   alone = len(firsts) == 1
   settings = {name: run.settings for name, run in firsts.items()} or _by_name(design["settings"])
   keys = [key for key in tables.differing(list(settings.values())) if key != "seed"]
-  first = next(iter(settings.values()), {})
+  first: Json = next(iter(settings.values()), {})
   templates = jinja2.Environment(
     loader=jinja2.PackageLoader("agentrl_jax.analysis"),
     autoescape=True,
