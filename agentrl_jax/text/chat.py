@@ -1,6 +1,7 @@
 """Chat templates, applied so that a conversation only ever grows at its end."""
 
 import datetime
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -67,6 +68,7 @@ class ChatFormat:
     self.end_token = tokenizer.specials[closer[0]]
     self.end_tokens = frozenset({self.end_token, *end_tokens})
     self._closer_length = closer.end()
+    self._message = functools.lru_cache(512)(self._encode_message)  # Simulators repeat themselves.
 
   def prompt(self, messages: Sequence[Message]) -> list[int]:
     """The opening of a conversation, up to where the assistant speaks."""
@@ -77,10 +79,10 @@ class ChatFormat:
 
     `closed` says that the policy ended its reply with an end token, which is not repeated.
     """
-    markup = self._after_reply(self._quote(text), role)
-    return [self.end_token] * (not closed) + self._encode_after_end(markup[self._closer_length :])
+    return [self.end_token] * (not closed) + self._message(text, role)
 
-  def _encode_after_end(self, markup: str) -> list[int]:
+  def _encode_message(self, text: str, role: str) -> list[int]:
+    markup = self._after_reply(self._quote(text), role)[self._closer_length :]
     # Some tokenizers treat the start of a text specially, so encode it behind a special token.
     return self._encode(self._special_names[0] + markup)[1:]
 
