@@ -53,7 +53,7 @@ def check_belongs(workdir: Path, config: ConfigDict) -> None:
   changed = [
     f"{key} was {before[key]!r}, now {now[key]!r}" for key in now if before[key] != now[key]
   ]
-  if changed and _has_checkpoints(workdir):
+  if changed and (_has_checkpoints(workdir) or (workdir / "summary.json").exists()):
     raise InputError(
       f"{workdir} holds a run with other settings: {'; '.join(changed)}. "
       "Restore them to resume it, or use a new --workdir."

@@ -41,7 +41,9 @@ def test_a_hugging_face_folder_scores_like_the_run_that_it_came_from(workdir, tm
   assert cli.main(["export", str(workdir), f"--out={tmp_path / 'model'}"]) == 0
   capsys.readouterr()
   terse = "--config=smoke", "--config.env.instructions=false"
-  model, run = evaluate(capsys, tmp_path / "model", *terse), evaluate(capsys, workdir)
+  # Greedy, because the export has no spare rows, and so turns the same luck into other tokens.
+  model = evaluate(capsys, tmp_path / "model", *terse, "--temperature=0")
+  run = evaluate(capsys, workdir, "--temperature=0")
   assert {key for key in run if run[key] != model[key]} <= {"policy", "step", "seconds"}
 
 
