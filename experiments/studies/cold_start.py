@@ -13,6 +13,8 @@ def _split(percent: int) -> dict[str, float]:
   return {
     "cold_start.demonstrations": spent // _PRICE,
     "cold_start.expert_rate": 1.0 if spent else 0.0,  # Random play is free, and shows the format.
+    # The best for 0% and for 60% in experiments/tuning/cold_start.py.
+    "optimizer.learning_rate": 2e-4 if spent else 2e-3,
     "steps": (_BUDGET - spent) // _BATCH,
   }
 
@@ -24,7 +26,6 @@ def get_study() -> Study:
   base.cold_start.steps = 300
   base.cold_start.batch_size = 16
   base.rollout.tasks = _BATCH // base.rollout.group_size
-  base.optimizer.learning_rate = 1e-3
   base.eval.tasks = 256
   base.eval.every = 20
   return Study(
@@ -41,7 +42,9 @@ def get_study() -> Study:
     references=[Reference("random")],
     differences="The price and the 60% are the paper's, as we recall them. It runs PPO from an "
     "instruction-tuned model on TextWorld. Here GRPO trains a two-layer policy from scratch on a 4 "
-    "by 4 FrozenLake, and the budget is 6,400 episodes or 640 demonstrations. Every cold start has "
-    "300 updates, so a small set is repeated often, and the arm without demonstrations clones "
-    "random play to learn the format. The curves show only the RL part of the budget.",
+    "by 4 FrozenLake with a dense reward, and the budget is 6,400 episodes or 640 demonstrations. "
+    "Every cold start has 300 updates, so a small set is repeated often, and the arm without "
+    "demonstrations clones random play to learn the format. That arm's learning rate, and the "
+    "others', is the best of the same three on another seed; each lies at an end of that grid "
+    "(`--study=experiments/tuning/cold_start.py`). The curves show only the RL part of the budget.",
   )
