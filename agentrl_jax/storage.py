@@ -35,9 +35,16 @@ def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
 
 
 def read_run_config(workdir: Path) -> dict[str, Any]:
+  if (workdir / "study.json").exists():
+    example = next(workdir.glob("runs/**/seed-*"), workdir / "runs/ARM/seed-0")
+    raise InputError(f"{workdir} holds a study. Give one of its runs, such as {example}.")
   if not (workdir / "config.json").exists():
     raise InputError(f"There is no run in {workdir}. Give the directory that has its config.json.")
   return read_versioned(workdir / "config.json", RUN_FORMAT, "a run's config")
+
+
+def read_design(workdir: Path) -> dict[str, Any]:
+  return read_versioned(workdir / "study.json", STUDY_FORMAT, "a study's design")
 
 
 def json_line(row: Mapping[str, Any]) -> bytes:

@@ -71,6 +71,8 @@ class Plan:
     return jobs[len(jobs) * shard // shards : len(jobs) * (shard + 1) // shards]
 
   def config(self, job: Job) -> ConfigDict:
+    if job.arm not in self.study.arms or job.task not in self.tasks:
+      raise InputError(f"{self.path} has no such run now. Its names must be the same each time.")
     try:
       config = self._config(self.tasks[job.task], self.study.arms[job.arm], {"seed": job.seed})
     except InputError as error:
@@ -141,6 +143,17 @@ class Plan:
       return getattr(
         conformance.score(env, known[reference.player], turns, tasks), self.study.metric
       )
+
+
+def config_of_run(study: Path, workdir: Path) -> ConfigDict:
+  """With the user's own parts, which the run's config.json only names."""
+  workdir = workdir.resolve()
+  for folder in (folder for folder in workdir.parents if (folder / "study.json").exists()):
+    design = storage.read_design(folder)
+    plan = Plan(study, design["overrides"], len(design["seeds"]))
+    for job in (job for job in plan.jobs() if folder / job.place == workdir):
+      return plan.config(job)
+  raise InputError(f"{workdir} is not a run of {study}, in that study's directory.")
 
 
 def _folder(name: str) -> str:

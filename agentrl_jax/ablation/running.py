@@ -73,10 +73,9 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
   """Finds what it can before any run starts."""
   if (workdir / "config.json").exists():
     raise InputError(f"{workdir} holds a single run. Use a new --workdir.")
-  if (path := workdir / "study.json").exists():
-    name = storage.read_versioned(path, storage.STUDY_FORMAT, "a study's design").get("name")
-    if name != plan.path.stem:
-      raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
+  name = storage.read_design(workdir).get("name") if (workdir / "study.json").exists() else None
+  if name not in (None, plan.path.stem):
+    raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
   metric = plan.study.metric
   if metric not in (known := metrics.names()) and not metric.startswith("reward/"):
     raise InputError(
@@ -138,7 +137,7 @@ def _make(
         if failure := worker.failure():
           failed.append(worker.job)
           storage.write_whole(workdir / worker.job.place / FAILURE, printable(failure).encode())
-          _say(f"{worker.job} failed: {failure} See {workdir / worker.job.place / 'log.txt'}")
+          _say(f"{worker.job} failed: {failure}\n  Log: {workdir / worker.job.place / 'log.txt'}")
         progress.end(worker.job, len(failed))
         if failure or not queue:
           worker.close()

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
 from ml_collections import ConfigDict
 
+from agentrl_jax.config.validation import describe_part
 from agentrl_jax.errors import InputError
 
 Settings = Mapping[str, Any]  # Values by dotted config key.
@@ -65,7 +67,8 @@ class Study:
       except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{part!r}]" for part in first["loc"])
-        yield f"{field.name}{place} is {first['input']!r:.60}. {first['msg']}."
+        hint = ", such as range(5)" * (field.name == "seeds" and not place)
+        yield f"{field.name}{place} is {first['input']!r:.60}. {first['msg']}{hint}."
 
   def _conflicts(self) -> Iterator[str]:
     if not self.arms or not self.seeds or len(set(self.seeds)) < len(self.seeds):
@@ -91,7 +94,8 @@ def grid(values: Mapping[str, Sequence[Any]]) -> dict[str, Settings]:
   names = names if len(set(names)) == len(names) else list(values)
   arms: dict[str, Settings] = {}
   for row in itertools.product(*values.values()):
-    shown = (getattr(value, "__name__", value) for value in row)
+    # Not `str`, which can hold an address that differs from process to process.
+    shown = (json.dumps(x, default=describe_part, ensure_ascii=False).replace('"', "") for x in row)
     name = ", ".join(f"{key}={value}" for key, value in zip(names, shown, strict=True))
     if name in arms:
       raise InputError(f"grid: two arms would be called {name!r}. Write these arms out by name.")

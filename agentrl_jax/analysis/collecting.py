@@ -29,7 +29,8 @@ def collect(paths: Sequence[Path], metric: str | None = None) -> Subject:
   if len(paths) > 1 or not (first.is_file() or (first / "study.json").exists()):
     return of_runs([run for path in paths for run in _runs_under(path)], metric or "success")
   if metric:
-    raise InputError("A study has its own metric. For --metric, give the folder of its runs.")
+    runs = first / "runs" if first.is_dir() else "the runs/ folder of its directory"
+    raise InputError(f"A study has its own metric. For --metric, give {runs}.")
   if first.is_dir():
     return of_study(first)
   results = storage.read_versioned(first, storage.STUDY_FORMAT, "a study's results")
@@ -39,7 +40,7 @@ def collect(paths: Sequence[Path], metric: str | None = None) -> Subject:
 
 
 def of_study(workdir: Path) -> Subject:
-  design = storage.read_versioned(workdir / "study.json", storage.STUDY_FORMAT, "a study's design")
+  design = storage.read_design(workdir)
   runs = {
     task: {
       arm: [Run(workdir / place, design["settings"][task][arm]["steps"]) for place in places]
@@ -62,7 +63,7 @@ def of_runs(paths: Sequence[Path], metric: str = "success") -> Subject:
     group = next((group for group in groups if _is_another_seed(run, group, keys)), None)
     groups.append([run]) if group is None else group.append(run)
   root = Path(os.path.commonpath([run.path.parent for run in runs]))
-  arms = {_arm_name(group, root): sorted(group, key=_seed) for group in groups}
+  arms = {_arm_name(group, runs, root): sorted(group, key=_seed) for group in groups}
   design = {
     "format_version": storage.STUDY_FORMAT,
     "name": runs[0].path.name if len(runs) == 1 else f"{len(runs)} runs",
@@ -81,7 +82,11 @@ def _is_another_seed(run: Run, group: Sequence[Run], keys: Sequence[str]) -> boo
   return alike and _seed(run) not in map(_seed, group)  # A repeat is no independent run.
 
 
-def _arm_name(group: Sequence[Run], root: Path) -> str:
+def _arm_name(group: Sequence[Run], runs: Sequence[Run], root: Path) -> str:
+  """That of a folder that holds just these seeds, or else of the first."""
+  folder = group[0].path.parent
+  if len(group) > 1 and folder != root and [r for r in runs if r.path.parent == folder] == group:
+    return str(folder.relative_to(root))
   return str(group[0].path.relative_to(root)) + f" and {len(group) - 1} more" * (len(group) > 1)
 
 

@@ -62,9 +62,13 @@ def _training_panels(arms: Mapping[str, Sequence[Run]]) -> list[figures.Panel]:
 
 def _render(subject: Subject, **made: Any) -> str:
   results, design = subject.results, subject.results["design"]
-  firsts = {name: runs[0] for name, runs in _by_name(subject.runs).items() if runs[0].settings}
-  alone = len(firsts) == 1
-  settings = {name: run.settings for name, run in firsts.items()} or _by_name(design["settings"])
+  furthest = {
+    name: max(runs, key=lambda run: (len(run.metrics), bool(run.settings)))
+    for name, runs in _by_name(subject.runs).items()
+  }
+  chosen = {name: run for name, run in furthest.items() if run.settings}
+  alone = len(chosen) == 1
+  settings = {name: run.settings for name, run in chosen.items()} or _by_name(design["settings"])
   keys = [key for key in tables.differing(list(settings.values())) if key != "seed"]
   first: Json = next(iter(settings.values()), {})
   templates = jinja2.Environment(
@@ -84,7 +88,7 @@ def _render(subject: Subject, **made: Any) -> str:
     rule=verdicts.RULE,
     differences=tables.of_settings(settings, keys),
     shared=tables.of_settings({"Value": first}, [key for key in first if key not in keys]),
-    samples=[s for name, run in firsts.items() for s in viewer.samples_of(run, name * (not alone))],
+    samples=[s for name, run in chosen.items() for s in viewer.samples_of(run, name * (not alone))],
   )
 
 

@@ -109,11 +109,13 @@ def of_settings(columns: Mapping[str, Mapping[str, Any]], keys: Sequence[str]) -
 
 def _estimate(scores: np.ndarray) -> str:
   """Of the seeds that have a score on every task."""
-  scores = scores[~np.isnan(scores).any(1)]
-  if len(scores) < 2:
-    return f"{statistics.iqm(scores):.3f}" if len(scores) else _NONE
-  low, high = statistics.bootstrap_interval(statistics.iqm, scores)
-  return f"{statistics.iqm(scores):.3f} [{low:.3f}, {high:.3f}]"
+  whole = scores[~np.isnan(scores).any(1)]
+  if not len(whole):
+    return _NONE
+  text = f"{statistics.iqm(whole):.3f}"
+  if len(whole) > 1:
+    text += " [{:.3f}, {:.3f}]".format(*statistics.bootstrap_interval(statistics.iqm, whole))
+  return text + f" ({len(whole)} of {len(scores)} seeds)" * (len(whole) < len(scores))
 
 
 def _episodes_to(threshold: float, curves: Sequence[Curve]) -> str:

@@ -80,7 +80,7 @@ def _add_study_commands(subparsers: Any) -> None:
     "paths", nargs="+", type=Path, metavar="DIR", help="runs, folders of them, or one study"
   )
   report.add_argument("--out", type=Path, help="(default: report.html, inside DIR if there is one)")
-  report.add_argument("--metric", help="the held-out metric to compare runs by (default: success)")
+  report.add_argument("--metric", help="to compare runs by (default: success); a study has its own")
 
 
 def _add_eval_command(subparsers: Any) -> None:
@@ -90,7 +90,9 @@ def _add_eval_command(subparsers: Any) -> None:
     epilog=f"Sampling defaults to the config's eval keys. {_OVERRIDE}KEY=VALUE changes the task.",
   )
   command.add_argument("policy", help="a run directory, or a Hugging Face name or folder")
-  command.add_argument("--config", help="a Python file or a name (default: the run's)")
+  source = command.add_mutually_exclusive_group()
+  source.add_argument("--config", help="a Python file or a name (default: the run's)")
+  source.add_argument("--study", default="", help="or the study file that the run came from")
   command.add_argument("--step", type=int, help="the run's checkpoint (default: the newest)")
   command.add_argument("--tasks", type=_count(1), help="the first so many held-out tasks")
   command.add_argument("--samples", type=_count(1), default=4, help="of each task (default: 4)")

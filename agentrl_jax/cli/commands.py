@@ -15,14 +15,20 @@ _HOW_TO_SAVE_MEMORY = (
 )
 
 
-def config_of(source: str | Path, overrides: dict[str, str], *, own_model: bool = False) -> Any:
-  """`source` is a config's name or file, or as a Path a run directory."""
+def config_of(
+  source: str | Path, overrides: dict[str, str], *, own_model: bool = False, study: str = ""
+) -> Any:
+  """`source` is a config's name or file, or as a Path a run directory, perhaps of a `study`."""
   from agentrl_jax.config import loading, validation
 
   if own_model and any(key.startswith(("model.", "lora.")) for key in overrides):
     raise InputError("The model is the run's own, so its keys cannot be set.")
   sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
-  if isinstance(source, Path):
+  if study:
+    from agentrl_jax.ablation.plan import STUDIES, config_of_run
+
+    config = config_of_run(loading.locate("study", study, loading.bundled(STUDIES)), Path(source))
+  elif isinstance(source, Path):
     from agentrl_jax.training import directory
 
     config = directory.read_config(source)

@@ -29,9 +29,13 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         "should play, and no --step."
       )
     overrides |= {"model.source": args.policy, "lora.rank": "0"}
-  config = config_of(args.config or workdir, overrides, own_model=is_run)
+  config = config_of(args.config or workdir, overrides, own_model=is_run, study=args.study)
   step = saved.step_of(workdir, args.step) if is_run else None
-  env = choose_environment(config)
+  try:
+    env = choose_environment(config)
+  except InputError as error:
+    hint = "\nIf the run has parts of your own, give the --config or --study file that holds them."
+    raise InputError(f"{error}{hint * (not args.config and not args.study)}") from error
   policy = saved.load_pretrained(config) if step is None else saved.load_policy(workdir, step)
 
   started, tasks = time.perf_counter(), dict(enumerate(env.tasks("eval")[: config.eval.tasks]))

@@ -53,7 +53,8 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
 def unknown_key(key: str) -> InputError:
   inside = [known for known in SETTINGS if known.startswith(f"{key}.")]
   same_name = [known for known in SETTINGS if known.endswith(f".{key.rpartition('.')[2]}")]
-  close = inside[:3] or same_name or difflib.get_close_matches(key, SETTINGS, n=2)
+  short_for = [known for known in SETTINGS if known.replace("learning_rate", "lr") == key]
+  close = inside[:3] or same_name or short_for or difflib.get_close_matches(key, SETTINGS, n=2)
   hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
   return InputError(f"Unknown config key {key}. {hint}")
 
@@ -81,6 +82,8 @@ def call_in_file(path: Path, name: str, kind: type[Result]) -> Result:
   try:
     function = runpy.run_path(str(path)).get(name)
     result = function() if function else None
+  except SyntaxError as error:
+    raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}.") from error
   except (AttributeError, KeyError) as error:
     # A ConfigDict raises these itself for a key that it does not have.
     frames = traceback.extract_tb(error.__traceback__)

@@ -121,13 +121,15 @@ def _advantage_conflicts(config: ConfigDict) -> Iterator[str]:
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
   """Nested plain values. A function or an object is recorded by its name."""
-  return json.loads(json.dumps(config.to_dict(), default=_describe, skipkeys=True))
+  return json.loads(json.dumps(config.to_dict(), default=describe_part, skipkeys=True))
 
 
-def _describe(part: Any) -> Any:
+def describe_part(part: Any) -> Any:
   """A name, with the part's settings where they can be seen."""
   if isinstance(part, os.PathLike):
     return os.fspath(part)
+  if getattr(part, "shape", None) == ():
+    return part.item()
   if isinstance(part, functools.partial):
     settings = {str(index): value for index, value in enumerate(part.args)} | part.keywords
   elif dataclasses.is_dataclass(part) and not isinstance(part, type):

@@ -1,10 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 
 from agentrl_jax import InputError, cli, load_config
 from agentrl_jax.ablation import Higher, Reference, Study, grid
-from agentrl_jax.ablation.plan import STUDIES, Job, Plan
+from agentrl_jax.ablation.plan import STUDIES, Job, Plan, config_of_run
 from agentrl_jax.analysis import collecting, results
 from agentrl_jax.config.loading import bundled
 from experiments import document
@@ -27,6 +28,10 @@ def test_a_grid():
     "method=ppo, lam=0.9": {"method": "ppo", "advantage.lam": 0.9},
   }
   assert list(grid({"steps": [1], "cold_start.steps": [2]})) == ["steps=1, cold_start.steps=2"]
+  own = grid(
+    {"reward.terms": [{"short": abs}], "advantage.lam": np.float64([0.5]), "seed": np.arange(1)}
+  )
+  assert list(own) == ["terms={short: abs}, lam=0.5, seed=0"]
   for values in ({"method": "ppo"}, {"steps": [1, 1]}):
     with pytest.raises(InputError, match="grid"):
       grid(values)
@@ -35,7 +40,7 @@ def test_a_grid():
 @pytest.mark.parametrize(
   ("change", "message"),
   [
-    ({"seeds": 5}, "seeds is 5"),
+    ({"seeds": 5}, "seeds is 5.*range"),
     ({"seeds": [1, 1]}, "twice"),
     ({"arms": {"a": "ppo"}}, r"arms\['a'\] is 'ppo'"),
     ({"arms": {"a": {"seed": 1}}}, "cannot set `seed`"),
@@ -55,6 +60,8 @@ def test_mistakes_in_a_study(change, message):
   ("arguments", "flag", "message"),
   [
     ("arms={'a': {'stpes': 1}}", "--seeds=1", "In the arm 'a': Unknown config key stpes"),
+    ("arms={'a': {'optimizer.lr': 1}}", "--seeds=1", "Did you mean optimizer.learning_rate?"),
+    ("arms={", "--seeds=1", "s.py, line 4"),
     ("arms={'a b': {}, 'A/b': {}}", "--seeds=1", "must differ"),
     ("arms={'..': {}}", "--seeds=1", "must differ"),
     ("arms={'a': {}}, metric='sucess'", "--seeds=1", "not reward/PART or among"),
@@ -84,6 +91,15 @@ def test_the_command_line_wins_over_the_arm_and_the_arm_over_the_task(tmp_path):
 def test_an_arm_with_an_object_of_its_own_shares_no_cold_start(tmp_path):
   plan = plan_of(tmp_path, "arms={'a': {'advantage.name': abs}, 'b': {'env.name': object()}}")
   assert [plan.shares_cold_start(Job("", arm, 0)) for arm in "ab"] == [True, False]
+
+
+def test_a_runs_config_comes_back_from_its_study_with_the_users_own_parts(tmp_path):
+  plan = plan_of(tmp_path, "arms={'a': {}, 'b c': {'advantage.name': abs}}", {"steps": "7"})
+  (tmp_path / "study.json").write_text(json.dumps(plan.design()))
+  config = config_of_run(plan.path, tmp_path / "runs/b_c/seed-3")
+  assert (config.advantage.name, config.steps, config.seed) == (abs, 7, 3)
+  with pytest.raises(InputError, match="is not a run of"):
+    config_of_run(plan.path, tmp_path / "runs/d/seed-3")
 
 
 def test_scores_by_hand_over_two_tasks(tmp_path):

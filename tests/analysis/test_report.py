@@ -7,7 +7,7 @@ import pytest
 
 from agentrl_jax import cli
 from agentrl_jax.analysis import collecting
-from agentrl_jax.analysis.tables import Table
+from agentrl_jax.analysis.tables import Table, of_scores
 from agentrl_jax.records import (
   CallStatus,
   Episode,
@@ -103,6 +103,11 @@ def test_runs_that_differ_only_in_seed_are_one_arm_but_a_repeat_is_not(tmp_path)
   (tmp_path / "model/config.json").write_text("{}")
   arms = collecting.collect([tmp_path, tmp_path / "a"]).results["arms"]
   assert arms == {"a and 1 more": [0, 1], "c": [1], "d": [1]}
+  for seed in (0, 1):
+    run(tmp_path / f"e/seed-{seed}", seed, 3, finished=bool(seed))
+  assert ["e", "0.500 (1 of 2 seeds)", "n/a, 0.50"] in of_scores(
+    collecting.collect([tmp_path]).results
+  ).rows
 
 
 def test_a_run_in_its_cold_start_has_a_page(tmp_path):
