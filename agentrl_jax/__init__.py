@@ -10,16 +10,18 @@ if TYPE_CHECKING:
   from agentrl_jax.config import default_config, load_config
   from agentrl_jax.errors import InputError
   from agentrl_jax.training import train
+  from agentrl_jax.training.saved_prms import load_prm
 
-__all__ = ["InputError", "default_config", "load_config", "train"]
+__all__ = ["InputError", "default_config", "load_config", "load_prm", "train"]
 
 _HOMES = {
   "InputError": "errors",
   "default_config": "config",
   "load_config": "config",
+  "load_prm": "training.saved_prms",
   "train": "training",
 }
-_PUBLIC_MODULES = ("ablation", "algos", "envs", "records", "rewards", "tools")
+_PUBLIC_MODULES = ("ablation", "algos", "envs", "prm", "records", "rewards", "tools")
 
 
 def __getattr__(name: str) -> Any:

@@ -84,12 +84,23 @@ class Segment:
       path.append(path[-1].parent)
     return path[::-1]
 
+  def all_tokens(self) -> tuple[int, ...]:
+    """The tokens of its whole path."""
+    return tuple(token for segment in self.path() for token in segment.tokens)
+
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
   action: Segment  # The only tokens that are trained on.
   text: str  # The action as the environment read it.
   feedback: Feedback  # With the observation as the policy saw it, shortened or not.
+  progressed: bool | None = None  # The truth, where the environment knows it. Only for metrics.
+  process_rewards: tuple[float, ...] = ()  # A PRM's, per token.
+
+  @property
+  def score(self) -> float:
+    """The step's, by the PRM."""
+    return sum(self.process_rewards)
 
 
 class StopReason(enum.StrEnum):
@@ -111,6 +122,8 @@ class Episode:
   final_rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)  # reward.terms
   error: str = ""
   pictures: tuple[str, ...] = ()  # Of the world, at the start and after each turn.
+  labels: tuple[float, ...] = ()  # The chance of winning, at the same places. NaN if unknown.
+  worth: float | None = None  # A PRM's score for the whole.
 
   @property
   def failed(self) -> bool:
@@ -137,6 +150,10 @@ class Episode:
   def policy_tokens(self) -> int:
     return sum(len(turn.action.tokens) for turn in self.turns)
 
+  @property
+  def tool_calls(self) -> int:
+    return sum(len(turn.feedback.calls) for turn in self.turns)
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
@@ -144,3 +161,4 @@ class Group:
 
   task: Task
   episodes: tuple[Episode, ...]
+  labelling: Mapping[str, int] = dataclasses.field(default_factory=dict)  # What its labels cost.

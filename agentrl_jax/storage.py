@@ -9,6 +9,7 @@ from typing import Any
 from agentrl_jax.errors import InputError
 
 RUN_FORMAT = 1  # Of everything in a run directory; docs/runs.md describes it.
+PRM_FORMAT = 1  # Of an exported PRM's folder; docs/prms.md describes it.
 STUDY_FORMAT = 1  # Of a study's directory and results; docs/studies.md describes them.
 
 

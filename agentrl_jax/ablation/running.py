@@ -27,6 +27,7 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.text.terminal import printable
 from agentrl_jax.training import directory, metrics
 from agentrl_jax.training.interrupts import deferred_signals
+from agentrl_jax.training.run import check_parts_suit
 
 
 def default_workdir(plan: Plan) -> Path:
@@ -84,7 +85,7 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
   for job, config in configs.items():
     directory.check_belongs(workdir / job.place, config)
     if job.seed == plan.study.seeds[0]:
-      choose_environment(config)
+      check_parts_suit(config, choose_environment(config))
   for key in plan.overridden():
     _say(f"Warning: the arms set {key}, and the command line now gives them all the same.")
 

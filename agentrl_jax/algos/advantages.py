@@ -1,6 +1,7 @@
 """Advantage estimators: functions from `Experience` to `Credit`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import chex
@@ -18,6 +19,7 @@ class Experience:
   turn: jax.Array  # [E, L] int32, counted from 0.
   boundary: jax.Array  # [E, L] bool, true on the last token of each episode in a block.
   values: jax.Array | None = None  # [E, L] float32, before each token; None without a critic.
+  process_rewards: jax.Array | None = None  # [E, L] float32, a PRM's; 0 without one.
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +83,18 @@ def whiten(x: jax.Array, mask: jax.Array) -> jax.Array:
   return centred * jax.lax.rsqrt((centred**2).sum() / jnp.maximum(count - 1, 1) + 1e-8)
 
 
+def turn_sums(experience: Experience, x: jax.Array) -> jax.Array:
+  """[E, L] by token -> [E, L] by turn."""
+  mask, rows = experience.mask, jnp.arange(len(x))[:, None]
+  masked = jnp.where(mask, x, 0).astype(jnp.float32)
+  return jnp.zeros(mask.shape).at[rows, experience.turn].add(masked)
+
+
+def over_tokens(experience: Experience, x: jax.Array) -> jax.Array:
+  """[E, L] by turn -> [E, L], in which each token has its turn's."""
+  return jnp.where(experience.mask, jnp.take_along_axis(x, experience.turn, axis=1), 0)
+
+
 @jax.jit
 def grpo(experience: Experience) -> Credit:
   advantages = group_normalized(experience.returns, experience.group)
@@ -117,13 +131,7 @@ def turn_gae(
   values, mask, turn = experience.values, experience.mask, experience.turn
   assert values is not None
 
-  def by_turn(x: jax.Array) -> jax.Array:  # [E, L] -> [E, L], of sums, indexed by turn.
-    rows = jnp.arange(len(mask))[:, None]
-    return jnp.zeros(mask.shape).at[rows, turn].add(jnp.where(mask, x, 0).astype(jnp.float32))
-
-  def by_token(x: jax.Array) -> jax.Array:
-    return jnp.where(mask, jnp.take_along_axis(x, turn, axis=1), 0)
-
+  by_turn, by_token = (functools.partial(f, experience) for f in (turn_sums, over_tokens))
   starts = by_turn(jnp.where(jnp.diff(turn, prepend=-1) != 0, values, 0))
   discounts = gamma * jnp.where(by_turn(experience.boundary) > 0, boundary_gamma, 1)
   advantages = _batched_gae(by_turn(experience.rewards), starts, by_turn(mask) > 0, discounts, lam)

@@ -62,7 +62,7 @@ def summarize(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, Any]:
     "majority_vote": fmean(map(wins_the_vote, judged)) if answered else None,
     "reward": fmean(episode.reward for episode in episodes),
     "turns": fmean(len(episode.turns) for episode in episodes),
-    "tool_calls": fmean(sum(len(t.feedback.calls) for t in e.turns) for e in episodes),
+    "tool_calls": fmean(episode.tool_calls for episode in episodes),
     "sampled_tokens": fmean(episode.policy_tokens for episode in episodes),
     "input_tokens": fmean(
       sum(len(t.action.parent.tokens) for t in e.turns if t.action.parent) for e in episodes
@@ -71,12 +71,19 @@ def summarize(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, Any]:
 
 
 def wins_the_vote(attempts: Sequence[Episode]) -> bool:
-  """Whether the commonest answer is right. No answer is no vote, and the earliest wins a tie."""
-  voters = collections.defaultdict(list)
-  for episode in attempts:
+  winner = elected(attempts, [1] * len(attempts))
+  return bool(winner and winner.success)
+
+
+def elected(attempts: Sequence[Episode], weights: Sequence[float]) -> Episode | None:
+  """The first with the answer of most weight. No answer is no vote, and the earliest wins a tie."""
+  first: dict[str, Episode] = {}
+  totals: dict[str, float] = collections.defaultdict(float)
+  for episode, weight in zip(attempts, weights, strict=True):
     if answer := _answer_of(episode):
-      voters[answer].append(episode)
-  return bool(voters) and max(voters.values(), key=len)[0].success
+      first.setdefault(answer, episode)
+      totals[answer] += max(weight, 0)
+  return first[max(totals, key=totals.__getitem__)] if first else None
 
 
 def _answer_of(episode: Episode) -> str:

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
       case "fit":
         return 0 if commands.fit(args.config, args.topology, overrides) else 1
       case "export":
-        commands.export(args.run, args.out, args.step, args.dtype)
+        commands.export(args.run, args.out, args.step, args.dtype, prm=args.prm)
       case "play":
         commands.play(args, overrides)
       case "check":

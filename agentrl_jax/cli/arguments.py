@@ -43,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
   export = subparsers.add_parser("export", help="write a run's policy as a Hugging Face folder")
   export.add_argument("run", type=Path, help="the run directory")
   export.add_argument("--out", type=Path, help="a new folder (default: export/ in the run's)")
+  export.add_argument(
+    "--prm", action="store_true", help="write its PRM instead, by default to prm/"
+  )
   export.add_argument("--step", type=int, help="a checkpoint (default: the newest)")
   export.add_argument(
     "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
@@ -95,7 +98,7 @@ def _add_eval_command(subparsers: Any) -> None:
   source.add_argument("--study", default="", help="or the study file that the run came from")
   command.add_argument("--step", type=int, help="the run's checkpoint (default: the newest)")
   command.add_argument("--tasks", type=_count(1), help="the first so many held-out tasks")
-  command.add_argument("--samples", type=_count(1), default=4, help="of each task (default: 4)")
+  command.add_argument("--samples", type=_count(1), help="of each task (default: 4)")
   command.add_argument(
     "--k", type=_counts, help="of pass@k and pass^k, as in 1,5 (default: powers of two)"
   )
@@ -103,6 +106,18 @@ def _add_eval_command(subparsers: Any) -> None:
   command.add_argument("--top-k", type=int)
   command.add_argument("--top-p", type=float)
   command.add_argument("--json", action="store_true", help="print one JSON object")
+  search = command.add_argument_group("test-time search")
+  search.add_argument(
+    "--search",
+    type=lambda text: text.split(","),
+    metavar="METHODS",
+    help="some of majority,best_of_n,weighted,beam,mcts",
+  )
+  search.add_argument(
+    "--budgets", type=_counts, help="episodes for a task, or as many steps (default: 1,4,16)"
+  )
+  search.add_argument("--guide", choices=("prm", "value"), help="(default: prm)")
+  search.add_argument("--prm", type=Path, help="another run's PRM, or an exported one")
 
 
 def _add_environment_commands(subparsers: Any) -> None:

@@ -67,13 +67,15 @@ def fit(source: str, topology: str, overrides: dict[str, str]) -> bool:
   return result.fits
 
 
-def export(workdir: Path, out: Path | None, step: int | None, dtype: str) -> None:
+def export(workdir: Path, out: Path | None, step: int | None, dtype: str, *, prm: bool) -> None:
   os.environ["JAX_PLATFORMS"] = "cpu"  # The run may still hold the accelerator.
 
   from agentrl_jax.training import exporting
 
-  out = (out or workdir / "export").expanduser()
-  print(f"Wrote step {exporting.export(workdir.expanduser(), out, step, dtype)} to {out}.")
+  if prm and dtype != "float32":
+    raise InputError("A PRM is exported in float32. Leave out --dtype.")
+  out = (out or workdir / ("prm" if prm else "export")).expanduser()
+  print(f"Wrote step {exporting.export(workdir.expanduser(), out, step, dtype, prm=prm)} to {out}.")
 
 
 def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -129,11 +131,12 @@ def list_names(*, as_json: bool) -> None:
   from agentrl_jax.ablation.plan import STUDIES
   from agentrl_jax.config.loading import bundled
   from agentrl_jax.envs import ENVIRONMENTS
-  from agentrl_jax.methods import METHODS
+  from agentrl_jax.methods import METHODS, PRMS
   from agentrl_jax.tools import TOOLS
 
   names = {
     "methods": list(METHODS),
+    "prms": list(PRMS),
     "envs": list(ENVIRONMENTS),
     "tools": list(TOOLS),
     "studies": list(bundled(STUDIES)),

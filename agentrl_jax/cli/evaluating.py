@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl_jax.analysis import attempts
+from agentrl_jax.cli import searches
 from agentrl_jax.cli.commands import config_of
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.errors import InputError
@@ -15,7 +16,11 @@ from agentrl_jax.training import evaluation, metrics, saved
 
 
 def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
-  samples, workdir = args.samples, Path(args.policy).expanduser()
+  if args.search and (args.samples or args.k):
+    raise InputError("--samples and --k are for plain attempts. With --search, give --budgets.")
+  if not args.search and (args.budgets or args.guide or args.prm):
+    raise InputError("--budgets, --guide and --prm are for a search. Add --search, as in beam.")
+  samples, workdir = args.samples or 4, Path(args.policy).expanduser()
   ks = sorted({*(args.k or [samples, *(2**n for n in range(samples.bit_length()))])})
   if ks[-1] > samples:
     raise InputError(f"--k={ks[-1]} needs as many attempts at each task. Raise --samples.")
@@ -36,6 +41,9 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   except InputError as error:
     hint = "\nIf the run has parts of your own, give the --config or --study file that holds them."
     raise InputError(f"{error}{hint * (not args.config and not args.study)}") from error
+  if args.search:
+    searches.evaluate(args, config, env, step)
+    return
   policy = saved.load_pretrained(config) if step is None else saved.load_policy(workdir, step)
 
   started, tasks = time.perf_counter(), dict(enumerate(env.tasks("eval")[: config.eval.tasks]))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from agentrl_jax.config import rules
+from agentrl_jax.config.prm_settings import PRM_SETTINGS, SEARCH_SETTINGS
 from agentrl_jax.config.rules import (
   FRACTION,
   NON_NEGATIVE,
@@ -15,14 +16,14 @@ from agentrl_jax.config.rules import (
   one_of,
 )
 from agentrl_jax.config.world_settings import WORLD_SETTINGS
-from agentrl_jax.data import conversations, questions
+from agentrl_jax.data import conversations, questions, steps
 from agentrl_jax.methods import METHODS
 from agentrl_jax.text.calls import SYNTAXES
 
-COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names})
+COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
 
 # These are None until a method or the user sets them, which is how an explicit value wins.
-METHOD_KEYS = ("reward.", "advantage.", "loss.", "learner.epochs", "learner.minibatches")
+METHOD_KEYS = ("reward.", "advantage.", "loss.", "prm.", "learner.epochs", "learner.minibatches")
 
 # These may differ when a run is resumed. The others define the run.
 RESUMABLE = (
@@ -45,7 +46,7 @@ AFTER_COLD_START = (
 SETTINGS: Mapping[str, Setting] = {
   "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
   "steps": Setting(100, integer(0), "RL steps. Each samples one batch and learns from it."),
-  "method": Setting("grpo", one_of(*METHODS), "`grpo`, `ppo` or `rloo`. It fills unset keys."),
+  "method": Setting("grpo", one_of(*METHODS), "`agentrl list` names them. It fills unset keys."),
   "model.source": Setting("scratch", TEXT, "`scratch`, or a Hugging Face name or folder."),
   "model.dtype": Setting(
     "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
@@ -165,6 +166,7 @@ SETTINGS: Mapping[str, Setting] = {
     Rule(float, "a number, 1 or more", lambda value: value >= 1),
     "Where those weights are truncated, or above which they are 0.",
   ),
+  **PRM_SETTINGS,
   "learner.epochs": Setting(1, integer(1), "Passes over each batch."),
   "learner.minibatches": Setting(1, integer(1), "Optimizer updates in a pass."),
   "learner.micro_batch_tokens": Setting(
@@ -202,6 +204,7 @@ SETTINGS: Mapping[str, Setting] = {
   "eval.temperature": Setting(1.0, NON_NEGATIVE, "0 is greedy."),
   "eval.top_k": Setting(0, integer(0), "0 is off."),
   "eval.top_p": Setting(1.0, rules.MASS, "1 is off."),
+  **SEARCH_SETTINGS,
   "checkpoint.every": Setting(100, integer(0), "Steps between saves. 0: start and end only."),
   "checkpoint.keep": Setting(2, integer(1), "Newest checkpoints to keep, besides step 0."),
   "log.episodes_every": Setting(10, integer(0), "Steps between saved transcripts. 0: none."),

@@ -11,10 +11,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.config.loading import flatten, nest, unknown_key
+from agentrl_jax.config.prm_settings import prm_conflicts
 from agentrl_jax.config.settings import RESUMABLE, SETTINGS
 from agentrl_jax.data.files import FORMATS
 from agentrl_jax.errors import InputError
-from agentrl_jax.methods import METHODS
+from agentrl_jax.methods import METHODS, PRMS
 from agentrl_jax.plugins import name_of
 
 
@@ -22,7 +23,10 @@ def resolve(config: ConfigDict) -> ConfigDict:
   """A checked copy in which every key has its final value."""
   given = {key: _checked(key, value) for key, value in flatten(config).items() if value is not None}
   defaults = {key: setting.default for key, setting in SETTINGS.items()}
-  values = defaults | dict(METHODS[given.get("method", defaults["method"])].settings) | given
+  chosen = {**METHODS[given.get("method", defaults["method"])].settings, **given}
+  values = {**defaults, **PRMS.get(str(chosen.get("prm.name")), {}), **chosen}
+  if values["prm.learning_rate"] is None and values["prm.name"] != "none":
+    values["prm.learning_rate"] = values["optimizer.learning_rate"]
   if values["env.instructions"] is None and is_built_in(values["env.name"]):
     values["env.instructions"] = values["model.source"] != "scratch"
   if values["loss.importance"] is None:
@@ -71,6 +75,7 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
   if not rollout.wait_for_tools and not rollout.workers:
     yield "rollout.wait_for_tools=false needs threads to make the calls on. Set rollout.workers."
   yield from _advantage_conflicts(config)
+  yield from prm_conflicts(config)
   if config.loss.kl_coef and (rollout.top_k or rollout.top_p < 1):
     yield (
       "loss.kl_coef cannot be used with rollout.top_k or rollout.top_p: the KL between "

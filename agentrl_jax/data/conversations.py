@@ -37,10 +37,17 @@ def read_conversations(
 ) -> list[Conversation]:
   """Tool calls and their results are written in `syntax`."""
   fields = FIELDS.renamed(columns or {})
-  return [
-    _conversation(place, read_messages(place, _raw_messages(row, fields), syntax), syntax)
-    for place, row in read_rows(source, fields)
-  ]
+  return [of_row(place, row, fields, syntax) for place, row in read_rows(source, fields)]
+
+
+def of_row(place: str, row: Row, fields: Fields, syntax: Syntax) -> Conversation:
+  return _conversation(place, read_messages(place, _raw_messages(row, fields), syntax), syntax)
+
+
+def said(role: str, part: Any) -> list[Any]:
+  """A cell as raw messages: its own, or else its text in that role."""
+  is_chat = isinstance(parsed := structured(part), list) and "'role'" in str(parsed[:1])
+  return parsed if is_chat else [{"role": role, "content": str(part).strip()}]
 
 
 def read_messages(place: str, raw: Any, syntax: Syntax) -> list[Message]:
@@ -52,13 +59,10 @@ def read_messages(place: str, raw: Any, syntax: Syntax) -> list[Message]:
 def _raw_messages(row: Row, fields: Fields) -> Any:
   if fields.column("messages", row):
     return structured(fields.get("messages", row))
-  prompt, messages = fields.get("question", row), list[Any]()
+  prompt = fields.get("question", row)
   if fields.column("question", row) == "instruction" and row.get("input"):  # As in Alpaca.
     prompt = f"{prompt}\n\n{row['input']}"
-  for role, part in (("user", prompt), ("assistant", fields.get("reply", row))):
-    is_chat = isinstance(parsed := structured(part), list) and "'role'" in str(parsed[:1])
-    messages += parsed if is_chat else [{"role": role, "content": str(part).strip()}]
-  return messages
+  return said("user", prompt) + said("assistant", fields.get("reply", row))
 
 
 def _conversation(place: str, messages: list[Message], syntax: Syntax) -> Conversation:

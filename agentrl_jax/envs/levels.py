@@ -44,9 +44,11 @@ class Levels(Environment[State]):
   def supports(self, method: str) -> bool:
     return self.target.supports(method)
 
+  def _level_of(self, task: Task) -> Environment[Any]:
+    return self.levels[task.data[LEVEL]] if LEVEL in task.data else self.target
+
   def reset(self, task: Task) -> tuple[State, Prompt]:
-    env = self.levels[task.data[LEVEL]] if LEVEL in task.data else self.target
-    inner, prompt = checked.reset(env, task)
+    inner, prompt = checked.reset(env := self._level_of(task), task)
     return (env, inner), prompt
 
   def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
@@ -67,6 +69,12 @@ class Levels(Environment[State]):
 
   def optimal_value(self, state: State) -> float:
     return state[0].optimal_value(state[1])
+
+  def progress(self, state: State) -> float:
+    return state[0].progress(state[1])
+
+  def gold(self, task: Task) -> str:
+    return self._level_of(task).gold(task)
 
   def picture(self, state: State) -> str:
     return state[0].picture(state[1])

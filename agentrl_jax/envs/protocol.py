@@ -59,6 +59,14 @@ class Environment(abc.ABC, Generic[State]):
     """The reward still to come for the oracle, in expectation and without any `SHAPING` part."""
     raise NotImplementedError(f"{type(self).__name__} has no `optimal_value` method")
 
+  def progress(self, state: State) -> float:
+    """A number that a step toward winning raises. PRMs are measured by it, and never see it."""
+    raise NotImplementedError(f"{type(self).__name__} has no `progress` method")
+
+  def gold(self, task: Task) -> str:
+    """The right answer, for the PRMs that read it."""
+    raise NotImplementedError(f"{type(self).__name__} has no `gold` method")
+
   def picture(self, state: State) -> str:
     """The world for a report's reader, as rows of symbols with spaces between them."""
     raise NotImplementedError(f"{type(self).__name__} has no `picture` method")
@@ -68,7 +76,7 @@ class Environment(abc.ABC, Generic[State]):
     return {}
 
   def supports(self, method: str) -> bool:
-    """Whether `fork`, `oracle`, `random_action`, `optimal_value` or `picture` can be called."""
+    """Whether an optional method, such as `fork` or `oracle`, can be called."""
     return getattr(type(self), method) is not getattr(Environment, method)
 
 

@@ -41,9 +41,14 @@ class QuestionAnswering(ToolEnvironment):
   def is_correct(self, task: Task, answer: str) -> bool:
     return any(self._checker(answer, gold) for gold in task.data["answers"])
 
+  def gold(self, task: Task) -> str:
+    return task.data["answers"][0]
+
   def supports(self, method: str) -> bool:
     if method == "fork":
       return not Toolbox(self._tools).has_state
+    if method == "gold":
+      return not self._shows_solutions
     if method == "oracle" and self._shows_solutions:
       return all(task.data["solution"] for task in self._splits["train"])
     return super().supports(method)
@@ -55,7 +60,7 @@ class QuestionAnswering(ToolEnvironment):
 
   def oracle(self, state: ToolState) -> str:
     """Follows the task's worked solution, making a live call for each annotation in it."""
-    solution, answer = state.task.data["solution"], state.task.data["answers"][0]
+    solution, answer = state.task.data["solution"], self.gold(state.task)
     if self._shows_solutions:
       return self.write_answer(solution)
     if "calculator" not in map(name_of, self._tools):

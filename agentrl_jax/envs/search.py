@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import random
+import re
 from collections.abc import Sequence
 
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
@@ -50,7 +52,17 @@ class GraphSearch(ToolEnvironment):
     return [self._puzzle(task).graph.search]
 
   def is_correct(self, task: Task, answer: str) -> bool:
-    return exact_match(answer, self._puzzle(task).chain[-1])
+    return exact_match(answer, self.gold(task))
+
+  def gold(self, task: Task) -> str:
+    return self._puzzle(task).chain[-1]
+
+  def progress(self, state: ToolState) -> float:
+    """The links of the chain that have been looked up, from its start."""
+    chain = self._puzzle(state.task).chain
+    seen = [set(re.findall(r"[a-z]+", f"{c.arguments} {c.result}".lower())) for c in state.calls]
+    known = [any({*link} <= words for words in seen) for link in itertools.pairwise(chain)]
+    return [*known, False].index(False)
 
   def fork(self, state: ToolState) -> ToolState:
     return state

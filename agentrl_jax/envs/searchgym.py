@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import re
 from collections.abc import Sequence
 
 from agentrl_jax.envs.games.grid import distances
@@ -78,6 +79,15 @@ class SearchGym(ToolEnvironment):
     gold = self.puzzle(task).answer
     return answer.strip().rstrip(".") == gold if gold.isdigit() else exact_match(answer, gold)
 
+  def gold(self, task: Task) -> str:
+    return self.puzzle(task).world.written(self.puzzle(task).answer)
+
+  def progress(self, state: ToolState) -> float:
+    """Each supporting page counts 1 once it is found, and 2 once it is read."""
+    opened = {call.arguments.get("url") for call in state.calls}
+    found = set(re.findall(r"[\w/-]+", " ".join(call.result for call in state.calls)))
+    return sum(2 if url in opened else url in found for url in self.supporting_pages(state.task))
+
   def fork(self, state: ToolState) -> ToolState:
     return state
 
@@ -86,7 +96,7 @@ class SearchGym(ToolEnvironment):
     for title in (title for chain in puzzle.chains for title in chain.pages):
       if call := self._to_read(state, title):
         return call
-    return self.write_answer(puzzle.world.written(puzzle.answer))
+    return self.write_answer(self.gold(state.task))
 
   def random_action(self, state: ToolState, rng: random.Random) -> str:
     """Reads as many pages as the oracle, but takes a random fact from each."""

@@ -112,8 +112,11 @@ class TextToSql(ToolEnvironment):
   def fork(self, state: ToolState) -> ToolState:
     return state
 
+  def gold(self, task: Task) -> str:
+    return self._problem(task).gold
+
   def oracle(self, state: ToolState) -> str:
-    return self.write_answer(self._problem(state.task).gold)
+    return self.write_answer(self.gold(state.task))
 
   def random_action(self, state: ToolState, rng: random.Random) -> str:
     query = self._problem(state.task).query

@@ -84,8 +84,14 @@ class WordProblems(ToolEnvironment):
     return [calculator]
 
   def is_correct(self, task: Task, answer: str) -> bool:
+    return math_equal(answer, self.gold(task))
+
+  def gold(self, task: Task) -> str:
     problem = _problem(task)
-    return math_equal(answer, str(_OPERATIONS[problem.operation](problem.a, problem.b)))
+    return str(_OPERATIONS[problem.operation](problem.a, problem.b))
+
+  def progress(self, state: ToolState) -> float:
+    return any(call.result == self.gold(state.task) for call in state.calls)
 
   def fork(self, state: ToolState) -> ToolState:
     return state

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from agentrl_jax.algos import losses
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.learner.packing import MicroBatch
-from agentrl_jax.learner.scoring import score
+from agentrl_jax.learner.scoring import head_outputs, score
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.distribution import Sampling
@@ -131,15 +132,36 @@ def add_gradient(
   targets: Targets,
   weights: jax.Array,
 ) -> tuple[Params, Statistics]:
-  """Adds a micro-batch's gradient to `total` in place, so that a second copy never exists."""
-  trained, frozen = lora.split(decoder, params)
+  """Adds a micro-batch's gradient to `total`."""
 
-  def loss_of(trained: Params) -> tuple[jax.Array, Statistics]:
-    params = lora.join(trained, frozen)
+  def loss_of(params: Params) -> tuple[jax.Array, Statistics]:
     return _micro_batch_loss(params, decoder, loss, sampling, batch, targets, weights)
 
+  return _accumulate(decoder, total, params, loss_of)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def add_head_gradient(
+  decoder: Decoder, total: Params, params: Params, batch: MicroBatch, slopes: jax.Array
+) -> Params:
+  """Likewise for a loss whose gradient by `head_outputs` is `slopes` [E, L, 2]."""
+
+  def loss_of(params: Params) -> tuple[jax.Array, Statistics]:
+    return (slopes * head_outputs(decoder, params, batch)).sum(), {}
+
+  return _accumulate(decoder, total, params, loss_of)[0]
+
+
+def _accumulate(
+  decoder: Decoder,
+  total: Params,
+  params: Params,
+  loss_of: Callable[[Params], tuple[jax.Array, Statistics]],
+) -> tuple[Params, Statistics]:
+  """In place, so that a second copy of the gradient never exists."""
+  trained, frozen = lora.split(decoder, params)
   pull_back: Any
-  _, pull_back, statistics = jax.vjp(loss_of, trained, has_aux=True)
+  _, pull_back, statistics = jax.vjp(lambda x: loss_of(lora.join(x, frozen)), trained, has_aux=True)
   sums = jax.tree.map(jax.new_ref, total)
   pull_back.with_refs(sums)(jnp.ones(()))
   return shard_like(abstract_trained(decoder), jax.tree.map(jax.freeze, sums)), statistics

@@ -43,6 +43,7 @@ class TrainState:
   optimizer_state: Any  # Sharded like the parameters.
   skipped: jax.Array  # [] int32, updates skipped so far.
   frozen: Params = dataclasses.field(default_factory=dict)  # The others, under LoRA.
+  prm: "TrainState | None" = None  # Trained beside the policy. It shares `frozen`, and holds none.
 
   @property
   def policy(self) -> Params:

@@ -28,6 +28,7 @@ class MicroBatch:
   subtree_end: np.ndarray  # [R, T] token j sees token i when i <= j < subtree_end[i].
   targets: np.ndarray  # [R, P] the row's distinct policy tokens, then padding.
   predictors: np.ndarray  # [R, P] where in the row the output that predicts each target is.
+  places: np.ndarray  # [R, P] where in the row each target itself is.
   target_count: np.ndarray  # [] the most targets in a row.
   slots: np.ndarray  # [E, L] each policy token's index in targets.ravel(); -1 if not here.
 
@@ -148,7 +149,7 @@ def _micro_batch(
 ) -> MicroBatch:
   room = _round_up(length, CHUNK if length < LARGE_CHUNK else LARGE_CHUNK)
   tokens, positions = np.zeros((2, rows, length), np.int32)
-  targets, predictors = np.zeros((2, rows, room), np.int32)
+  targets, predictors, own = np.zeros((3, rows, room), np.int32)
   subtree_end = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))
   slots, most = np.full(shape, -1, np.int32), 0
   for r, row in enumerate(filled):
@@ -161,7 +162,8 @@ def _micro_batch(
       is_target[places[path.acted]] = True
     rank, count = np.cumsum(is_target) - 1, is_target.sum()
     targets[r, :count], predictors[r, :count] = tokens[r, is_target], parent[is_target]
-    most = max(most, count)
+    own[r, :count], most = np.flatnonzero(is_target), max(most, count)
     for episode, path, places, _ in placed:
       slots[episode, path.columns] = r * room + rank[places[path.acted]]
-  return MicroBatch(tokens, positions, subtree_end, targets, predictors, np.array(most, "i"), slots)
+  count = np.array(most, np.int32)
+  return MicroBatch(tokens, positions, subtree_end, targets, predictors, own, count, slots)

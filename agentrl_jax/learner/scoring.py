@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.models import transformer
@@ -32,12 +33,8 @@ def score(
   slopes: jax.Array | None = None,
 ) -> Scores:
   """`slopes` [E, L] promises that the loss's gradient by the log-probabilities is exactly this."""
-  tokens, positions, subtree_end, targets, predictors = (
-    constrain(jnp.asarray(array), decoder.mesh, "batch")
-    for array in (batch.tokens, batch.positions, batch.subtree_end, batch.targets, batch.predictors)
-  )
-  hidden = transformer.forward(decoder, params, tokens, positions, subtree_end)
-  hidden = jax.vmap(lambda row, index: row[index])(hidden, predictors)
+  targets, predictors = _by_row(decoder, batch.targets, batch.predictors)
+  hidden = _gather(_hidden(decoder, params, batch), predictors)
   if slopes is not None:
     summed = (
       jnp.zeros((targets.size, 2)).at[batch.slots, 0].add(jnp.where(batch.slots >= 0, slopes, 0))
@@ -46,5 +43,28 @@ def score(
   request = Request(targets, jnp.asarray(batch.target_count), sampling, slopes)
   scores = score_targets(decoder, with_entropy, hidden, transformer.output_table(params), request)
   packed = scores[..., 0], scores[..., 1], transformer.values(params, hidden)
-  unpacked = (jnp.where(batch.slots >= 0, x.ravel()[batch.slots], 0) for x in packed)
-  return Scores(*(constrain(x, decoder.mesh) for x in unpacked))  # Every host reads them whole.
+  return Scores(*(_unpacked(decoder, batch, x) for x in packed))
+
+
+def head_outputs(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
+  """[E, L, 2] the scalar head, before and after each policy token. It needs no logits."""
+  values = transformer.values(params, _hidden(decoder, params, batch))
+  sides = _by_row(decoder, batch.predictors, batch.places)
+  return jnp.stack([_unpacked(decoder, batch, _gather(values, side)) for side in sides], -1)
+
+
+def _by_row(decoder: Decoder, *arrays: np.ndarray) -> list[jax.Array]:
+  return [constrain(jnp.asarray(array), decoder.mesh, "batch") for array in arrays]
+
+
+def _hidden(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
+  rows = _by_row(decoder, batch.tokens, batch.positions, batch.subtree_end)
+  return transformer.forward(decoder, params, *rows)
+
+
+_gather = jax.vmap(lambda row, index: row[index])
+
+
+def _unpacked(decoder: Decoder, batch: MicroBatch, packed: jax.Array) -> jax.Array:
+  """[R, P] -> [E, L], which every host reads whole."""
+  return constrain(jnp.where(batch.slots >= 0, packed.ravel()[batch.slots], 0), decoder.mesh)

@@ -52,6 +52,7 @@ class Learner:
     episodes, length = [episode for _, episode in kept], self.max_policy_tokens
     several_updates, critic = self.epochs * self.minibatches > 1, self.loss.value_coef is not None
     old = self.score(params, episodes) if several_updates or critic else None
+    anchor = None if self.loss.kl_coef is None else reference
     values = np.asarray(old.values) if old and critic else None
     credit = estimator(batches.experience(episodes, [i for i, _ in kept], length, values))
     if not isinstance(credit, Credit) or credit.advantages.shape != (len(episodes), length):
@@ -62,7 +63,7 @@ class Learner:
       advantages=credit.advantages,
       sampler_logprobs=batches.per_token(episodes, length, lambda _, turn: turn.action.logprobs),
       old_logprobs=old.logprobs if old and several_updates else None,
-      reference_logprobs=self.score(reference, episodes).logprobs if reference else None,
+      reference_logprobs=self.score(anchor, episodes).logprobs if anchor else None,
       old_values=values,
       value_targets=credit.value_targets if critic else None,
     )
@@ -102,7 +103,7 @@ class Learner:
         dataclasses.replace(e, turns=()) if idle[i] else e for i, e in enumerate(episodes)
       ]
     gradient, statistics = gradients.zero_gradient(self.decoder), collections.Counter[str]()
-    for micro_batch in self._pack(episodes, shape):
+    for micro_batch in self.pack(episodes, shape):
       gradient, share = gradients.add_gradient(
         self.decoder, gradient, params, self.loss, self.sampling, micro_batch, targets, weights
       )
@@ -113,11 +114,11 @@ class Learner:
     """NumPy arrays of [len(episodes), L]."""
     shape = (self.batch_size, self.max_policy_tokens)
     total = scoring.Scores(*np.zeros((3, *shape), np.float32))
-    for micro_batch in self._pack(episodes, shape):
+    for micro_batch in self.pack(episodes, shape):
       share = _score(self.decoder, False, params, micro_batch, self.sampling)
       total = jax.tree.map(np.add, total, jax.device_get(share))
     return jax.tree.map(lambda array: array[: len(episodes)], total)
 
-  def _pack(self, episodes: Sequence[Episode], shape: tuple[int, int]) -> list[packing.MicroBatch]:
+  def pack(self, episodes: Sequence[Episode], shape: tuple[int, int]) -> list[packing.MicroBatch]:
     rows = shard_count(self.decoder.mesh, "batch")
     return packing.pack(episodes, shape, rows, self.micro_batch_tokens)

@@ -1,13 +1,15 @@
 """Demonstrations: played as text by an environment's teacher, then tokenized as episodes."""
 
 import random
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.data.conversations import Conversation
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player
-from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task, Turn
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment
 from agentrl_jax.text.chat import ChatFormat
 
@@ -42,5 +44,19 @@ def tokenize(
       tokens.append(chat.end_token)
     if builder.stop or len(tokens) > builder.room:
       break
-    builder.add_turn(Segment(tuple(tokens), Origin.DEMONSTRATION, builder.context), text, feedback)
+    action = Segment(tuple(tokens), Origin.DEMONSTRATION, builder.context)
+    builder.add_turn(Turn(action, text, feedback))
   return builder.build(builder.stop or StopReason.MAX_TOKENS)
+
+
+def tokenize_whole(
+  conversation: Conversation, chat: ChatFormat, max_tokens: int, stop_strings: Sequence[str]
+) -> Episode:
+  """For a PRM, whose labels would not fit an episode that was cut short."""
+  episode = tokenize(conversation, chat, Budgets(*[sys.maxsize] * 4), stop_strings)
+  if (longest := max(len(turn.action.all_tokens()) for turn in episode.turns)) > max_tokens:
+    raise InputError(
+      f"{conversation.place}: its {longest} tokens are more than rollout.max_tokens={max_tokens}. "
+      "Raise that, or shorten it."
+    )
+  return episode

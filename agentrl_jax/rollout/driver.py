@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 
 from agentrl_jax.models.distribution import Sampling
@@ -15,6 +15,18 @@ from agentrl_jax.rollout.play import Play, Rules
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.slots import Sample, Slots
 from agentrl_jax.seeding import Address, seed_at
+
+Attend = Callable[[int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stint:
+  """How some plays are taken further."""
+
+  version: int = 0  # Of the weights.
+  share: bool = True  # Neighbours that start alike hold that text once in the KV cache.
+  before_turn: Callable[[Play], None] = lambda play: None
+  turns: int | None = None  # For each play. None: to its end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +44,8 @@ class Driver:
     group_size: int,
     sampling: Sampling,
     version: int = 0,
-    attend: Callable[[int], None] = lambda finished: None,
+    attend: Attend = lambda finished: None,
+    before_turn: Callable[[Play], None] = lambda play: None,
   ) -> list[Group]:
     """A group for each task, whose randomness follows from the task's address.
 
@@ -43,13 +56,9 @@ class Driver:
       for address, task in tasks.items()
     ]
     everyone = [play for group in plays for play in group]
-    pool = threads.executor(self.workers, "environment")
     try:
-      slots = Slots(self.sampler, weights, sampling)
-      for finished in self._rounds(everyone, slots, pool, version, share=group_size > 1):
-        attend(finished)
+      self.advance(weights, everyone, sampling, Stint(version, group_size > 1, before_turn), attend)
     finally:
-      pool.shutdown(cancel_futures=True)
       for play in everyone:
         play.close()
     return [
@@ -57,31 +66,50 @@ class Driver:
       for task, group in zip(tasks.values(), plays, strict=True)
     ]
 
+  def advance(
+    self,
+    weights: Weights,
+    plays: Sequence[Play],
+    sampling: Sampling,
+    stint: Stint,
+    attend: Attend = lambda finished: None,
+  ) -> None:
+    """Takes new or forked plays further. The caller closes any that do not end."""
+    pool = threads.executor(self.workers, "environment")
+    try:
+      for finished in self._rounds(plays, Slots(self.sampler, weights, sampling), pool, stint):
+        attend(finished)
+    finally:
+      pool.shutdown(cancel_futures=True)
+
   def _rounds(
-    self, plays: list[Play], slots: Slots, pool: futures.Executor, version: int, *, share: bool
+    self, plays: Sequence[Play], slots: Slots, pool: futures.Executor, stint: Stint
   ) -> Iterator[int]:
     root = functools.cache(functools.partial(prompt_segment, self.rules.chat))
     queue, free = collections.deque(plays), collections.deque(range(self.sampler.slots))
     playing: dict[int, Play] = {}  # By slot.
+    taken = collections.Counter[Play]()  # Turns, in this stint.
     calls: dict[futures.Future[None], int] = {}  # Into the environment, with their slots.
     while queue or playing:
       yield len(plays) - len(queue) - len(playing)
       while queue and free:
         slot = free.popleft()
         playing[slot] = queue.popleft()
-        calls[pool.submit(playing[slot].reset, root)] = slot
+        calls[pool.submit(playing[slot].begin, root)] = slot
       for call in self._answered(list(calls), decoding=slots.busy):
         call.result()
-        slot = calls.pop(call)
-        if playing[slot].episode:
+        play = playing[slot := calls.pop(call)]
+        if play.episode or taken[play] == stint.turns:
           del playing[slot]
           slots.release(slot)
           free.append(slot)
         else:
-          self._begin_turn(slots, slot, playing[slot], share=share)
+          stint.before_turn(play)
+          self._begin_turn(slots, slot, play, seated=taken[play] > 0, share=stint.share)
+          taken[play] += 1
       if slots.busy and not (queue and free):
         for slot, sample in slots.decode(len(calls), self.patience).items():
-          action = _action(playing[slot], sample, version)
+          action = _action(playing[slot], sample, stint.version)
           calls[pool.submit(playing[slot].step, action, cut=not sample.stopped)] = slot
     yield len(plays)
 
@@ -95,13 +123,13 @@ class Driver:
       futures.wait(calls, return_when=futures.FIRST_COMPLETED)
     return [call for call in calls if call.done()]
 
-  def _begin_turn(self, slots: Slots, slot: int, play: Play, *, share: bool) -> None:
+  def _begin_turn(self, slots: Slots, slot: int, play: Play, *, seated: bool, share: bool) -> None:
     builder, turn = play.builder, len(play.builder.turns)
-    if builder.context.parent:
+    if seated and builder.context.parent:
       slots.extend(slot, builder.context.tokens)
-    else:  # The prompt, or a context that the environment has rewritten.
+    else:  # The prompt, a fork's past, or a context that the environment has rewritten.
       slots.release(slot)
-      slots.start(slot, builder.context.tokens, share=share and not turn)
+      slots.start(slot, builder.context.all_tokens(), share=share and not seated)
     budget = min(builder.room, self.rules.budgets.max_turn_tokens)
     slots.begin_turn(slot, budget, seed_at(*play.address, turn, "policy"))
 

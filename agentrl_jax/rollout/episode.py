@@ -1,5 +1,6 @@
 """Builds one episode as a chain of token segments, within its budgets."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 
@@ -45,15 +46,21 @@ class EpisodeBuilder:
     """For the next action."""
     return min(self._budgets.max_tokens - self._length, self._unsampled)
 
-  def add_turn(self, action: Segment, text: str, feedback: Feedback, *, cut: bool = False) -> None:
+  def copy(self) -> "EpisodeBuilder":
+    twin = copy.copy(self)
+    twin.turns = list(self.turns)
+    return twin
+
+  def add_turn(self, turn: Turn, *, cut: bool = False) -> None:
     """Records a turn, then either ends the episode or prepares the next turn's context."""
+    action, feedback = turn.action, turn.feedback
     self._length += len(action.tokens)
     self._unsampled -= len(action.tokens)
     observation = self._shortened(feedback.observation)
     closed = action.tokens[-1] in self._chat.end_tokens
     inline = feedback.inline and not closed
     feedback = dataclasses.replace(feedback, observation=observation, inline=inline)
-    self.turns.append(Turn(action, text, feedback))
+    self.turns.append(dataclasses.replace(turn, feedback=feedback))
     if cut:  # The environment has still scored what there was.
       self.stop = StopReason.MAX_TURN_TOKENS if self.room else StopReason.MAX_TOKENS
     elif feedback.done:

@@ -1,6 +1,7 @@
 """One episode in progress, and every call that it makes into the user's code."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import numbers
@@ -10,7 +11,7 @@ from typing import Any
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.errors import InputError, describe
-from agentrl_jax.records import Episode, Message, Segment, StopReason, Task
+from agentrl_jax.records import Episode, Message, Segment, StopReason, Task, Turn
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder
 from agentrl_jax.seeding import Address, rng_at
 from agentrl_jax.text.chat import ChatFormat
@@ -40,7 +41,10 @@ class Play:
     self._pictures: list[str] = []
     self.episode: Episode | None = None  # Once it is over.
 
-  def reset(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
+  def begin(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
+    """Resets the environment, unless that has been done."""
+    if self._is_open or self.episode:
+      return
     rules = self._rules
     with self._catching_errors():
       self._state, messages = checked.reset(rules.env, self._task)
@@ -57,12 +61,26 @@ class Play:
     with self._catching_errors():
       text = self._rules.chat.tokenizer.decode(action.tokens)
       rng = rng_at(*self.address, len(self.builder.turns), "env")
+      before = self._progress()
       self._state, feedback = checked.step(self._rules.env, self._state, text, rng)
       feedback = dataclasses.replace(feedback, reward=_finite(feedback.reward_parts))
-      self.builder.add_turn(action, text, feedback, cut=cut)
+      won = feedback.done and feedback.success and feedback.answer is not None
+      progressed = None if before is None else bool(won or self._progress() > before)
+      self.builder.add_turn(Turn(action, text, feedback, progressed), cut=cut)
       self._take_picture()
     if self._error or self.builder.stop:
       self._finish()
+
+  def fork(self, address: Address) -> "Play":
+    """Between turns: a twin that goes on with luck of its own, and that must be closed too."""
+    twin = copy.copy(self)
+    twin.address, twin.builder, twin._pictures = address, self.builder.copy(), list(self._pictures)
+    with checked.stopping_on_faults():
+      twin._state = self._rules.env.fork(self._state)
+    return twin
+
+  def so_far(self) -> Episode:
+    return self.episode or self.builder.build(StopReason.MAX_TURNS)
 
   def close(self) -> None:
     if self._is_open:
@@ -70,6 +88,10 @@ class Play:
       with self._catching_errors():
         self._rules.env.close(self._state)
       self._state = None
+
+  def _progress(self) -> Any:
+    env = self._rules.env
+    return env.progress(self._state) if env.supports("progress") else None
 
   def _take_picture(self) -> None:
     if self._rules.env.supports("picture"):

@@ -48,12 +48,18 @@ class Slots:
     return bool(self._samples)
 
   def start(self, slot: int, prompt: tuple[int, ...], *, share: bool) -> None:
-    """Puts a prompt in a free slot. With `share`, it is read and stored once for many slots."""
+    """Puts a prompt in a free slot. With `share`, it is read and stored once for many slots.
+
+    So is any start of a prompt that is held: forks of one episode share it if the latest is first.
+    """
     known, row = 0, self._prompt_row(prompt) if share else None
     if row is not None:
-      known = len(prompt) - 1 if self._prompts[row] == prompt else 0
+      if self._holds(row, prompt):
+        known = len(prompt) - 1
+      else:
+        self._prompts[row] = prompt
       member = int(self._seated[row].argmin())
-      self._prompts[row], self._seated[row, member] = prompt, slot
+      self._seated[row, member] = slot
       self._shared[slot], self._seat[slot] = len(prompt) - 1, row * self._sampler.seats + member
     self._turns.position[slot], self._turns.newest[slot] = known, prompt[known]
     self.extend(slot, prompt[known + 1 :])
@@ -100,10 +106,13 @@ class Slots:
       sample.stopped = bool(turns.automaton_state[slot] == STOPPED)
     return {slot: self._samples.pop(slot) for slot in sorted(self._samples) if not live[slot]}
 
+  def _holds(self, row: int, prompt: tuple[int, ...]) -> bool:
+    return self._prompts[row][: len(prompt)] == prompt
+
   def _prompt_row(self, prompt: tuple[int, ...]) -> int | None:
     """One that holds this prompt and has a free seat, or else an unused one, if there is one."""
     free = self._seated < 0
-    holding = (row for row, held in enumerate(self._prompts) if held == prompt and free[row].any())
+    holding = (row for row in np.flatnonzero(free.any(-1)).tolist() if self._holds(row, prompt))
     return next(holding, next(iter(np.flatnonzero(free.all(-1)).tolist()), None))
 
   def _read(self) -> None:

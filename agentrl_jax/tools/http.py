@@ -2,10 +2,11 @@
 
 import http.client
 import json
+import os
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from agentrl_jax.errors import InputError
@@ -47,6 +48,25 @@ class Server:
       return read(json.loads(raw))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
       raise ToolUnavailableError(f"{url} gave an unexpected reply: {raw[:200]!r}") from None
+
+
+class ChatEndpoint:
+  """An OpenAI-compatible one. Its key, if it needs one, is in the environment `variable`."""
+
+  def __init__(self, key: str, url: str, model: str, seconds: float, variable: str) -> None:
+    secret = os.environ.get(variable)
+    self._server = Server(
+      key, url, seconds, {"Authorization": f"Bearer {secret}"} if secret else {}
+    )
+    self._model = model
+
+  def reply(self, messages: Sequence[tuple[str, str]], seed: int = 0) -> str:
+    """`messages` are roles and contents."""
+    chat = [{"role": role, "content": content} for role, content in messages]
+    body = {"model": self._model, "messages": chat, "temperature": 0, "seed": seed}
+    return self._server.post(
+      "/chat/completions", body, lambda reply: text(reply["choices"][0]["message"]["content"])
+    )
 
 
 def text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Builds the loop from a resolved config."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
@@ -7,21 +8,26 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from agentrl_jax.algos.aggregation import AGGREGATIONS
+from agentrl_jax.algos.step_credit import STEP_CREDITS
+from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.learner.optimizer import Optimizer
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.prm.reader import LIKELIHOOD, Reader
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.training import prms
 from agentrl_jax.training.curriculum import choose_curriculum
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.parts import Parts, choose_loss
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.supervision import Supervisor
 
 
 def assemble(
@@ -36,6 +42,7 @@ def assemble(
     Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),
     learner.sampling,
     choose_curriculum(config.curriculum, parts.env),
+    prms.choose_labeller(config),
     seed=config.seed,
     tasks=rollout.tasks,
     group_size=rollout.group_size,
@@ -43,7 +50,14 @@ def assemble(
     last_step=config.steps,
     check_signals=check_signals,
   )
-  return Loop(config.seed, rollouts, parts.estimator, learner, parts.schedule)
+  supervisor = Supervisor(
+    prms.choose_prm(config, reader_for(config, decoders.learning), chat, parts.env.gold),
+    STEP_CREDITS[config.prm.credit],
+    parts.prm_weight,
+    config.prm.learning_rate,
+    config.prm.updates,
+  )
+  return Loop(config.seed, rollouts, supervisor, parts.estimator, learner, parts.schedule)
 
 
 def automaton_for(decoder: Decoder, chat: ChatFormat, stop_strings: Sequence[str]) -> np.ndarray:
@@ -60,18 +74,32 @@ def sampler_for(config: ConfigDict, decoder: Decoder, automaton: np.ndarray, hos
 
 
 def learner_for(config: ConfigDict, decoder: Decoder) -> Learner:
+  rollout = config.rollout
+  sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p)
+  return dataclasses.replace(
+    _learner(config, decoder, choose_loss(config.loss), sampling),
+    aggregation=AGGREGATIONS[config.loss.aggregation],
+    epochs=config.learner.epochs,
+    minibatches=config.learner.minibatches,
+  )
+
+
+def reader_for(config: ConfigDict, decoder: Decoder) -> Reader:
+  """It has the learner's shapes, so the two share what they compile."""
+  return Reader(_learner(config, decoder, LIKELIHOOD, Sampling(config.rollout.temperature)))
+
+
+def _learner(config: ConfigDict, decoder: Decoder, loss: Loss, sampling: Sampling) -> Learner:
   rollout, adam = config.rollout, config.optimizer
   return Learner(
     decoder=decoder,
     optimizer=Optimizer(adam.b1, adam.b2, adam.weight_decay, adam.max_grad_norm),
-    loss=choose_loss(config.loss),
-    aggregation=AGGREGATIONS[config.loss.aggregation],
-    sampling=Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
+    loss=loss,
+    aggregation=lambda mask: mask,
+    sampling=sampling,
     batch_size=rollout.tasks * rollout.group_size,
     max_policy_tokens=budgets_for(rollout).max_policy_tokens,
     micro_batch_tokens=config.learner.micro_batch_tokens,
-    epochs=config.learner.epochs,
-    minibatches=config.learner.minibatches,
   )
 
 

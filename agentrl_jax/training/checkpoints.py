@@ -1,15 +1,16 @@
-"""Orbax checkpoints: one folder a step, holding `params`, `optimizer` and `manifest.json`.
+"""Orbax checkpoints: one folder a step, with `manifest.json` and each model's arrays.
 
 Every host calls these. Each writes and reads its own shards, and the first looks after the rest.
 """
 
+import dataclasses
 import functools
 import hashlib
 import json
 import logging
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,14 @@ class Checkpoints:
     return sorted(int(name) for name in names if name.isdecimal())
 
   def save(self, step: int, state: TrainState) -> None:
+    self.save_items(step, _items(state), state.frozen)
+
+  def save_items(self, step: int, items: Mapping[str, Any], frozen: Params) -> None:
     """Returns once the checkpoint is whole. Until then it has another name."""
     if step in (steps := self.steps()):
       return
     partial = self._folder / "partial"
-    manifest = {"frozen": _description(state.frozen), "host": self._host_state()}
+    manifest = {"frozen": _description(frozen), "host": self._host_state()}
 
     def begin() -> None:
       shutil.rmtree(partial, ignore_errors=True)
@@ -60,7 +64,7 @@ class Checkpoints:
 
     hosts.on_first(begin)
     with ocp.StandardCheckpointer() as checkpointer:
-      for name, tree in _items(state).items():
+      for name, tree in items.items():
         checkpointer.save(partial / name, tree)
         manifest[name] = _description(tree)
       checkpointer.wait_until_finished()
@@ -75,7 +79,7 @@ class Checkpoints:
     for step in reversed(self.steps()):
       try:
         self.check_frozen(step, like.frozen)
-        params, optimizer = (self._restore(step, *item) for item in _items(like).items())
+        items = {name: self._restore(step, name, tree) for name, tree in _items(like).items()}
       except InputError:
         raise
       except Exception as error:
@@ -86,14 +90,14 @@ class Checkpoints:
         _log.warning(
           f"Checkpoint {bad} is damaged ({reason!s:.200}). It is now {moved}; using step {step}."
         )
-      return step, TrainState(params, optimizer["state"], optimizer["skipped"], like.frozen)
+      return step, _filled(like, items)
     if damaged:
       raise self._unreadable(*damaged.popitem())
     return None
 
-  def restore_params(self, step: int, like: Params) -> Params:
+  def restore_params(self, step: int, like: Params, name: str = "params") -> Params:
     try:
-      return self._restore(step, "params", like)
+      return self._restore(step, name, like)
     except Exception as error:
       raise self._unreadable(step, error) from error
 
@@ -138,9 +142,21 @@ class Checkpoints:
     )
 
 
-def _items(state: TrainState) -> dict[str, Any]:
+def _items(state: TrainState, prefix: str = "") -> dict[str, Any]:
   optimizer = {"state": state.optimizer_state, "skipped": state.skipped}
-  return {"params": state.params, "optimizer": optimizer}
+  own = {f"{prefix}params": state.params, f"{prefix}optimizer": optimizer}
+  return own | (_items(state.prm, "prm_") if state.prm else {})
+
+
+def _filled(like: TrainState, items: Mapping[str, Any], prefix: str = "") -> TrainState:
+  optimizer = items[f"{prefix}optimizer"]
+  return dataclasses.replace(
+    like,
+    params=items[f"{prefix}params"],
+    optimizer_state=optimizer["state"],
+    skipped=optimizer["skipped"],
+    prm=_filled(like.prm, items, "prm_") if like.prm else None,
+  )
 
 
 def _description(tree: Any) -> dict[str, list[Any]]:

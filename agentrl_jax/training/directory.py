@@ -5,8 +5,9 @@ import hashlib
 import importlib.metadata
 import json
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 from ml_collections import ConfigDict
@@ -62,7 +63,11 @@ def check_belongs(workdir: Path, config: ConfigDict) -> None:
 
 def read_config(workdir: Path) -> ConfigDict:
   """The settings of the run in a directory. The user's own parts are only names."""
-  saved = flatten(storage.read_run_config(workdir))
+  return config_from(storage.read_run_config(workdir))
+
+
+def config_from(recorded: dict[str, Any]) -> ConfigDict:
+  saved = flatten(recorded)
   return nest({key: saved.get(key, setting.default) for key, setting in SETTINGS.items()})
 
 
@@ -105,12 +110,15 @@ def saved_tokenizer(workdir: Path) -> bytes | None:
   return path.read_bytes() if _has_checkpoints(workdir) and path.exists() else None
 
 
-def record(workdir: Path, config: ConfigDict, tokenizer: bytes | None) -> None:
+def record(
+  workdir: Path, config: ConfigDict, tokenizer: bytes | None, stop_strings: Sequence[str]
+) -> None:
   versions = {"python": platform.python_version()}
   for package in _PACKAGES:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       versions[package] = importlib.metadata.version(package)
   header = {"format_version": storage.RUN_FORMAT, "package_versions": versions}
+  header["stop_strings"] = stop_strings  # So that its PRM can read text without the environment.
 
   def write() -> None:
     storage.write_json(workdir / "config.json", header | as_json(config))

@@ -17,6 +17,18 @@ from agentrl_jax.training.logs import progress_bar
 from agentrl_jax.training.saved import SavedPolicy
 
 
+def driver_for(
+  config: ConfigDict, env: Environment[Any], policy: SavedPolicy, tasks: int, samples: int
+) -> Driver:
+  rollout = config.rollout
+  slots = min(rollout.slots or rollout.tasks * rollout.group_size, tasks * samples)
+  automaton = assembly.automaton_for(policy.decoder, policy.chat, env.stop_strings)
+  sharing = prompt_rows_for(tasks, samples, slots), min(samples, slots)
+  sampler = Sampler(policy.decoder, automaton, rollout.max_tokens, slots, *sharing)
+  rules = Rules(env, policy.chat, assembly.budgets_for(rollout))
+  return Driver(rules, sampler, rollout.workers, rollout.wait_for_tools)
+
+
 def play_out(
   config: ConfigDict,
   env: Environment[Any],
@@ -25,16 +37,10 @@ def play_out(
   samples: int = 1,
 ) -> list[Group]:
   """`tasks` are by their place in the split, which gives them the luck that a run's own have."""
-  rollout, total = config.rollout, len(tasks) * samples
-  slots = min(rollout.slots or rollout.tasks * rollout.group_size, total)
-  automaton = assembly.automaton_for(policy.decoder, policy.chat, env.stop_strings)
-  sharing = prompt_rows_for(len(tasks), samples, slots), min(samples, slots)
-  sampler = Sampler(policy.decoder, automaton, rollout.max_tokens, slots, *sharing)
-  rules = Rules(env, policy.chat, assembly.budgets_for(rollout))
-  driver = Driver(rules, sampler, rollout.workers, rollout.wait_for_tools)
+  total, driver = len(tasks) * samples, driver_for(config, env, policy, len(tasks), samples)
   addressed: dict[Address, Task] = {(config.seed, "eval", i): task for i, task in tasks.items()}
   sampling = Sampling(config.eval.temperature, config.eval.top_k, config.eval.top_p)
-  weights, show = sampler.weights(policy.params), config.log.progress
+  weights, show = driver.sampler.weights(policy.params), config.log.progress
   with progress_bar("evaluation", 0, total, show=show, unit="episode") as bar:
     return driver.roll_out(
       weights, addressed, samples, sampling, attend=lambda done: bar.update(done - bar.n)

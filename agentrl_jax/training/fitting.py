@@ -21,7 +21,7 @@ from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.rollout import decoding, slots
 from agentrl_jax.rollout.sampler import Sampler
-from agentrl_jax.training import assembly
+from agentrl_jax.training import assembly, prms
 from agentrl_jax.training.placement import place
 from agentrl_jax.training.policy import scratch_architecture
 
@@ -65,16 +65,19 @@ def fit(config: ConfigDict, devices: Sequence[jax.Device], capacity: int) -> Fit
 
   params = transformer.abstract_params(learner.decoder)
   state = optimizer.abstract_state(learner.decoder, learner.optimizer)
+  learned, labeller = prms.is_learned(config), prms.choose_labeller(config)
   resident = {
     "weights": bytes_of(params),
     "Adam's moments": bytes_of(state.optimizer_state),
-    "reference": bytes_of(state.params) if config.loss.kl_coef else 0,
+    "reference": bytes_of(state.params) * prms.needs_start(config),
+    "the PRM and its moments": bytes_of((state.params, state.optimizer_state)) * learned,
   }
   update = {
     "gradient": bytes_of(state.params),
     "the update's working memory": update_bytes(learner, rollout.max_tokens),
   }
-  copies = {"the sampler's weights": bytes_of(sampler.abstract_weights()) * (rollout.staleness + 1)}
+  versions = (rollout.staleness + 1) * (2 if labeller and labeller.by_start else 1)
+  copies = {"the sampler's weights": bytes_of(sampler.abstract_weights()) * versions}
   sample = {
     "KV cache": bytes_of(sampler.abstract_cache()),
     "the sampler's working memory": sampler_bytes(sampler, learner.sampling),

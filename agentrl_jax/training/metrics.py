@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterable, Sequence
 
+from agentrl_jax.analysis.step_scores import prm_metrics
 from agentrl_jax.records import CallStatus, Episode, Group, StopReason, Task
 
 
@@ -41,17 +42,25 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
   }
 
 
+def of_groups(groups: Sequence[Group]) -> dict[str, float]:
+  return episode_metrics(episodes_of(groups)) | prm_metrics(groups)
+
+
 def names() -> list[str]:
-  """Those that every evaluation has."""
-  return list(episode_metrics([Episode(Task(""), (), (), StopReason.DONE)]))
+  """Those that an evaluation can have."""
+  return list(of_groups([Group(Task(""), (Episode(Task(""), (), (), StopReason.DONE, worth=0),))]))
 
 
-def spent(episodes: Sequence[Episode]) -> dict[str, float]:
-  """Totals, with those of failed episodes."""
+def spent(groups: Sequence[Group]) -> dict[str, float]:
+  """Totals, with those of failed episodes, and apart from them those of labelling."""
+  episodes, labelling = episodes_of(groups), collections.Counter[str]()
+  for group in groups:
+    labelling.update(group.labelling)
   return {
     "spent/episodes": len(episodes),
     "spent/tokens": sum(episode.policy_tokens for episode in episodes),
-    "spent/tool_calls": sum(len(t.feedback.calls) for episode in episodes for t in episode.turns),
+    "spent/tool_calls": sum(episode.tool_calls for episode in episodes),
+    **{f"spent/labelling_{cost}": total for cost, total in labelling.items()},
   }
 
 

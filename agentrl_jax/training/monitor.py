@@ -16,8 +16,7 @@ from agentrl_jax.records import Episode, Group
 from agentrl_jax.training import hosts, metrics, transcripts
 from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
 from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
-from agentrl_jax.training.loop import Outcome
-from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.loop import Loop, Outcome
 from agentrl_jax.training.tracking import tracking
 
 _log = logging.getLogger(__name__)
@@ -26,11 +25,12 @@ _FAILING_STEPS_ALLOWED = 3
 
 class Monitor(contextlib.ExitStack):
   def __init__(
-    self, config: ConfigDict, workdir: Path, checkpoints: Checkpoints, rollouts: Rollouts, step: int
+    self, config: ConfigDict, workdir: Path, checkpoints: Checkpoints, loop: Loop, step: int
   ) -> None:
     super().__init__()
-    self._config, self._checkpoints, self._rollouts = config, checkpoints, rollouts
-    self._tasks = rollouts.driver.rules.env.tasks("eval")[: config.eval.tasks]
+    self._config, self._checkpoints = config, checkpoints
+    self._rollouts, self._supervisor = loop.rollouts, loop.supervisor
+    self._tasks = loop.rollouts.driver.rules.env.tasks("eval")[: config.eval.tasks]
     self._track = self.enter_context(tracking(config, workdir))
     self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
     self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
@@ -40,8 +40,8 @@ class Monitor(contextlib.ExitStack):
 
   def record(self, step: int, outcome: Outcome) -> None:
     groups, episodes = outcome.groups, metrics.episodes_of(outcome.groups)
-    row = metrics.episode_metrics(episodes) | {"tied_groups": metrics.tied_groups(groups)}
-    row |= metrics.spent(episodes) | outcome.statistics
+    row = metrics.of_groups(groups) | {"tied_groups": metrics.tied_groups(groups)}
+    row |= metrics.spent(groups) | outcome.statistics
     self._metrics.write(step, row)
     self._track("metrics", step, row)
     if _is_due(step, self._config.log.episodes_every):
@@ -55,14 +55,14 @@ class Monitor(contextlib.ExitStack):
     if self._failing_steps == _FAILING_STEPS_ALLOWED:
       raise InputError(f"Stopped after {self._failing_steps} steps in which {reason}")
 
-  def attend_to(self, step: int, state: TrainState) -> None:
+  def attend_to(self, step: int, state: TrainState, start: Params | None) -> None:
     """Saves and evaluates if either is due and not yet done."""
     config = self._config
     at_an_end = step in (0, config.steps)
     if at_an_end or _is_due(step, config.checkpoint.every):
       self._checkpoints.save(step, state)
     if (at_an_end or _is_due(step, config.eval.every)) and step not in self._evals.by_step:
-      self._evaluate(step, state.policy)
+      self._evaluate(step, state, start)
 
   def summary(self, params: Params) -> dict[str, Any]:
     steps, evaluations = self._config.steps, self._evals.by_step
@@ -75,20 +75,21 @@ class Monitor(contextlib.ExitStack):
       "params_sha256": params_sha256(params),
     }
 
-  def _evaluate(self, step: int, params: Params) -> None:
+  def _evaluate(self, step: int, state: TrainState, start: Params | None) -> None:
     config, settings = self._config, self._config.eval
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
     count = len(hosts.own(len(self._tasks)))
     with progress_bar("evaluation", 0, count, show=config.log.progress, unit="task") as bar:
       groups = self._rollouts.held_out(
-        params, self._tasks, sampling, step, lambda n: bar.update(n - bar.n)
+        state.policy, self._tasks, sampling, step, lambda n: bar.update(n - bar.n)
       )
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):
       raise InputError(f"In evaluation, {reason}")
     self._warn_of_first_error(episodes)
-    self._save_transcripts("eval", step, groups)
-    self._evals.write(step, row := metrics.episode_metrics(episodes))
+    scored = self._supervisor.review(state, start, groups).groups
+    self._save_transcripts("eval", step, scored)
+    self._evals.write(step, row := metrics.of_groups(scored))
     self._track("evaluations", step, row)
 
   def _save_transcripts(

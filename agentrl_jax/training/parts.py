@@ -24,10 +24,11 @@ class Parts:
   reward_terms: Mapping[str, RewardTerm]
   estimator: advantages.Estimator
   schedule: Schedule
+  prm_weight: Callable[[int], float]
 
 
 def choose_parts(config: ConfigDict) -> Parts:
-  advantage = config.advantage
+  advantage, prm, fading = config.advantage, config.prm, config.prm.schedule == "linear"
   discounts = {key: advantage[key] for key in ("gamma", "lam", "boundary_gamma")}
   estimators = {
     "grpo": advantages.grpo,
@@ -41,7 +42,8 @@ def choose_parts(config: ConfigDict) -> Parts:
       for name, term in config.reward.terms.items()
     },
     estimator=plugins.resolve_function("advantage.name", advantage.name, estimators),
-    schedule=_schedule(config.optimizer, config.steps),
+    schedule=_schedule(config.optimizer, _last_step(config)),
+    prm_weight=lambda step: prm.weight * max(1 - fading * step / _last_step(config), 0),
     env=choose_environment(config),
   )
 
@@ -64,8 +66,12 @@ def with_warmup(schedule: Schedule, steps: int) -> Schedule:
   return lambda step: schedule(step) * min(1, (step + 1) / max(steps, 1))
 
 
-def _schedule(optimizer: ConfigDict, steps: int) -> Schedule:
-  peak, end = optimizer.learning_rate, optimizer.decay_steps or max(steps, 1)
+def _last_step(config: ConfigDict) -> int:
+  return config.optimizer.decay_steps or max(config.steps, 1)
+
+
+def _schedule(optimizer: ConfigDict, end: int) -> Schedule:
+  peak = optimizer.learning_rate
   schedules = {
     "constant": optax.constant_schedule(peak),
     "linear": optax.linear_schedule(peak, 0, end),

@@ -39,13 +39,16 @@ class Policy:
     params = reading.load_params(self.source, decoder)
     return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
 
-  def resume(self, checkpoints: Checkpoints, optimizer: Optimizer) -> tuple[int, TrainState] | None:
+  def resume(
+    self, checkpoints: Checkpoints, optimizer: Optimizer, *, with_prm: bool = False
+  ) -> tuple[int, TrainState] | None:
     """The newest step that was saved, and its state."""
     if not checkpoints.steps():
       return None
     decoder = self.decoders.learning
     like, frozen = abstract_state(decoder, optimizer), frozen_params(self.source, decoder)
-    return checkpoints.restore_newest(dataclasses.replace(like, frozen=frozen))
+    prm = like if with_prm else None
+    return checkpoints.restore_newest(dataclasses.replace(like, frozen=frozen, prm=prm))
 
 
 def frozen_params(source: str, decoder: Decoder) -> Params:

@@ -7,6 +7,7 @@ from typing import Self
 
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.prm.labelling import Labeller
 from agentrl_jax.records import Group, Task
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.decoding import Weights
@@ -32,6 +33,7 @@ class Rollouts:
     driver: Driver,
     sampling: Sampling,
     curriculum: Curriculum,
+    labeller: Labeller | None,
     *,
     seed: int,
     tasks: int,
@@ -41,7 +43,7 @@ class Rollouts:
     check_signals: Callable[[], None],
   ) -> None:
     self.driver, self._sampling, self._check_signals = driver, sampling, check_signals
-    self.curriculum = curriculum
+    self.curriculum, self._labeller = curriculum, labeller
     self._seed, self._tasks, self._group_size = seed, tasks, group_size
     self._staleness, self._last_step = staleness, last_step
     self._thread = threads.executor(min(staleness, 1), "rollout")
@@ -55,18 +57,21 @@ class Rollouts:
     self._closed = True
     self._thread.shutdown(cancel_futures=True)
 
-  def for_step(self, step: int, params: Params) -> list[Group]:
-    """`params` are the weights after `step - 1` steps."""
+  def for_step(self, step: int, params: Params, start: Params | None) -> list[Group]:
+    """`params` are the weights after `step - 1` steps, and `start` those before RL."""
     ahead = range(step, max(min(step + self._staleness, self._last_step), step) + 1)
     due = [n for n in ahead if n not in self._started]
     sampler, lasting = self.driver.sampler, self._staleness > 0
     jobs = dict.fromkeys(due, sampler.weights(params, lasting=lasting)) if due else {}
+    prover = (
+      sampler.weights(start) if start and self._labeller and self._labeller.by_start else None
+    )
 
     def own_groups() -> list[Group]:
       self._check_signals()
       for n, weights in jobs.items():
         tasks = batch_at(self.curriculum.tasks, n, self._tasks, (self._seed, "tasks"))
-        self._started[n] = self._thread.submit(self._train, weights, tasks, n, version=step - 1)
+        self._started[n] = self._thread.submit(self._train, weights, prover, tasks, n, step - 1)
       return self._started.pop(step).result()
 
     return hosts.joined(own_groups)
@@ -90,11 +95,14 @@ class Rollouts:
     # On the sampling thread, so that an environment is never called from two at once.
     return hosts.joined(lambda: self._thread.submit(play).result())
 
-  def _train(self, weights: Weights, tasks: Sequence[Task], step: int, version: int) -> list[Group]:
+  def _train(
+    self, weights: Weights, prover: Weights | None, tasks: Sequence[Task], step: int, version: int
+  ) -> list[Group]:
     own = _own(tasks, (self._seed, "train", step))
-    return self.driver.roll_out(
-      weights, own, self._group_size, self._sampling, version, self._attend
-    )
+    job = own, self._group_size, self._sampling, version, self._attend
+    if self._labeller:
+      return self._labeller.roll_out(self.driver, weights, prover or weights, *job)
+    return self.driver.roll_out(weights, *job)
 
   def _attend(self, finished: int) -> None:
     self._check_signals()

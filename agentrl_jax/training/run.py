@@ -2,9 +2,11 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from agentrl_jax import storage
@@ -12,17 +14,20 @@ from agentrl_jax.analysis import collecting, report
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
-from agentrl_jax.learner.optimizer import TrainState, abstract_trained, init_state
+from agentrl_jax.learner.optimizer import TrainState, abstract_trained
 from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.prm.heads import Critic
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.training import cold_start, directory, hosts, transcripts
-from agentrl_jax.training.assembly import assemble
+from agentrl_jax.training import cold_start, directory, hosts, offline, prms, searching, transcripts
+from agentrl_jax.training.assembly import assemble, reader_for
 from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
 from agentrl_jax.training.parts import choose_parts
 from agentrl_jax.training.policy import Policy, choose_policy
+from agentrl_jax.training.supervision import models_of
 from agentrl_jax.training.teacher import choose_teacher, task_text
 
 
@@ -38,8 +43,11 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
 def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> dict[str, Any]:
   """`train` for a resolved config. Runs with the same `cold_starts` folder share what they can."""
   hosts.connect(distributed=config.mesh.distributed)
+  if config.eval.search.method != "none" and jax.process_count() > 1:
+    raise InputError("eval.search takes one host. Leave it out, and search with `agentrl eval`.")
   hosts.on_first(lambda: directory.check_belongs(workdir, config))
   parts = choose_parts(config)
+  check_parts_suit(config, parts.env)
   teacher = choose_teacher(config, parts.env)
   text = task_text(config, parts.env, teacher)
   policy = choose_policy(config, hosts.on_first(lambda: directory.saved_tokenizer(workdir)), text)
@@ -53,8 +61,8 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
         raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
       learner, rules = loop.learner, loop.rollouts.driver.rules
-      resumed = policy.resume(checkpoints, learner.optimizer)
-      directory.record(workdir, config, policy.sentencepiece_model)
+      resumed = policy.resume(checkpoints, learner.optimizer, with_prm=prms.is_learned(config))
+      directory.record(workdir, config, policy.sentencepiece_model, parts.env.stop_strings)
       if config.log.progress and hosts.is_first():
         where = f"Resuming {workdir} at step {resumed[0]}" if resumed else f"Training in {workdir}"
         print(f"{where}, on {_devices(policy)}.", file=sys.stderr)
@@ -62,16 +70,27 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
         train_in = functools.partial(
           cold_start.cold_start, config, policy, teacher, rules, learner, check_signals
         )
+        first_params = functools.partial(train_in, workdir)
         if cold_starts and config.cold_start.steps:
           folder = cold_starts / directory.cold_start_name(config, policy.sentencepiece_model)
-          params = cold_start.shared(folder, workdir, policy, learner, train_in, check_signals)
-        else:
-          params = train_in(workdir)
-        resumed = 0, init_state(learner.decoder, learner.optimizer, params)
+          first_params = functools.partial(
+            cold_start.shared, folder, workdir, policy, learner, train_in, check_signals
+          )
+        resumed = 0, offline.first_state(config, policy, loop, first_params, check_signals, workdir)
         checkpoints.save(*resumed)
         cold_start.unfinished(workdir).delete()
+        offline.unfinished(workdir).delete()
       curriculum.restore(checkpoints.host_state(resumed[0]))
-      return _reinforce(config, workdir, checkpoints, loop, *resumed)
+      return _reinforce(config, workdir, checkpoints, loop, check_signals, *resumed)
+
+
+def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
+  prms.check_suits(config, env)
+  searching.check_suits(config, env)
+  if searching.is_guided(config, "prm"):
+    searching.check_guide(prms.kind_of(config))
+  if searching.is_guided(config, "value"):
+    searching.check_critic(config)
 
 
 def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
@@ -90,33 +109,52 @@ def _reinforce(
   workdir: Path,
   checkpoints: Checkpoints,
   loop: Loop,
+  check_signals: Callable[[], None],
   step: int,
   state: TrainState,
 ) -> dict[str, Any]:
-  reference = None
-  if config.loss.kl_coef:
+  start = None
+  if prms.needs_start(config):
     trained = checkpoints.restore_params(0, abstract_trained(loop.learner.decoder))
-    reference = lora.join(trained, state.frozen)  # Under LoRA it costs only its adapters.
+    start = lora.join(trained, state.frozen)  # Under LoRA it costs only its adapters.
   path = workdir / "summary.json"
   hosts.on_first(lambda: path.unlink(missing_ok=True))  # Only a finished run has one.
-  with Monitor(config, workdir, checkpoints, loop.rollouts, step) as monitor:
+  with Monitor(config, workdir, checkpoints, loop, step) as monitor:
     try:
-      monitor.attend_to(step, state)
+      monitor.attend_to(step, state, start)
       while step < config.steps:
-        state, outcome = loop.step(step + 1, state, reference)
+        state, outcome = loop.step(step + 1, state, start)
         step += 1
         monitor.record(step, outcome)
-        monitor.attend_to(step, state)
+        monitor.attend_to(step, state, start)
     except (Interrupted, InputError):  # Neither comes in mid-update.
       checkpoints.save(step, state)
       _write_report(workdir)
       raise
+  if config.eval.search.method != "none":
+    rows = _search(config, loop, state, start, check_signals)
+    storage.write_whole(workdir / "search.jsonl", b"".join(map(storage.json_line, rows)))
   summary = monitor.summary(state.params)
   hosts.on_first(lambda: storage.write_json(path, summary))
   _write_report(workdir)
   if config.log.progress and hosts.is_first():
     print(_closing_words(summary, monitor.episodes.read("eval", step)))
   return summary
+
+
+def _search(
+  config: ConfigDict,
+  loop: Loop,
+  state: TrainState,
+  start: Params | None,
+  check_signals: Callable[[], None],
+) -> list[dict[str, Any]]:
+  driver, prm = loop.rollouts.driver, loop.supervisor.prm
+  critic = Critic(reader_for(config, loop.learner.decoder))
+  guide = prm if prm and searching.is_guided(config, "prm") else critic
+  worths = functools.partial(guide.worths, models_of(state, start))
+  weights = driver.sampler.weights(state.policy)
+  return searching.Searcher(config, driver, weights, worths, check_signals).evaluate()
 
 
 def _write_report(workdir: Path) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -48,9 +49,14 @@ def to_json(
       "action_pieces": pieces(action),
       "advantages": [float(f"{a:.4g}") for a in itertools.islice(unread, len(action.tokens))],
       "observation": feedback.observation,
+      "inline": feedback.inline,
+      "role": feedback.role,
+      "score": float(f"{turn.score:.4g}") if turn.process_rewards else None,
+      "progressed": turn.progressed,
       "reward_parts": dict(feedback.reward_parts),
       "valid": bool(feedback.valid),
       "new_context": feedback.context is not None,
+      "context": feedback.context and list(map(dataclasses.asdict, feedback.context)),
       "calls": [
         {"name": call.name, "arguments": call.arguments, "status": call.status}
         for call in feedback.calls
@@ -67,6 +73,8 @@ def to_json(
     "prompt": [dataclasses.asdict(message) for message in episode.prompt],
     "turns": [turn_json(turn) for turn in episode.turns],
     "pictures": episode.pictures,
+    "worth": episode.worth,
+    "labels": [None if math.isnan(label) else label for label in episode.labels[1:]],
   }
 
 

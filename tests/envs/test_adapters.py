@@ -207,7 +207,7 @@ def test_a_transport_failure_is_counted_apart(fault, serve, chatml):
   url, episodes = serve(answer), []
   for env in (AgentGym(url, seconds=0.2), VerlTool(SPLITS, url, seconds=0.2)):
     play = Play(Rules(env, chatml, Budgets(3, 300, 9, 99)), env.tasks("train")[0], (0,))
-    play.reset(lambda messages: prompt_segment(chatml, messages))
+    play.begin(lambda messages: prompt_segment(chatml, messages))
     if fault is None:
       serve.stop()
     play.step(Segment(tuple(chatml.tokenizer.encode("go")), Origin.POLICY), cut=False)

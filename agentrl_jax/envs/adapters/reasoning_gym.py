@@ -57,11 +57,14 @@ class ReasoningGym(ToolEnvironment):
 
   def supports(self, method: str) -> bool:
     """Problems with many solutions come without one."""
-    has_gold = method != "oracle" or self._entry(self.tasks("train")[0])["answer"] is not None
+    has_gold = method not in ("oracle", "gold") or self.gold(self.tasks("train")[0]) is not None
     return super().supports(method) and has_gold
 
   def fork(self, state: ToolState) -> ToolState:
     return state
 
+  def gold(self, task: Task) -> str:
+    return self._entry(task)["answer"]
+
   def oracle(self, state: ToolState) -> str:
-    return self.write_answer(self._entry(state.task)["answer"])
+    return self.write_answer(self.gold(state.task))

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 import random
 import re
 from typing import Any, ClassVar, Generic, TypeVar
@@ -107,6 +108,10 @@ class Walk(Environment[WalkState[Level, Position]]):
 
   def fork(self, state: WalkState[Level, Position]) -> WalkState[Level, Position]:
     return state
+
+  def progress(self, state: WalkState[Level, Position]) -> float:
+    distance = self.distance(state.level, state.position)
+    return -math.inf if distance is None else -distance
 
   def picture(self, state: WalkState[Level, Position]) -> str:
     return self.draw(state.level, state.position)

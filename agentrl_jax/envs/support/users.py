@@ -1,6 +1,5 @@
 """The customer: a script, or a model behind an OpenAI-compatible endpoint."""
 
-import os
 from collections.abc import Callable, Sequence
 
 from agentrl_jax.envs.support.shop import Case, Wish
@@ -50,9 +49,7 @@ def scripted(*, in_words: bool) -> User:
 
 
 def modelled(url: str, model: str, seconds: float) -> User:
-  key = os.environ.get("AGENTRL_USER_API_KEY")
-  headers = {"Authorization": f"Bearer {key}"} if key else {}
-  server = http.Server("env.support.user_url", url, seconds, headers)
+  endpoint = http.ChatEndpoint("env.support.user_url", url, model, seconds, "AGENTRL_USER_API_KEY")
 
   def speak(case: Case, dialogue: Dialogue, seed: int) -> str:
     wishes = " ".join(
@@ -64,14 +61,7 @@ def modelled(url: str, model: str, seconds: float) -> User:
       f"know your order numbers. Your business: {wishes} Raise one matter at a time, give facts "
       f"only when asked, invent nothing, and accept a refusal. When all is settled, write {STOP}"
     )
-    messages = [{"role": "system", "content": scenario}, {"role": "user", "content": "Hello."}]
-    messages += [
-      {"role": "user" if index % 2 else "assistant", "content": line}
-      for index, line in enumerate(dialogue)
-    ]
-    body = {"model": model, "messages": messages, "temperature": 0, "seed": seed}
-    return server.post(
-      "/chat/completions", body, lambda reply: http.text(reply["choices"][0]["message"]["content"])
-    )
+    lines = [("user" if index % 2 else "assistant", line) for index, line in enumerate(dialogue)]
+    return endpoint.reply([("system", scenario), ("user", "Hello."), *lines], seed)
 
   return speak

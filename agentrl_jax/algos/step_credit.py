@@ -1,0 +1,102 @@
+"""Ways to combine a PRM's step rewards with any estimator. At weight 0 each is that estimator."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.algos.advantages import Credit, Estimator, Experience, over_tokens, turn_sums
+
+StepCredit = Callable[[Estimator, float, Experience], Credit]  # The number is the PRM's weight.
+
+# Step rewards that differ by less are rounding errors, as when an implicit PRM equals the policy.
+_NOISE = 1e-5
+
+
+def _rewards(experience: Experience) -> jax.Array:
+  assert experience.process_rewards is not None
+  return experience.process_rewards
+
+
+def _group_mean(x: jax.Array, counted: jax.Array, group: jax.Array) -> jax.Array:
+  """[E, L], [E, L] bool and [E] -> [E, 1], over the counted entries of each episode's group."""
+  peers = group[:, None] == group
+  total, count = (jnp.where(peers, y.sum(-1), 0).sum(-1) for y in (x * counted, counted))
+  return (total / jnp.maximum(count, 1))[:, None]
+
+
+def _standard_scores(steps: jax.Array, counted: jax.Array, group: jax.Array) -> jax.Array:
+  """z-scores within a group, with Bessel's correction. [E, L] by turn, in and out."""
+  centred = jnp.where(counted, steps - _group_mean(steps, counted, group), 0)
+  count = jnp.where(group[:, None] == group, counted.sum(-1), 0).sum(-1, keepdims=True)
+  spread = jnp.sqrt(_group_mean(centred**2, counted, group) * count / jnp.maximum(count - 1, 1))
+  return jnp.where(spread > _NOISE, centred / (spread + 1e-6), 0)
+
+
+def _to_come(x: jax.Array) -> jax.Array:
+  return jax.lax.cumsum(x, axis=1, reverse=True)
+
+
+@jax.jit
+def direct(experience: Experience) -> jax.Array:
+  """A_t = r_t, for rewards that are advantages already (PAV, Setlur et al. 2024)."""
+  return over_tokens(experience, turn_sums(experience, _rewards(experience)))
+
+
+@jax.jit
+def normalized(experience: Experience) -> jax.Array:
+  """A_t = z(r_t) among all the steps of the group (OPRL, Liu et al. 2025)."""
+  steps, taken = (turn_sums(experience, x) for x in (_rewards(experience), experience.mask))
+  return over_tokens(experience, _standard_scores(steps, taken > 0, experience.group))
+
+
+@jax.jit
+def accumulated(experience: Experience) -> jax.Array:
+  """A_t = sum_{k >= t} z(r_k) (IGPO, Wang et al. 2025). The last turn has only its outcome."""
+  steps, taken = (turn_sums(experience, x) for x in (_rewards(experience), experience.mask))
+  has_next = _to_come((taken > 0).astype(jnp.int32)) > 1
+  return over_tokens(experience, _to_come(_standard_scores(steps, has_next, experience.group)))
+
+
+@jax.jit
+def token_returns(experience: Experience) -> jax.Array:
+  """A_k = sum_{j >= k} (G r_j - sum_i mean r^i) / (G - 1) (PRIME, Cui et al. 2025).
+
+  As in its code, r is first divided by the batch's largest suffix sum. A group of one has no
+  baseline.
+  """
+  mask, rewards = experience.mask, _rewards(experience)
+  largest = jnp.abs(_to_come(rewards)).max(initial=0)
+  rewards = jnp.where(largest > _NOISE, rewards / (largest + 1e-6), 0)
+  peers = experience.group[:, None] == experience.group
+  means = jnp.where(peers, rewards.sum(-1) / jnp.maximum(mask.sum(-1), 1), 0).sum(-1, keepdims=True)
+  size = peers.sum(-1, keepdims=True)
+  left_out = jnp.where(size > 1, (size * rewards - means) / jnp.maximum(size - 1, 1), rewards)
+  return _to_come(left_out * mask) * mask
+
+
+def _added(step_advantages: Callable[[Experience], jax.Array]) -> StepCredit:
+  def credit(estimator: Estimator, weight: float, experience: Experience) -> Credit:
+    outcome = estimator(experience)
+    advantages = outcome.advantages + weight * step_advantages(experience)
+    return dataclasses.replace(outcome, advantages=advantages)
+
+  return credit
+
+
+@jax.jit
+def _mixed(experience: Experience, outcome: float, process: float) -> Experience:
+  steps = process * _rewards(experience)
+  rewards, returns = outcome * experience.rewards, outcome * experience.returns
+  return dataclasses.replace(experience, rewards=rewards + steps, returns=returns + steps.sum(-1))
+
+
+STEP_CREDITS: Mapping[str, StepCredit] = {
+  "direct": _added(direct),
+  "normalized": _added(normalized),
+  "accumulated": _added(accumulated),
+  "token_returns": _added(token_returns),
+  "reward": lambda estimator, weight, experience: estimator(_mixed(experience, 1.0, weight)),
+  "blend": lambda estimator, weight, experience: estimator(_mixed(experience, 1 - weight, weight)),
+}

@@ -1,0 +1,87 @@
+"""`agentrl eval --search`."""
+
+import argparse
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax.config import loading, validation
+from agentrl_jax.config.prm_settings import SEARCHES
+from agentrl_jax.envs import Environment
+from agentrl_jax.errors import InputError
+from agentrl_jax.prm.heads import Critic
+from agentrl_jax.prm.protocol import Models
+from agentrl_jax.prm.search import Guide
+from agentrl_jax.training import assembly, directory, evaluation, prms, saved, saved_prms, searching
+
+
+def evaluate(
+  args: argparse.Namespace, config: ConfigDict, env: Environment[Any], step: int | None
+) -> None:
+  """`step` is None for a Hugging Face model."""
+  if unknown := [method for method in args.search if method not in SEARCHES]:
+    raise InputError(f"--search has no {unknown[0]!r}. Choose from {', '.join(SEARCHES)}.")
+  if args.prm and args.guide == "value":
+    raise InputError("--prm and --guide=value name two guides. Give one.")
+  workdir, configs = Path(args.policy).expanduser(), {}
+  for method in args.search:
+    flags = {"method": method, "budgets": args.budgets, "guide": "prm" if args.prm else args.guide}
+    for key in filter(flags.get, flags):
+      loading.assign(config, f"eval.search.{key}", flags[key])
+    configs[method] = validation.resolve(config)
+    searching.check_suits(configs[method], env)
+  guided = args.search != ["majority"]
+  prm = (
+    _prm(args.prm, workdir, step, config) if guided and config.eval.search.guide == "prm" else None
+  )
+  if guided and not prm:
+    searching.check_critic(
+      directory.config_from({}) if step is None else directory.read_config(workdir)
+    )
+
+  policy = saved.load_pretrained(config) if step is None else saved.load_policy(workdir, step)
+  if prm:
+    saved_prms.check_reads_alike(prm.chat, policy.chat)
+  critic = Critic(assembly.reader_for(config, policy.decoder))
+  guide: Guide = (
+    prm.worths if prm else functools.partial(critic.worths, Models(policy.params, {}, {}))
+  )
+  most = max(config.eval.search.budgets)
+  driver = evaluation.driver_for(config, env, policy, config.eval.tasks, most)
+  weights = driver.sampler.weights(policy.params)
+  rows = {
+    method: searching.Searcher(own, driver, weights, guide).evaluate()
+    for method, own in configs.items()
+  }
+  sampling = {key: config.eval[key] for key in ("temperature", "top_k", "top_p")}
+  summary = {"policy": args.policy, "step": step, **sampling, "search": rows}
+  print(json.dumps(summary) if args.json else _as_text(rows))
+
+
+def _prm(
+  other: Path | None, workdir: Path, step: int | None, config: ConfigDict
+) -> saved_prms.SavedPrm:
+  if other:
+    prm = saved_prms.load_prm(other)
+  elif step is None or not prms.kind_of(config):
+    raise InputError(
+      f"{workdir} has no PRM to guide a search. Give one with --prm, use --guide=value after PPO, "
+      "or search by majority."
+    )
+  else:
+    prm = saved_prms.of_run(workdir, step, config)
+  searching.check_guide(type(prm.prm))
+  return prm
+
+
+def _as_text(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+  lines = ["   search  budget  success (95% interval)  for a task: tokens  env steps   scored"]
+  for method, row in ((method, row) for method, own in rows.items() for row in own):
+    success = "{:.1%} ({:.1%} to {:.1%})".format(row["success"], *row["success_interval"])
+    costs = "{tokens:18.1f}  {env_steps:9.1f}  {scored:7.1f}".format(**row)
+    lines.append(f"{method:>9}  {row['budget']:6}  {success:>22}  {costs}")
+  return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""What a PRM learns from offline: a run's saved episodes, or steps with labels."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.data import conversations
+from agentrl_jax.data.conversations import Conversation, read_messages
+from agentrl_jax.data.fields import Fields, Row
+from agentrl_jax.data.rows import read_rows
+from agentrl_jax.data.tables import structured
+from agentrl_jax.errors import InputError
+from agentrl_jax.records import Feedback, Message
+from agentrl_jax.text.calls import Syntax
+
+FIELDS = Fields(
+  {
+    "labels": ("labels", "step_labels", "label"),
+    "steps": ("completions", "steps"),
+    "turns": ("turns",),
+    **{name: conversations.FIELDS.names[name] for name in ("messages", "question")},
+  },
+  needed=[["labels", "steps", "question"], ["labels", "messages"], ["turns", "question"]],
+)
+_WORDS = {"true": 1.0, "+": 1.0, "false": 0.0, "-": 0.0, "": math.nan, "none": math.nan}
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+  conversation: Conversation
+  labels: tuple[
+    float, ...
+  ]  # After each step, NaN where unknown. Empty if there is only an outcome.
+  reward: float
+  task: Hashable  # Equal for examples that may be compared.
+
+
+def read_examples(
+  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None
+) -> list[Example]:
+  """`source` is a file, or a run whose training episodes are read. Failed ones are left out."""
+  fields, folder = FIELDS.renamed(columns or {}), Path(source).expanduser()
+  files = sorted(map(str, folder.glob("episodes/train-*.jsonl"))) if folder.is_dir() else [source]
+  examples = [
+    _saved(place, row, syntax) if "turns" in row else _labelled(place, row, fields, syntax)
+    for file in files
+    for place, row in read_rows(file, fields)
+    if not row.get("error") and row.get("turns") != []
+  ]
+  if not examples:
+    raise InputError(f"{source} holds no episodes. A run saves them if log.episodes_every is set.")
+  return examples
+
+
+def _saved(place: str, row: Row, syntax: Syntax) -> Example:
+  def messages(raw: Any) -> tuple[Message, ...]:
+    return tuple(read_messages(place, raw, syntax))
+
+  def exchange(turn: Row) -> tuple[str, Feedback]:
+    context = messages(turn["context"]) if turn.get("context") else None
+    form = {name: turn[name] for name in ("valid", "inline", "role") if name in turn}
+    return str(turn["action"]), Feedback(str(turn["observation"]), context=context, **form)
+
+  try:
+    exchanges = tuple(map(exchange, row["turns"]))
+    conversation = Conversation(place, messages(row["prompt"]), exchanges)
+    labels = _labels(place, row["labels"], len(exchanges)) if row.get("labels") else ()
+    return Example(conversation, labels, _reward(place, row["reward"]), str(row["task"]))
+  except (AttributeError, KeyError, TypeError) as error:
+    raise InputError(f"{place}: this is not an episode as a run saves it ({error!r}).") from None
+
+
+def _labelled(place: str, row: Row, fields: Fields, syntax: Syntax) -> Example:
+  if fields.column("messages", row):
+    conversation = conversations.of_row(place, row, fields, syntax)
+  else:
+    steps = structured(fields.get("steps", row))
+    if not isinstance(steps, list) or not steps or not all(isinstance(x, str) for x in steps):
+      raise InputError(f"{place}: the steps must be a list of strings, not {steps!r:.60}.")
+    prompt = read_messages(place, conversations.said("user", fields.get("question", row)), syntax)
+    conversation = Conversation(place, tuple(prompt), tuple((x, Feedback()) for x in steps))
+  labels = _labels(place, fields.get("labels", row), len(conversation.exchanges))
+  if not (known := [label for label in labels if not math.isnan(label)]):
+    raise InputError(f"{place}: no step has a label. Label one, or remove the row.")
+  reward = _reward(place, row["reward"]) if row.get("reward", "") != "" else min(known)
+  return Example(conversation, labels, reward, conversation.prompt)
+
+
+def _labels(place: str, raw: Any, steps: int) -> tuple[float, ...]:
+  raw = structured(raw)
+  if not isinstance(raw, list) or len(raw) != steps:
+    raise InputError(f"{place}: {steps} step(s) need a list of {steps} label(s), not {raw!r:.60}.")
+  labels = tuple(map(_number, raw))
+  for label, written in zip(labels, raw, strict=True):
+    if label < 0 or label > 1:
+      raise InputError(
+        f"{place}: a label is true, false, null or from 0 to 1, not {written!r:.60}."
+      )
+  return labels
+
+
+def _reward(place: str, raw: Any) -> float:
+  if not math.isfinite(reward := _number(raw)):
+    raise InputError(f"{place}: the reward must be a number, not {raw!r:.60}.")
+  return reward
+
+
+def _number(raw: Any) -> float:
+  """NaN if it is left open, and infinite if it is no number."""
+  text = str(raw).strip().lower()
+  try:
+    return _WORDS[text] if text in _WORDS else float(text)
+  except ValueError:
+    return math.inf

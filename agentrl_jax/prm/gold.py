@@ -1,0 +1,128 @@
+"""PRMs that read the task's right answer, in a probe that the policy's context never holds."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from agentrl_jax.algos import prm_losses
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.prm.protocol import (
+  Assessment,
+  Learned,
+  Models,
+  ProcessReward,
+  on_turn_ends,
+  sigmoid,
+)
+from agentrl_jax.records import Episode, Feedback, Group, Origin, Segment, Task, Turn
+from agentrl_jax.rewards import exact_match, math_equal
+from agentrl_jax.text.chat import ChatFormat
+
+_LEAD_IN = "<answer>"
+
+
+def _probe(episode: Episode, context: Segment | None, tokens: Sequence[int], last: int) -> Episode:
+  """An episode whose only action is the `last` of `tokens`, which follow `context`."""
+  lead = Segment(tuple(tokens[:-last]), Origin.OBSERVATION, context)
+  turn = Turn(Segment(tuple(tokens[-last:]), Origin.DEMONSTRATION, lead), "", Feedback())
+  return dataclasses.replace(episode, turns=(turn,))
+
+
+@dataclasses.dataclass(frozen=True)
+class InformationGain(ProcessReward):
+  """How much a turn and its observation raise the policy's belief in the answer (IGPO).
+
+  The belief is the geometric mean of its tokens' probabilities. The last turn gains nothing.
+  """
+
+  chat: ChatFormat
+  gold: Callable[[Task], str]
+
+  reads_gold = True
+
+  def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
+    """[E, T] beliefs before each turn."""
+    encode, probes = self.chat.tokenizer.encode, []
+    for episode in episodes:
+      tokens = encode(f"{_LEAD_IN} {self.gold(episode.task)}")
+      same = [a == b for a, b in zip(tokens[:-1], encode(_LEAD_IN), strict=False)]
+      length = len(tokens) - [*same, False].index(False)
+      probes += [_probe(episode, turn.action.parent, tokens, length) for turn in episode.turns]
+    lengths = [probe.policy_tokens for probe in probes]
+    unread = iter(np.exp(self.reader.logprobs(models.policy, probes).sum(-1) / lengths))
+    beliefs = np.zeros((len(episodes), max(len(episode.turns) for episode in episodes)))
+    for row, episode in zip(beliefs, episodes, strict=True):
+      row[: len(episode.turns)] = list(itertools.islice(unread, len(episode.turns)))
+    return beliefs
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    beliefs = outputs[: len(episode.turns)]
+    return Assessment(on_turn_ends(episode, [*np.diff(beliefs), 0]), beliefs[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Verifier(Learned):
+  """Reads an episode and then the right answer, and says whether they agree (Cooper).
+
+  It learns to prefer a group's first winner to a copy that gives another task's answer.
+  """
+
+  chat: ChatFormat
+  gold: Callable[[Task], str]
+
+  reads_gold = True
+  loss = staticmethod(prm_losses.verdict_preference)
+
+  def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
+    """[E, L, 2], with the verdict where the episode's last token is."""
+    verdicts = self.reader.head(models.prm, self._probes(episodes))[:, 0, 1]
+    longest = max(self.reader.learner.max_policy_tokens, *(e.policy_tokens for e in episodes))
+    outputs = np.zeros((len(episodes), longest, 2), np.float32)
+    outputs[np.arange(len(episodes)), [e.policy_tokens - 1 for e in episodes], 1] = verdicts
+    return outputs
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    chance = float(sigmoid(outputs.sum()))
+    return Assessment([0.0] * (episode.policy_tokens - 1) + [chance], chance)
+
+  def examples(self, groups: Sequence[Group]) -> Sequence[Group]:
+    golds, pairs = [self.gold(group.task) for group in groups], []
+    for index, (group, gold) in enumerate(zip(groups, golds, strict=True)):
+      winner = next((e for e in group.episodes if e.success and _answer_in(e)), None)
+      others = (*golds[index + 1 :], *golds[:index])
+      wrong = next((x for x in others if not (exact_match(x, gold) or math_equal(x, gold))), None)
+      if winner and wrong is not None:
+        pair = self._answering(winner, _answer_in(winner), 1), self._answering(winner, wrong, 0)
+        pairs.append(Group(group.task, pair))
+    return pairs
+
+  def gradient(self, params: Params, episodes: Sequence[Episode], slopes: np.ndarray) -> Params:
+    at_probes = np.zeros((len(episodes), self.reader.learner.max_policy_tokens, 2), np.float32)
+    at_probes[:, 0] = slopes[np.arange(len(episodes)), [e.policy_tokens - 1 for e in episodes]]
+    return self.reader.head_gradient(params, self._probes(episodes), at_probes)
+
+  def _probes(self, episodes: Sequence[Episode]) -> list[Episode]:
+    def probe(episode: Episode) -> Episode:
+      action = episode.turns[-1].action
+      closed = action.tokens[-1] in self.chat.end_tokens
+      return _probe(episode, action, self.chat.follow_up(self.gold(episode.task), closed=closed), 1)
+
+    return list(map(probe, episodes))
+
+  def _answering(self, episode: Episode, answer: str, reward: float) -> Episode:
+    """Both sides of a pair are encoded anew, so that their tokenization tells nothing."""
+    last = episode.turns[-1]
+    before, _, after = last.text.rpartition(_answer_in(episode))
+    tokens = self.chat.tokenizer.encode(text := before + answer + after)
+    tokens += [token for token in last.action.tokens[-1:] if token in self.chat.end_tokens]
+    action = Segment(tuple(tokens), Origin.DEMONSTRATION, last.action.parent)
+    turn = Turn(action, text, Feedback(reward=reward))
+    return Episode(episode.task, episode.prompt, (turn,), episode.stop)
+
+
+def _answer_in(episode: Episode) -> str:
+  """The final answer, if the last action has it word for word."""
+  answer = episode.turns[-1].feedback.answer
+  return answer if answer and answer in episode.turns[-1].text else ""

@@ -1,0 +1,75 @@
+"""PRMs that are a scalar head on a model. At an action's end it has not yet seen the result."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from agentrl_jax.algos import prm_losses
+from agentrl_jax.prm.protocol import (
+  Assessment,
+  Learned,
+  Models,
+  ProcessReward,
+  on_turn_ends,
+  sigmoid,
+  turn_ends,
+  turn_starts,
+)
+from agentrl_jax.records import Episode
+
+_AGGREGATES: Mapping[str, Callable[[np.ndarray], float]] = {
+  "last": lambda values: values[-1],
+  "min": np.min,
+  "product": np.prod,
+}
+
+
+class _Head(Learned):
+  def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
+    return self.reader.head(models.prm, episodes)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgressEstimator(_Head):
+  """Each turn's share of the return, and a bonus if it was understood (SPA-RL)."""
+
+  valid_bonus: float
+
+  loss = staticmethod(prm_losses.squared_total)
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    shares = outputs[turn_ends(episode), 1]
+    bonus = self.valid_bonus * np.array([turn.feedback.valid for turn in episode.turns], bool)
+    return Assessment(on_turn_ends(episode, shares + bonus), shares.sum())
+
+
+@dataclasses.dataclass(frozen=True)
+class StepValues(_Head):
+  """The chance of winning, before an action and after. The reward is the change.
+
+  Math-Shepherd rewards the chance itself, which pays for filler steps. PAV's prover takes the best
+  of several tries, and so wins with the chance 1 - (1 - p)^best_of.
+  """
+
+  best_of: int
+  aggregate: str
+
+  loss = staticmethod(prm_losses.step_cross_entropy)
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    before = sigmoid(outputs[turn_starts(episode), 0])
+    after = sigmoid(outputs[turn_ends(episode), 1])
+    gains = (1 - before) ** self.best_of - (1 - after) ** self.best_of
+    return Assessment(on_turn_ends(episode, gains), _AGGREGATES[self.aggregate](after))
+
+
+class Critic(ProcessReward):
+  """The policy's own value head, as a guide for search. It is trained only before a token."""
+
+  def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
+    return self.reader.head(models.policy, episodes)[..., 0]
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    before, after = outputs[turn_starts(episode)], outputs[turn_ends(episode)]
+    return Assessment(on_turn_ends(episode, after - before), after[-1])

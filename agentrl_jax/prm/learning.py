@@ -1,0 +1,60 @@
+"""One update of a learned PRM."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from agentrl_jax.algos.prm_losses import Evidence
+from agentrl_jax.learner.optimizer import TrainState, apply_gradient
+from agentrl_jax.prm.protocol import Learned, Models, scorable, turn_ends, turn_starts
+from agentrl_jax.records import Group
+
+
+def update(
+  prm: Learned,
+  state: TrainState,
+  models: Models,
+  groups: Sequence[Group],
+  learning_rate: float,
+  outputs: np.ndarray | None = None,
+) -> tuple[TrainState, dict[str, float]]:
+  """Consumes `state`, whose weights `models.prm` holds. `outputs` saves reading `groups` again.
+
+  With nothing to learn from it takes no step, which Adam's momentum would turn into a move.
+  """
+  examples, learner = prm.examples(groups), prm.reader.learner
+  if not (episodes := scorable(examples)):
+    return state, {}
+  if outputs is None or examples is not groups:
+    outputs = prm.read(models, episodes)
+  loss, slopes = jax.device_get(_slopes(prm.loss, outputs, evidence(examples, outputs.shape[1])))
+  if not slopes.any():
+    return state, {}
+  if not learning_rate:
+    return state, {"prm/loss": float(loss)}
+  gradient = prm.gradient(models.prm, episodes, slopes)
+  state, norm = apply_gradient(learner.decoder, learner.optimizer, state, gradient, learning_rate)
+  return state, {"prm/loss": float(loss), "prm/grad_norm": norm}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _slopes(
+  loss: Callable[[jax.Array, Evidence], jax.Array], outputs: jax.Array, evidence: Evidence
+) -> tuple[jax.Array, jax.Array]:
+  return jax.value_and_grad(loss)(outputs, evidence)
+
+
+def evidence(groups: Sequence[Group], length: int) -> Evidence:
+  """An episode without labels has its own outcome at every step: one rollout, at no cost."""
+  episodes = scorable(groups)
+  last = np.zeros((len(episodes), length), bool)
+  labels = np.full((*last.shape, 2), np.nan, np.float32)
+  for row, episode in enumerate(episodes):
+    known = episode.labels or (np.clip(episode.reward, 0, 1),) * (len(episode.turns) + 1)
+    last[row, turn_ends(episode)] = True
+    labels[row, turn_starts(episode), 0], labels[row, turn_ends(episode), 1] = known[:-1], known[1:]
+  returns = np.array([episode.reward for episode in episodes], np.float32)
+  group = np.array([i for i, each in enumerate(groups) for _ in scorable([each])], np.int32)
+  return Evidence(returns, group, last, labels)  # type: ignore[arg-type]

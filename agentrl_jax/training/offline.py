@@ -1,0 +1,108 @@
+"""A learned PRM's first weights, and what it learns from files before RL."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from agentrl_jax.data.steps import Example, read_examples
+from agentrl_jax.errors import InputError
+from agentrl_jax.learner.optimizer import TrainState, init_state
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.records import Episode, Group
+from agentrl_jax.rollout.demonstrations import tokenize_whole
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.text.calls import SYNTAXES
+from agentrl_jax.training import hosts, metrics, prms, saved_prms
+from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.interrupts import Interrupted
+from agentrl_jax.training.logs import MetricsLog, progress_bar
+from agentrl_jax.training.loop import Loop
+from agentrl_jax.training.order import batch_at
+from agentrl_jax.training.policy import Policy
+
+
+def unfinished(workdir: Path) -> Checkpoints:
+  return Checkpoints(workdir / "checkpoints" / "offline_prm", keep=1)
+
+
+def first_state(
+  config: ConfigDict,
+  policy: Policy,
+  loop: Loop,
+  first_params: Callable[[], Params],
+  check_signals: Callable[[], None],
+  workdir: Path,
+) -> TrainState:
+  """The state at step 0. Files are read before `first_params`, which can take long."""
+  decoder, optimizer = loop.learner.decoder, loop.learner.optimizer
+  groups = _read(config, loop.rollouts.driver.rules) if config.prm.data else []
+  checkpoints = unfinished(workdir)
+  if not (resumed := policy.resume(checkpoints, optimizer, with_prm=True)):
+    loaded = saved_prms.weights_for(config, decoder, policy.chat) if config.prm.source else None
+    state = init_state(decoder, optimizer, first_params())
+    if prms.is_learned(config):
+      prm = init_state(decoder, optimizer, loaded or jax.tree.map(jnp.copy, state.params))
+      state = dataclasses.replace(state, prm=prm)
+    resumed = 0, state
+  (done, state), steps = resumed, config.prm.offline_steps
+  if not steps:
+    return state
+  checkpoints.save(done, state)
+  with (
+    contextlib.closing(MetricsLog(workdir, "offline_prm", done)) as log,
+    progress_bar("PRM", done, steps, show=config.log.progress) as bar,
+  ):
+    for step in range(done + 1, steps + 1):
+      batch = batch_at(groups, step, config.rollout.tasks, (config.seed, "prm"))
+      review = loop.supervisor.review(state, state.policy, batch)
+      state, statistics = loop.supervisor.update(state, state.policy, review)
+      log.write(step, statistics | metrics.prm_metrics(review.groups))
+      bar.set_postfix(loss=f"{statistics.get('prm/loss', math.nan):.3f}", refresh=False)
+      bar.update()
+      try:
+        hosts.each(check_signals)
+      except Interrupted:
+        checkpoints.save(step, state)
+        raise
+      if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
+        checkpoints.save(step, state)
+  return state
+
+
+def _read(config: ConfigDict, rules: Rules) -> list[Group]:
+  """A task's examples, in groups of up to `rollout.group_size`."""
+  by_task: dict[Hashable, list[Episode]] = collections.defaultdict(list)
+  for each in read_examples(config.prm.data, SYNTAXES[config.env.syntax], config.data.columns):
+    by_task[each.task].append(_episode(each, rules))
+  size = config.rollout.group_size
+  groups = [
+    Group(episodes[0].task, tuple(episodes[start : start + size]))
+    for episodes in by_task.values()
+    for start in range(0, len(episodes), size)
+  ]
+  if config.prm.name == "oprl" and all(len({e.reward for e in g.episodes}) == 1 for g in groups):
+    raise InputError(
+      f"oprl learns from a better and a worse episode of one task, and {config.prm.data} has no "
+      "such pair. Choose prime, spa_rl or math_shepherd."
+    )
+  return groups
+
+
+def _episode(example: Example, rules: Rules) -> Episode:
+  limit = rules.budgets.max_tokens
+  episode = tokenize_whole(example.conversation, rules.chat, limit, rules.env.stop_strings)
+  *turns, last = episode.turns
+  feedback = dataclasses.replace(last.feedback, success=example.reward > 0.5)
+  return dataclasses.replace(
+    episode,
+    turns=(*turns, dataclasses.replace(last, feedback=feedback)),
+    final_rewards={"outcome": example.reward},
+    labels=(math.nan, *example.labels) if example.labels else (),
+  )

@@ -1,0 +1,144 @@
+"""Evaluates a search on held-out tasks: its success and its cost, at each budget."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import plugins
+from agentrl_jax.analysis import attempts
+from agentrl_jax.envs import Environment
+from agentrl_jax.errors import InputError
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.prm import search
+from agentrl_jax.prm.protocol import ProcessReward
+from agentrl_jax.records import Episode, StopReason, Task
+from agentrl_jax.rollout.decoding import Weights
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.seeding import Address
+from agentrl_jax.training import metrics
+from agentrl_jax.training.logs import progress_bar
+
+_TREES = ("beam", "mcts")
+_VOTES = ("majority", "weighted")
+_OPEN_PER_SLOT = 16  # Bounds the forks that are open at once, which can each hold a process.
+
+
+class _Found(NamedTuple):
+  """On one task."""
+
+  chosen: Episode | None  # None if no episode gave an answer to vote on.
+  tokens: int
+  env_steps: int
+  scored: int
+
+
+def check_suits(config: ConfigDict, env: Environment[Any]) -> None:
+  method = config.eval.search.method
+  if method in _TREES and not env.supports("fork"):
+    raise InputError(
+      f"{method} goes back to earlier steps, and {plugins.name_of(env)} has no `fork` method for "
+      "that. Use best_of_n, weighted or majority, which play whole episodes."
+    )
+  if method != "none" and not config.eval.temperature:
+    raise InputError("A search needs different samples. Set eval.temperature above 0.")
+
+
+def is_guided(config: ConfigDict, by: str) -> bool:
+  settings = config.eval.search
+  return settings.method not in ("none", "majority") and settings.guide == by
+
+
+def check_guide(kind: type[ProcessReward] | None) -> None:
+  if not kind:
+    raise InputError("This search needs a PRM. Train one, or let the value head guide it.")
+  if kind.reads_gold:
+    raise InputError("This PRM reads the right answer, so it may not guide a search. Use another.")
+
+
+def check_critic(config: ConfigDict) -> None:
+  if not config.loss.value_coef:
+    raise InputError("The value head is untrained, so it cannot guide. Train with method=ppo.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Searcher:
+  config: ConfigDict
+  driver: Driver
+  weights: Weights
+  guide: search.Guide
+  check_signals: Callable[[], None] = lambda: None
+
+  def evaluate(self) -> list[dict[str, Any]]:
+    """A row for each budget, with means over the tasks."""
+    config, driver = self.config, self.driver
+    tasks, method = driver.rules.env.tasks("eval")[: config.eval.tasks], config.eval.search.method
+    budgets = sorted(set(config.eval.search.budgets))
+    size = -(-_OPEN_PER_SLOT * driver.sampler.slots // (budgets[-1] * config.rollout.max_turns))
+    found: list[tuple[_Found, ...]] = []  # By task, then budget.
+    with progress_bar("search", 0, len(tasks), show=config.log.progress, unit="task") as bar:
+      for start in range(0, len(tasks), size):
+        chunk = enumerate(tasks[start : start + size], start)
+        some: dict[Address, Task] = {(config.seed, "eval", index): task for index, task in chunk}
+        if method in _TREES:
+          found += zip(*(self._by_steps(some, budget) for budget in budgets), strict=True)
+        else:
+          found += self._by_episodes(some, budgets)
+        bar.update(len(some))
+    if method in _VOTES and not any(each[-1].chosen for each in found):
+      raise InputError("No episode ended in an answer, so there is no vote. Use best_of_n.")
+    return [_row(*pair) for pair in zip(budgets, zip(*found, strict=True), strict=True)]
+
+  @property
+  def _sampling(self) -> Sampling:
+    return Sampling(self.config.eval.temperature, self.config.eval.top_k, self.config.eval.top_p)
+
+  def _attend(self, finished: int) -> None:
+    self.check_signals()
+
+  def _by_steps(self, tasks: Mapping[Address, Task], budget: int) -> list[_Found]:
+    settings, policy = self.config.eval.search, (self.driver, self.weights, self._sampling)
+    with search.Forest(*policy, self.guide, tasks, self._attend) as forest:
+      if settings.method == "beam":
+        search.beam_search(forest, budget, settings.width)
+      else:
+        search.tree_search(forest, budget, settings.width, settings.exploration)
+      return [_Found(tree.best(), tree.tokens, tree.steps, tree.scored) for tree in forest.trees]
+
+  def _by_episodes(
+    self, tasks: Mapping[Address, Task], budgets: Sequence[int]
+  ) -> Iterator[tuple[_Found, ...]]:
+    """A smaller budget takes the first of the same episodes."""
+    method, most = self.config.eval.search.method, budgets[-1]
+    groups = self.driver.roll_out(self.weights, tasks, most, self._sampling, attend=self._attend)
+    episodes, guided = metrics.episodes_of(groups), method != "majority"
+    worths = search.worths(self.guide, episodes) if guided else [1.0] * len(episodes)
+
+    def found(start: int, count: int) -> _Found:
+      tries, scores = episodes[start : start + count], worths[start : start + count]
+      best = tries[scores.index(max(scores))]
+      chosen = attempts.elected(tries, scores) if method in _VOTES else best
+      if all(episode.failed for episode in tries):
+        chosen = best
+      tokens, steps = sum(e.policy_tokens for e in tries), sum(len(e.turns) for e in tries)
+      return _Found(chosen, tokens, steps, count * guided)
+
+    for start in range(0, len(episodes), most):
+      yield tuple(found(start, budget) for budget in budgets)
+
+
+def _row(budget: int, found: Sequence[_Found]) -> dict[str, Any]:
+  """A task that met an outage is left out."""
+  if reason := metrics.why_most_failed([each.chosen for each in found if each.chosen]):
+    raise InputError(f"In the search, {reason}")
+  judged = [x for x in found if not x.chosen or x.chosen.stop is not StopReason.UNAVAILABLE]
+  wins = [float(bool(each.chosen and each.chosen.success)) for each in judged]
+  return {
+    "budget": budget,
+    "tasks": len(judged),
+    "success": fmean(wins),
+    "success_interval": attempts.success_interval(wins, len(wins)),
+    **{cost: fmean(getattr(each, cost) for each in judged) for cost in _Found._fields[1:]},
+  }
