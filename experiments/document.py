@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agentrl_jax.analysis import figures, tables
 from agentrl_jax.analysis.results import Json
+from agentrl_jax.analysis.runs import AXES, LABELLED
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
@@ -18,6 +19,15 @@ def all_results() -> dict[str, Json]:
   return {path.stem: json.loads(path.read_bytes()) for path in paths}
 
 
+def figures_of(name: str, results: Json) -> dict[str, str]:
+  """The axis of each file."""
+  axes = figures.axes_of(results)
+  files = {f"{name}.svg": "episodes" if "episodes" in axes else axes[0]}
+  if results["design"]["threshold"] is not None:
+    files[f"{name}{LABELLED}.svg"] = f"episodes{LABELLED}"
+  return {file: axis for file, axis in files.items() if axis in axes}
+
+
 def section(name: str, results: Json) -> str:
   design = results["design"]
 
@@ -27,7 +37,10 @@ def section(name: str, results: Json) -> str:
   parts = [
     f"### `{name}`: {results['verdict']}",
     paragraph(f"**Claim**, after {design['paper']}: {results['claim']}"),
-    f"![Held-out {design['metric']} of each arm over training](figures/{name}.svg)",
+    *(
+      f"![Held-out {design['metric']} of each arm, by {AXES[axis]}](figures/{file})"
+      for file, axis in figures_of(name, results).items()
+    ),
     paragraph(f"A run's score is its {tables.score_name(design)}."),
     tables.of_scores(results).markdown(),
     tables.of_comparisons(results).markdown(),
@@ -46,7 +59,8 @@ def main() -> None:
   PAGE.write_text(page(), "utf-8")
   (folder := PAGE.parent / "figures").mkdir(exist_ok=True)
   for name, results in all_results().items():
-    (folder / f"{name}.svg").write_text(figures.of_results(results, "episodes"), "utf-8")
+    for file, axis in figures_of(name, results).items():
+      (folder / file).write_text(figures.of_results(results, axis), "utf-8")
 
 
 if __name__ == "__main__":

@@ -77,6 +77,8 @@ class Plan:
       config = self._config(self.tasks[job.task], self.study.arms[job.arm], {"seed": job.seed})
     except InputError as error:
       raise InputError(f"In the arm {job.arm!r}: {error}") from None
+    if self.study.search_tokens and config.eval.search.method == "none":
+      raise InputError(f"The study scores a search, so set eval.search.method in {job.arm!r}.")
     if config.mesh.distributed:
       raise InputError("A study's runs take one host each. Spread them with --shard.")
     return config
@@ -98,6 +100,7 @@ class Plan:
     """All that analysis needs to know of the study: its study.json."""
     study, first = self.study, self.study.seeds[0]
     stated = "paper claim differences metric score threshold margin scale".split()
+    stated += ["search_tokens"] * bool(study.search_tokens)
     return {
       "format_version": storage.STUDY_FORMAT,
       "name": self.path.stem,

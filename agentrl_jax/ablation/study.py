@@ -44,6 +44,7 @@ class Study:
   metric: str = "success"  # Of evaluations.jsonl.
   score: Literal["final", "area"] = "final"  # Or its mean over RL steps, which rewards speed.
   threshold: pydantic.FiniteFloat | None = None  # For the episodes that it takes to get there.
+  search_tokens: pydantic.PositiveInt | None = None  # Scores `eval.search` at this cost, instead.
   claim: str = ""
   comparisons: Sequence[Higher] = ()
   margin: Annotated[pydantic.FiniteFloat, pydantic.Field(ge=0)] = 0.0  # A smaller gain is none.
@@ -81,6 +82,9 @@ class Study:
     for task in {each.task for each in self.comparisons} | {each.task for each in self.references}:
       if task and task not in self.tasks:
         yield f"tasks have no {task!r}. They are: {', '.join(self.tasks) or 'none'}."
+    plain = (self.metric, self.score, self.threshold) == ("success", "final", None)
+    if self.search_tokens and not plain:
+      yield "search_tokens scores a search's success. Leave out metric, score and threshold."
     if self.references and self.metric not in ("success", "reward"):
       yield f"references can be scored on success or reward, but not on {self.metric}."
 

@@ -11,11 +11,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from agentrl_jax.analysis import statistics
 from agentrl_jax.analysis.results import Json
-from agentrl_jax.analysis.runs import AXES, Curve
+from agentrl_jax.analysis.runs import AXES, SEARCH_AXES, Curve, along
 from agentrl_jax.text.terminal import printable
 
 _POINTS = 60  # A longer curve is averaged down to this many.
@@ -39,7 +39,16 @@ class Panel:
   references: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
-def of_results(results: Json, axis: str = "steps") -> str:
+def axes_of(results: Json) -> list[str]:
+  """Those along which some run has moved."""
+  if results["design"].get("search_tokens"):
+    return list(SEARCH_AXES)
+  tasks = results["tasks"].values()
+  curves = [curve for task in tasks for seeds in task["curves"].values() for curve in seeds]
+  return [axis for axis in AXES if axis == "steps" or any(any(c.get(axis, ())) for c in curves)]
+
+
+def of_results(results: Json, axis: str) -> str:
   design = results["design"]
   metric = f"held-out {design['metric']}" + ", rescaled" * bool(design["scale"])
   panels = [
@@ -74,7 +83,7 @@ def draw(panels: Sequence[Panel], axis: str) -> str:
 def _draw_arm(axes: Axes, curves: Sequence[Curve], axis: str, number: int) -> Line2D:
   dashes, colour = divmod(number, len(_COLOURS))
   style: Any = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
-  seeds = [_thinned(curve[axis], curve["values"]) for curve in curves if curve["values"]]
+  seeds = [_thinned(along(curve, axis), curve["values"]) for curve in curves if curve["values"]]
   if not seeds:
     return axes.plot([], [], **style)[0]
   # With few seeds a band is too narrow, and it ends with the shortest run.
@@ -106,7 +115,12 @@ def _label(axes: Axes, panel: Panel, axis: str) -> None:
   axes.set_ylim(bottom=min(axes.get_ylim()[0], 0))  # So that noise does not look like change.
   axes.set_title(printable(panel.title), loc="left", fontsize=10)
   axes.set_xlabel(AXES[axis])
-  axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+  if axis in SEARCH_AXES and any(c["values"] for seeds in panel.arms.values() for c in seeds):
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_minor_locator(NullLocator())
+  else:
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
   axes.xaxis.set_major_formatter(EngFormatter(sep=""))
   axes.grid(axis="y", color="#eeeeee")
   axes.set_axisbelow(True)

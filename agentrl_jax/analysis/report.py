@@ -19,6 +19,8 @@ from agentrl_jax.text.terminal import printable
 _TRAINING = (
   *("success", "reward", "entropy", "turns", "policy_tokens", "tool_calls", "invalid_turns"),
   *("tied_groups", "grad_norm", "kl", "loss/value", "clip_fraction", "curriculum/level"),
+  *("prm/loss", "prm/ranking_accuracy", "prm/progress_auc"),
+  *("prm/reward", "prm/reward_of_successes", "prm/reward_of_failures"),
 )
 _MAX_CHARACTERS = 20_000  # Of one text on the page. A longer one loses its middle.
 
@@ -26,7 +28,7 @@ _MAX_CHARACTERS = 20_000  # Of one text on the page. A longer one loses its midd
 def write(subject: Subject, page: Path, *, parts: bool = False) -> None:
   """With `parts`, the figures and tables also go into a folder named after the page."""
   results, files = subject.results, {}
-  for axis in _axes(results):
+  for axis in figures.axes_of(results):
     files[f"{axis}.svg"] = figures.of_results(results, axis)
   training = {}
   for number, (task, arms) in enumerate(subject.runs.items(), 1):
@@ -42,13 +44,6 @@ def write(subject: Subject, page: Path, *, parts: bool = False) -> None:
     page.with_suffix("").mkdir(exist_ok=True)
     for name, text in files.items():
       storage.write_whole(page.with_suffix("") / name, text.encode() + b"\n")
-
-
-def _axes(results: Json) -> list[str]:
-  """Those along which some run has moved."""
-  tasks = results["tasks"].values()
-  curves = [curve for task in tasks for seeds in task["curves"].values() for curve in seeds]
-  return [axis for axis in AXES if axis == "steps" or any(any(curve[axis]) for curve in curves)]
 
 
 def _training_panels(arms: Mapping[str, Sequence[Run]]) -> list[figures.Panel]:
@@ -83,7 +78,7 @@ def _render(subject: Subject, **made: Any) -> str:
     results=results,
     design=design,
     **made,
-    axes={axis: AXES[axis] for axis in _axes(results)},
+    axes={axis: AXES[axis] for axis in figures.axes_of(results)},
     score_name=tables.score_name(design),
     rule=verdicts.RULE,
     differences=tables.of_settings(settings, keys),

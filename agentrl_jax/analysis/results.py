@@ -59,11 +59,15 @@ def _task(design: Json, task: str, arms: Mapping[str, Sequence[Run]]) -> Json:
   references = design["references"].get(task, {})
   low, high = (references[name] for name in design["scale"]) if design["scale"] else (0, 1)
 
+  tokens = design.get("search_tokens")
+
   def curve(run: Run) -> Curve:
-    raw = run.curve(design["metric"])
+    raw = run.search_curve() if tokens else run.curve(design["metric"])
     return raw | {"values": [(value - low) / (high - low) for value in raw["values"]]}
 
   def score(run: Run, curve: Curve) -> float:
+    if tokens:
+      return statistics.at_cost(curve["search_tokens"], curve["values"], tokens)
     values, steps = curve["values"], curve["steps"]
     if not run.finished or steps[-1:] != [len(run.metrics)]:
       return np.nan

@@ -11,9 +11,24 @@ from agentrl_jax import storage
 
 FAILURE = "failure.txt"  # In a study's run that failed.
 COSTS = {"episodes": "training episodes", "tokens": "sampled tokens", "tool_calls": "tool calls"}
-AXES = {"steps": "updates (RL steps)", **COSTS}
+LABELLED = "_with_labelling"
+SEARCH_AXES = {
+  "search_tokens": "sampled tokens for a task",
+  "search_env_steps": "environment steps for a task",
+}
+AXES = {
+  "steps": "updates (RL steps)",
+  **COSTS,
+  **{cost + LABELLED: f"{label}, with labelling" for cost, label in COSTS.items()},
+  **SEARCH_AXES,
+}
 
-Curve = dict[str, list[float]]  # "values", and where each was measured on each of the AXES.
+Curve = dict[str, list[float]]  # "values", and where each was measured on some of the AXES.
+
+
+def along(curve: Curve, axis: str) -> list[float]:
+  """A run that labelled nothing costs the same with labelling as without."""
+  return curve[axis if axis in curve else axis.removesuffix(LABELLED)]
 
 
 @dataclasses.dataclass
@@ -52,10 +67,21 @@ class Run:
     rows = self.evaluations if held_out else self.metrics
     rows = [row for row in rows if row.get(metric) is not None and row["step"] <= len(self.metrics)]
     curve = {"values": [row[metric] for row in rows], "steps": [row["step"] for row in rows]}
-    for cost in COSTS:
-      totals = [0, *itertools.accumulate(row[f"spent/{cost}"] for row in self.metrics)]
-      curve[cost] = [totals[row["step"]] for row in rows]
+
+    def spent(*names: str) -> list[float]:
+      each = (sum(row.get(f"spent/{name}", 0) for name in names) for row in self.metrics)
+      totals = [0, *itertools.accumulate(each)]
+      return [totals[row["step"]] for row in rows]
+
+    curve |= {cost: spent(cost) for cost in COSTS}
+    if any("spent/labelling_tokens" in row for row in self.metrics[:1]):
+      curve |= {cost + LABELLED: spent(cost, f"labelling_{cost}") for cost in COSTS}
     return curve
+
+  def search_curve(self) -> Curve:
+    rows = storage.read_json_lines(self.path / "search.jsonl") if self.finished else []
+    costs = {axis: [row[axis.removeprefix("search_")] for row in rows] for axis in SEARCH_AXES}
+    return {"values": [row["success"] for row in rows], **costs}
 
   def transcripts(self, split: str) -> dict[int, Path]:
     """The files of "train" or "eval", by step."""

@@ -1,6 +1,6 @@
 """Statistics of independent runs, after Agarwal et al. 2021. Scores are [..., runs, tasks]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -50,6 +50,14 @@ def p_value(gains: np.ndarray) -> float:
   for rank in ranks:
     chances = (chances + np.roll(chances, rank)) / 2
   return float(chances[ranks[gains > 0].sum() :].sum())
+
+
+def at_cost(costs: Sequence[float], values: Sequence[float], cost: float) -> float:
+  """On the line through the points, against the logarithm of cost. NaN outside them."""
+  if not costs:
+    return np.nan
+  x, y = np.array(sorted(zip(costs, values, strict=True))).T
+  return float(np.interp(np.log(cost), np.log(x), y, left=np.nan, right=np.nan))
 
 
 def first_reaching(x: np.ndarray, y: np.ndarray, threshold: float) -> float:

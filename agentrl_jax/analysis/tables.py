@@ -10,7 +10,7 @@ import numpy as np
 
 from agentrl_jax.analysis import statistics
 from agentrl_jax.analysis.results import Json, scores_of
-from agentrl_jax.analysis.runs import Curve
+from agentrl_jax.analysis.runs import LABELLED, Curve, along
 from agentrl_jax.text.terminal import printable
 
 _NONE = "n/a"
@@ -52,18 +52,24 @@ class Table:
 def score_name(design: Json) -> str:
   metric = f"held-out {design['metric']}"
   metric = f"final {metric}" if design["score"] == "final" else f"{metric}, averaged over training"
+  if tokens := design.get("search_tokens"):
+    metric = f"held-out success in a search of {tokens:g} sampled tokens for a task"
   return metric + (" ({} is 0 and {} is 1)".format(*design["scale"]) if design["scale"] else "")
 
 
 def of_scores(results: Json) -> Table:
   tasks, threshold = results["tasks"], results["design"]["threshold"]
   header = ["Task", "Arm", "IQM [95% interval]", "Each seed"]
-  header += [] if threshold is None else [f"Episodes to {threshold:g} (median)"]
+  costs = {} if threshold is None else {"episodes": f"Episodes to {threshold:g} (median)"}
+  curves = (curve for task in tasks.values() for own in task["curves"].values() for curve in own)
+  if costs and any("episodes" + LABELLED in curve for curve in curves):
+    costs["episodes" + LABELLED] = "With labelling rollouts"
+  header += costs.values()
   rows = []
   for name, task in tasks.items():
     for arm, scores in task["scores"].items():
       each = ", ".join(_NONE if score is None else f"{score:.2f}" for score in scores)
-      reaching = [] if threshold is None else [_episodes_to(threshold, task["curves"][arm])]
+      reaching = [_cost_of(threshold, task["curves"][arm], axis) for axis in costs]
       rows.append([name, arm, _estimate(scores_of(tasks, arm, name)), each, *reaching])
     rows += [[name, f"{who} (reference)", f"{x:.3f}"] for who, x in task["references"].items()]
   if len(tasks) > 1:
@@ -118,9 +124,9 @@ def _estimate(scores: np.ndarray) -> str:
   return text + f" ({len(whole)} of {len(scores)} seeds)" * (len(whole) < len(scores))
 
 
-def _episodes_to(threshold: float, curves: Sequence[Curve]) -> str:
+def _cost_of(threshold: float, curves: Sequence[Curve], axis: str) -> str:
   needed = [
-    statistics.first_reaching(np.array(curve["episodes"]), np.array(curve["values"]), threshold)
+    statistics.first_reaching(np.array(along(curve, axis)), np.array(curve["values"]), threshold)
     for curve in curves
   ]
   median, reached = np.median(needed), f"({np.isfinite(needed).sum()} of {len(needed)} seeds)"

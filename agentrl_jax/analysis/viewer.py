@@ -20,6 +20,12 @@ class Sample:
     turns = (episode["turns"] for episode in self.episodes)
     return [max((abs(a) for turn in own for a in turn["advantages"]), default=0) for own in turns]
 
+  @functools.cached_property
+  def largest_score(self) -> float:
+    """The page colours each step by its PRM score, relative to this."""
+    turns = (turn for episode in self.episodes for turn in episode["turns"])
+    return max((abs(turn.get("score") or 0) for turn in turns), default=0)
+
 
 def samples_of(run: Run, name: str = "") -> list[Sample]:
   """The first and the last of training and of evaluation; beside others, by `name`, the last."""

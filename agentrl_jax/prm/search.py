@@ -130,8 +130,8 @@ def beam_search(forest: Forest, budget: int, width: int) -> None:
 def tree_search(forest: Forest, budget: int, width: int, exploration: float) -> None:
   """MCTS, with the guide in place of simulation (PROPA).
 
-  It takes up to as many steps as `budget` whole episodes could. A tree without a finished episode is
-  then followed greedily until it has one.
+  It takes up to as many steps as `budget` whole episodes could. A tree without a finished episode
+  is then followed greedily until it has one.
   """
   width = min(width, budget)
   rounds = budget * forest.max_turns // width
