@@ -46,7 +46,7 @@ class ProgressEstimator(_Head):
 
 @dataclasses.dataclass(frozen=True)
 class StepValues(_Head):
-  """The chance of winning, before an action and after. The reward is the change.
+  """The chance of winning, before each action and after. A step's reward is the change in it.
 
   Math-Shepherd rewards the chance itself, which pays for filler steps. PAV's prover takes the best
   of several tries, and so wins with the chance 1 - (1 - p)^best_of.
@@ -60,7 +60,8 @@ class StepValues(_Head):
   def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
     before = sigmoid(outputs[turn_starts(episode), 0])
     after = sigmoid(outputs[turn_ends(episode), 1])
-    gains = (1 - before) ** self.best_of - (1 - after) ** self.best_of
+    # A step ends with its observation, but the last one's could give the outcome away.
+    gains = -np.diff((1 - np.append(before, after[-1])) ** self.best_of)
     return Assessment(on_turn_ends(episode, gains), _AGGREGATES[self.aggregate](after))
 
 

@@ -141,7 +141,7 @@ def tree_search(forest: Forest, budget: int, width: int, exploration: float) -> 
     if not trees:
       return
     leaves = [
-      _select(t.root, width, exploration) if done < rounds else _greedy(t.root) for t in trees
+      _select(t.root, exploration) if done < rounds else _greedy(t.root) for t in trees
     ]
     forest.expand((tree, leaf, width) for tree, leaf in zip(trees, leaves, strict=True))
     for leaf in leaves:
@@ -149,12 +149,12 @@ def tree_search(forest: Forest, budget: int, width: int, exploration: float) -> 
         _back_up(node, max(node.worth, 0))
 
 
-def _select(node: Node, width: int, exploration: float) -> Node:
+def _select(node: Node, exploration: float) -> Node:
   """By UCT: the mean worth, plus exploration sqrt(2 ln N_parent / N).
 
-  A node is widened to sqrt(width N) tries, or the first few could all be wrong for good.
+  A node is widened to sqrt(N) tries, or the first few could all be wrong for good.
   """
-  while node.children and node.tries**2 >= width * node.visits:
+  while node.children and node.tries**2 >= node.visits:
     spread, children = 2 * math.log(node.visits), list(node.children.values())
     bounds = [c.total / c.visits + exploration * (spread / c.visits) ** 0.5 for c in children]
     node = children[bounds.index(max(bounds))]

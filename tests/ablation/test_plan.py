@@ -116,7 +116,7 @@ def test_scores_by_hand_over_two_tasks(tmp_path):
   assert json.loads(results.to_bytes(found)) == found
 
 
-@pytest.mark.parametrize("name", document.all_results())
+@pytest.mark.parametrize("name", bundled(STUDIES))
 def test_each_recorded_result_is_of_the_study_as_it_stands(name):
   recorded, design = document.all_results()[name], Plan(bundled(STUDIES)[name]).design()
   del design["runs"]

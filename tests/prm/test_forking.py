@@ -1,0 +1,160 @@
+"""Labelling and search, with a random policy in a world whose true values are known."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+
+from agentrl_jax.algos.aggregation import token_mean
+from agentrl_jax.analysis.attempts import elected
+from agentrl_jax.envs import Environment, Feedback, Task
+from agentrl_jax.learner import batches
+from agentrl_jax.learner.update import Learner
+from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.prm import search
+from agentrl_jax.prm.labelling import Labeller
+from agentrl_jax.records import Episode, StopReason, Turn
+from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.text.stops import stop_automaton
+from tests import support
+
+TURNS, HOT = 3, Sampling(3.0)
+TASKS = {(n,): Task(str(n), data={"secret": n}) for n in range(12)}
+
+
+def is_good(action):
+  return action.isascii()
+
+
+class Coins(Environment):
+  """Three ASCII actions win. About half of a random policy's are."""
+
+  def __init__(self):
+    self.open, self.steps = 0, 0
+
+  def reset(self, task):
+    self.open += 1
+    return (), "ab"
+
+  def fork(self, state):
+    self.open += 1
+    return state
+
+  def close(self, state):
+    self.open -= 1
+
+  def step(self, state, action, rng):
+    self.steps += 1
+    state = (*state, is_good(action))
+    won = len(state) == TURNS and all(state)
+    return state, Feedback("a", float(won), done=len(state) == TURNS, success=won)
+
+
+@pytest.fixture(scope="module")
+def params():
+  return support.random_params(support.decoder())
+
+
+@pytest.fixture
+def policy(chatml, params):
+  automaton = stop_automaton(chatml.tokenizer.pieces, [], range(300))  # A turn is one token.
+  sampler = Sampler(support.decoder(), automaton, 320, 4, 2, 2)
+  return Driver(Rules(Coins(), chatml, Budgets(TURNS, 320, 4, 32)), sampler), sampler.weights(
+    params
+  )
+
+
+def on_track(episode, turns=TURNS):
+  return all(is_good(turn.text) for turn in episode.turns[:turns])
+
+
+def label(policy, labeller, tasks=4):
+  driver, weights = policy
+  some = dict(list(TASKS.items())[:tasks])
+  return labeller.roll_out(driver, weights, weights, some, 4, HOT, 0, lambda _: None)
+
+
+def test_labels_are_the_forks_chances_and_their_cost_is_counted(policy):
+  env, groups = policy[0].rules.env, label(policy, Labeller(8, 3, False, False))
+  steps, live = env.steps, collections.defaultdict(list)
+  for episode in (episode for group in groups for episode in group.episodes[:3]):
+    assert episode.labels[-1] == episode.reward
+    for turn, chance in enumerate(episode.labels[:-1]):
+      assert on_track(episode, turn) or chance == 0
+      live[turn] += [chance] * on_track(episode, turn)
+  assert 0 < np.mean(live[0]) < np.mean(live[2]) < 1
+  assert all(math.isnan(x) for group in groups for x in group.episodes[3].labels)
+  assert env.open == 0
+  assert sum(group.labelling["tokens"] for group in groups) == steps - 16 * TURNS
+  # A group's episodes share the forks of their first state.
+  assert all(8 * 3 <= group.labelling["episodes"] <= 8 * (1 + 3 * 2) for group in groups)
+
+  plain = policy[0].roll_out(policy[1], dict(list(TASKS.items())[:4]), 4, HOT)
+  texts = [[t.text for g in own for e in g.episodes for t in e.turns] for own in (groups, plain)]
+  assert texts[0] == texts[1]
+  hard = label(policy, Labeller(8, 3, True, False), tasks=1)[0]
+  for own, soft in zip(hard.episodes[:3], groups[0].episodes, strict=False):
+    assert own.labels == tuple(float(x > 0) for x in soft.labels)
+
+
+def searched(policy, how, guide):
+  with search.Forest(*policy, HOT, guide, TASKS) as forest:
+    how(forest)
+    chosen = [tree.best() for tree in forest.trees]
+  assert policy[0].rules.env.open == 0
+  return forest.trees, chosen
+
+
+SEARCHES = {
+  "beam": lambda forest: search.beam_search(forest, 12, 4),
+  "mcts": lambda forest: search.tree_search(forest, 12, 4, 1.0),
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_follows_its_guide_and_never_the_reward(name, policy, params):
+  seen = []
+
+  def guide(episodes):
+    seen.extend(episodes)
+    return [float(on_track(episode)) for episode in episodes]
+
+  trees, chosen = searched(policy, SEARCHES[name], guide)
+  assert sum(episode.success for episode in chosen) >= 11
+  assert not any(e.reward or e.success or e.task.data or e.turns[-1].feedback.done for e in seen)
+  assert sum(tree.steps for tree in trees) == policy[0].rules.env.steps
+  assert sum(tree.scored for tree in trees) == len(seen)
+  to_finish = 4 * (TURNS - 1) * (name == "mcts")
+  assert all(tree.tokens == tree.steps <= 12 * TURNS + to_finish for tree in trees)
+
+  # A fork's tokens were sampled in its own whole context.
+  learner = Learner(support.decoder(), None, None, token_mean, HOT, 12, TURNS, 256)
+  sampled = batches.per_token(chosen, TURNS, lambda _, turn: turn.action.logprobs)
+  np.testing.assert_allclose(learner.score(params, chosen).logprobs, sampled, atol=2e-5)
+
+  _, misled = searched(policy, SEARCHES[name], lambda some: [1 - x for x in guide(some)])
+  assert not any(episode.success for episode in misled)
+
+
+def test_mcts_widens_a_node_whose_first_tries_were_all_wrong(policy):
+  def guide(episodes):
+    return [float(on_track(episode)) for episode in episodes]
+
+  trees, chosen = searched(policy, lambda forest: search.tree_search(forest, 12, 1, 1.0), guide)
+  assert all(tree.root.tries > 1 and tree.finished for tree in trees)
+  assert sum(episode.success for episode in chosen) >= 8  # One try a node would win about 1 in 6.
+
+
+def test_a_weighted_vote():
+  def voter(answer):
+    return Episode(Task(""), (), (Turn(None, "", Feedback(answer=answer)),), StopReason.DONE)
+
+  voters = [voter(answer) for answer in ("1", None, "2", "1.0", "3")]
+  assert elected(voters, [1] * 5) is voters[0]
+  assert elected(voters, [0.2, 9, 0.5, 0.2, 0.5]) is voters[2]
+  assert elected(voters, [0.6, 9, 0.5, -5, 0.5]) is voters[0]
+  assert elected(voters[1:2], [1]) is None
