@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import json
 import platform
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,15 @@ def _digest(config: ConfigDict, ignored: tuple[str, ...] = (), more: bytes = b""
   return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode() + more).hexdigest()[:16]
 
 
+def check_holds_checkpoints(folder: Path) -> None:
+  # Orbax reads the path as a pattern, and would save checkpoints that it cannot open.
+  if re.search(r"\[.+\]", str(folder.resolve())):
+    raise InputError(f"Checkpoints cannot be saved in {folder.resolve()}. Use a path without [ ].")
+
+
 def check_belongs(workdir: Path, config: ConfigDict) -> None:
   """Refuses a directory that holds another run, or something that is not a run."""
+  check_holds_checkpoints(workdir)
   path = workdir / "config.json"
   if not path.exists():
     ours = ("checkpoints", "episodes", "metrics.jsonl", "summary.json", "tokenizer.model")

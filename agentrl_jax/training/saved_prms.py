@@ -122,6 +122,7 @@ def _load(source: _Source, config: ConfigDict) -> SavedPrm:
 
 def write(workdir: Path, step: int, out: Path) -> None:
   """Only the weights that it reads, without their optimiser."""
+  directory.check_holds_checkpoints(out)
   loaded = load_prm(workdir, step)
   if not isinstance(loaded.prm, Learned):
     raise InputError(f"The PRM of {workdir} has no weights of its own, so there is none to export.")

@@ -67,6 +67,11 @@ def test_the_run_directory(unbroken):
   assert b"grad_norm" in next((workdir / "tensorboard" / "metrics").iterdir()).read_bytes()
 
 
+def test_a_path_that_orbax_would_read_as_a_pattern_is_refused(tmp_path):
+  with pytest.raises(InputError, match=r"Use a path without \[ \]"):
+    agentrl_jax.train(smoke(), tmp_path / "sizes=[1,2]" / "run")
+
+
 def test_an_extended_run_equals_an_unbroken_one(unbroken, tmp_path):
   halfway = agentrl_jax.train(smoke(f"{RICH} steps=4"), tmp_path)
   assert halfway["params_sha256"] != unbroken[1]["params_sha256"]
