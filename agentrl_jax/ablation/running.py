@@ -52,7 +52,9 @@ def ablate(
   with _alone(workdir, shard):
     storage.write_json(workdir / "study.json", design)
     steps = {job: configs[job].steps for job in plan.jobs(*shard)}
-    if todo := {job: n for job, n in steps.items() if not _is_done(workdir / job.place, n)}:
+    if todo := {
+      job: n for job, n in steps.items() if not _is_done(workdir / job.place, configs[job])
+    }:
       small = all(config.model.source == "scratch" for config in configs.values())
       count = min(count or workers.default_count(small=small), len(todo))
       _say(f"{len(todo)} of {len(steps)} runs to make in {workdir}, {count} at a time.")
@@ -90,8 +92,10 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
     _say(f"Warning: the arms set {key}, and the command line now gives them all the same.")
 
 
-def _is_done(path: Path, steps: int) -> bool:
-  return Run(path, steps).finished and (path / "report.html").exists()
+def _is_done(path: Path, config: ConfigDict) -> bool:
+  run, search = Run(path, config.steps), config.eval.search.items()
+  searched = all(run.settings.get(f"eval.search.{key}") == value for key, value in search)
+  return run.finished and searched and (path / "report.html").exists()
 
 
 def _alone(workdir: Path, shard: tuple[int, int]) -> Any:

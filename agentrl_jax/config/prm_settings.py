@@ -45,7 +45,7 @@ PRM_SETTINGS: Mapping[str, Setting] = {
   "prm.rollouts": Setting(
     0, integer(0), "`math_shepherd`, `pav`: forks that label a step. 0: the episode's own outcome."
   ),
-  "prm.labelled": Setting(0, integer(0), "Episodes of a group that are forked. 0: all."),
+  "prm.forked_episodes": Setting(0, integer(0), "Episodes of a group that are forked. 0: all."),
   "prm.hard_labels": Setting(False, FLAG, "A label is the best fork's outcome, not their mean."),
   "prm.prover": Setting(
     "current", one_of("current", "start"), "Who plays the forks: the policy now, or before RL."
@@ -98,8 +98,8 @@ def prm_conflicts(config: ConfigDict) -> Iterator[str]:
     yield "rollout.group_size must be 2 or more: OPRL learns from pairs of a task's episodes."
   if name == "cooper" and config.rollout.tasks < 2:
     yield "rollout.tasks must be 2 or more: Cooper takes its wrong answers from the other tasks."
-  if prm.labelled > config.rollout.group_size:
-    yield f"prm.labelled={prm.labelled} is more than a group has. Lower it; 0 labels them all."
+  if prm.forked_episodes > config.rollout.group_size:
+    yield "prm.forked_episodes is more than rollout.group_size. Lower it; 0 forks them all."
   if prm.credit == "blend" and prm.weight > 1:
     yield "prm.weight must be 1 or less with prm.credit=blend, where it is the PRM's share."
   if bool(prm.data) != bool(prm.offline_steps):

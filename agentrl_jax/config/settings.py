@@ -27,9 +27,10 @@ METHOD_KEYS = ("reward.", "advantage.", "loss.", "prm.", "learner.epochs", "lear
 
 # These may differ when a run is resumed. The others define the run.
 RESUMABLE = (
-  *("steps", "eval.every", "checkpoint.", "log.", "mesh.", "model.attention"),
+  *("steps", "eval.every", "eval.search.", "checkpoint.", "log.", "mesh.", "model.attention"),
   *("learner.micro_batch_tokens", "learner.remat"),
   *("rollout.slots", "rollout.workers", "rollout.wait_for_tools"),
+  *("prm.judge_url", "prm.judge_seconds"),
 )
 
 # These have no effect on a cold start, so runs that differ only in them can share one.

@@ -30,6 +30,7 @@ class Conversation:
   place: str
   prompt: tuple[Message, ...]
   exchanges: tuple[tuple[str, Feedback], ...]  # Each reply, and what came back.
+  cut: bool = False  # The last reply ran out of tokens, so it has no end.
 
 
 def read_conversations(

@@ -12,7 +12,7 @@ from agentrl_jax.data.fields import Fields, Row
 from agentrl_jax.data.rows import read_rows
 from agentrl_jax.data.tables import structured
 from agentrl_jax.errors import InputError
-from agentrl_jax.records import Feedback, Message
+from agentrl_jax.records import Feedback, Message, StopReason
 from agentrl_jax.text.calls import Syntax
 
 FIELDS = Fields(
@@ -30,11 +30,10 @@ _WORDS = {"true": 1.0, "+": 1.0, "false": 0.0, "-": 0.0, "": math.nan, "none": m
 @dataclasses.dataclass(frozen=True)
 class Example:
   conversation: Conversation
-  labels: tuple[
-    float, ...
-  ]  # After each step, NaN where unknown. Empty if there is only an outcome.
+  labels: tuple[float, ...]  # At the start and after each step, or none. NaN where unknown.
   reward: float
   task: Hashable  # Equal for examples that may be compared.
+  sampled: bool = False  # By a run.
 
 
 def read_examples(
@@ -65,9 +64,10 @@ def _saved(place: str, row: Row, syntax: Syntax) -> Example:
 
   try:
     exchanges = tuple(map(exchange, row["turns"]))
-    conversation = Conversation(place, messages(row["prompt"]), exchanges)
-    labels = _labels(place, row["labels"], len(exchanges)) if row.get("labels") else ()
-    return Example(conversation, labels, _reward(place, row["reward"]), str(row["task"]))
+    cut = row.get("stop") in (StopReason.MAX_TOKENS, StopReason.MAX_TURN_TOKENS)
+    conversation = Conversation(place, messages(row["prompt"]), exchanges, cut)
+    labels = _labels(place, row["labels"], len(exchanges) + 1) if row.get("labels") else ()
+    return Example(conversation, labels, _reward(place, row["reward"]), str(row["task"]), True)
   except (AttributeError, KeyError, TypeError) as error:
     raise InputError(f"{place}: this is not an episode as a run saves it ({error!r}).") from None
 
@@ -85,13 +85,13 @@ def _labelled(place: str, row: Row, fields: Fields, syntax: Syntax) -> Example:
   if not (known := [label for label in labels if not math.isnan(label)]):
     raise InputError(f"{place}: no step has a label. Label one, or remove the row.")
   reward = _reward(place, row["reward"]) if row.get("reward", "") != "" else min(known)
-  return Example(conversation, labels, reward, conversation.prompt)
+  return Example(conversation, (math.nan, *labels), reward, conversation.prompt)
 
 
-def _labels(place: str, raw: Any, steps: int) -> tuple[float, ...]:
+def _labels(place: str, raw: Any, count: int) -> tuple[float, ...]:
   raw = structured(raw)
-  if not isinstance(raw, list) or len(raw) != steps:
-    raise InputError(f"{place}: {steps} step(s) need a list of {steps} label(s), not {raw!r:.60}.")
+  if not isinstance(raw, list) or len(raw) != count:
+    raise InputError(f"{place}: its steps need a list of {count} label(s), not {raw!r:.60}.")
   labels = tuple(map(_number, raw))
   for label, written in zip(labels, raw, strict=True):
     if label < 0 or label > 1:

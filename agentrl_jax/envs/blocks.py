@@ -52,8 +52,12 @@ class Blocks(Environment[BlockState]):
     return self.env.tasks(split)
 
   def supports(self, method: str) -> bool:
-    unknown = method == "optimal_value" and (self.turns or not self.same_task)
-    return super().supports(method) and self.env.supports(method) and not unknown
+    unknown = {
+      "optimal_value": self.turns or not self.same_task,
+      "gold": not self.same_task,
+      "progress": self.episodes > 1,
+    }
+    return super().supports(method) and self.env.supports(method) and not unknown.get(method)
 
   def reset(self, task: Task) -> tuple[BlockState, Prompt]:
     inner, prompt = checked.reset(self.env, task)
@@ -108,6 +112,12 @@ class Blocks(Environment[BlockState]):
   def optimal_value(self, state: BlockState) -> float:
     later = (self.episodes - state.episode - 1) * state.value
     return (self.env.optimal_value(state.inner) + later) / self.episodes
+
+  def progress(self, state: BlockState) -> float:
+    return self.env.progress(state.inner)
+
+  def gold(self, task: Task) -> str:
+    return self.env.gold(task)
 
   def picture(self, state: BlockState) -> str:
     return self.env.picture(state.inner)

@@ -77,7 +77,8 @@ class Environment(abc.ABC, Generic[State]):
 
   def supports(self, method: str) -> bool:
     """Whether an optional method, such as `fork` or `oracle`, can be called."""
-    return getattr(type(self), method) is not getattr(Environment, method)
+    own = getattr(type(self), method) is not getattr(Environment, method)
+    return own and callable(getattr(self, method))
 
 
 def players(env: Environment[Any]) -> dict[str, Player]:

@@ -11,7 +11,7 @@ from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Task
 from agentrl_jax.rewards import exact_match
-from agentrl_jax.tools.knowledge_graph import RELATIONS, KnowledgeGraph
+from agentrl_jax.tools.knowledge_graph import NAMES, RELATIONS, KnowledgeGraph
 from agentrl_jax.tools.toolbox import Tool
 
 
@@ -59,9 +59,12 @@ class GraphSearch(ToolEnvironment):
 
   def progress(self, state: ToolState) -> float:
     """The links of the chain that have been looked up, from its start."""
-    chain = self._puzzle(state.task).chain
-    seen = [set(re.findall(r"[a-z]+", f"{c.arguments} {c.result}".lower())) for c in state.calls]
-    known = [any({*link} <= words for words in seen) for link in itertools.pairwise(chain)]
+    seen = {
+      (_first_name(call.arguments), word)
+      for call in state.calls
+      for word in call.result.replace(",", " ").split()
+    }
+    known = [link in seen for link in itertools.pairwise(self._puzzle(state.task).chain)]
     return [*known, False].index(False)
 
   def fork(self, state: ToolState) -> ToolState:
@@ -83,6 +86,10 @@ class GraphSearch(ToolEnvironment):
     if len(found) >= self.hops:
       return self.write_answer(name)
     return self.write_call("search", query=f"{name} {rng.choice(RELATIONS[: self.relations])}")
+
+
+def _first_name(arguments: object) -> str:
+  return next((word for word in re.findall(r"[a-z]+", str(arguments).lower()) if word in NAMES), "")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -84,7 +84,7 @@ class SearchGym(ToolEnvironment):
 
   def progress(self, state: ToolState) -> float:
     """Each supporting page counts 1 once it is found, and 2 once it is read."""
-    opened = {call.arguments.get("url") for call in state.calls}
+    opened = [call.arguments.get("url") for call in state.calls]
     found = set(re.findall(r"[\w/-]+", " ".join(call.result for call in state.calls)))
     return sum(2 if url in opened else url in found for url in self.supporting_pages(state.task))
 

@@ -41,7 +41,7 @@ def token_rewards(episodes: Sequence[Episode], length: int) -> np.ndarray:
   return rewards
 
 
-def on_last(turn: Turn, value: float) -> list[float]:
+def _on_last(turn: Turn, value: float) -> list[float]:
   count = len(turn.action.tokens)
   return [value * (index == count - 1) for index in range(count)]
 
@@ -50,7 +50,7 @@ def experience(
   episodes: Sequence[Episode], groups: Sequence[int], length: int, values: np.ndarray | None
 ) -> Experience:
   turn = per_token(episodes, length, lambda index, turn: [index] * len(turn.action.tokens))
-  boundary = per_token(episodes, length, lambda _, turn: on_last(turn, turn.feedback.boundary))
+  boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
   return Experience(
     mask=jnp.array(policy_mask(episodes, (len(episodes), length))),
     rewards=jnp.array(token_rewards(episodes, length)),

@@ -40,8 +40,6 @@ class InformationGain(ProcessReward):
   chat: ChatFormat
   gold: Callable[[Task], str]
 
-  reads_gold = True
-
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
     """[E, T] beliefs before each turn."""
     encode, probes = self.chat.tokenizer.encode, []
@@ -72,7 +70,6 @@ class Verifier(Learned):
   chat: ChatFormat
   gold: Callable[[Task], str]
 
-  reads_gold = True
   loss = staticmethod(prm_losses.verdict_preference)
 
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Episode, Group, Task
 from agentrl_jax.rollout.decoding import Weights
-from agentrl_jax.rollout.driver import Attend, Driver, Stint
+from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Attend, Driver, Stint
 from agentrl_jax.rollout.play import Play
 from agentrl_jax.seeding import Address
 
@@ -39,46 +39,55 @@ class Labeller:
   ) -> list[Group]:
     """`Driver.roll_out`, with labels."""
     kept: dict[Address, list[Play]] = collections.defaultdict(list)  # By episode, then turn.
-    forks: dict[Address, dict[_History, list[Play]]] = {address: {} for address in tasks}
     with contextlib.ExitStack() as plays:
-
-      def fork(play: Play, *address: int | str) -> Play:
-        return plays.enter_context(contextlib.closing(play.fork((*play.address, *address))))
 
       def keep(play: Play) -> None:
         if play.address[-1] in range(self.episodes):
-          kept[play.address].append(fork(play, "label", len(play.builder.turns)))
+          kept[play.address].append(_fork(plays, play, "label", len(play.builder.turns)))
 
       groups = driver.roll_out(weights, tasks, group_size, sampling, version, attend, keep)
-      for address, own in forks.items():
-        # Latest first, so that the KV cache holds an episode's past once for several turns.
-        for play in (p for n in range(self.episodes) for p in reversed(kept[(*address, n)])):
-          if (history := _history(play.so_far(), len(play.builder.turns))) not in own:
-            own[history] = [fork(play, n) for n in range(self.rollouts)]
-      queue = [play for own in forks.values() for tries in own.values() for play in tries]
-      driver.advance(prover, queue, sampling, Stint(version), attend)
-    return list(map(self._labelled, groups, forks.values()))
+      starts: dict[tuple[Address, _History], Play] = {}
+      for address, group in zip(tasks, groups, strict=True):
+        for member, episode in enumerate(group.episodes):
+          # Latest first, so that the KV cache holds an episode's past once for several turns.
+          for play in () if episode.failed else reversed(kept[(*address, member)]):
+            starts.setdefault((address, _history(episode, len(play.builder.turns))), play)
 
-  def _labelled(self, group: Group, forks: Mapping[_History, Sequence[Play]]) -> Group:
+      ends: dict[Address, dict[_History, list[Episode]]] = {address: {} for address in tasks}
+      places, size = list(starts), -(-OPEN_PER_SLOT * driver.sampler.slots // self.rollouts)
+      for first in range(0, len(places), size):
+        with contextlib.ExitStack() as some:
+          chunk = places[first : first + size]
+          forks = [[_fork(some, starts[place], n) for n in range(self.rollouts)] for place in chunk]
+          queue = [play for tries in forks for play in tries]
+          driver.advance(prover, queue, sampling, Stint(version), attend)
+        for (address, history), tries in zip(chunk, forks, strict=True):
+          ends[address][history] = [play.so_far() for play in tries]
+    return list(map(self._labelled, groups, ends.values()))
+
+  def _labelled(self, group: Group, ends: Mapping[_History, Sequence[Episode]]) -> Group:
     def label(tries: Sequence[Episode]) -> float:
       outcomes = [min(max(episode.reward, 0), 1) for episode in tries if not episode.failed]
       return (max if self.hard else statistics.fmean)(outcomes) if outcomes else math.nan
 
-    known = {history: label([play.so_far() for play in tries]) for history, tries in forks.items()}
-
     def labelled(member: int, episode: Episode) -> Episode:
       labels = [math.nan] * (len(episode.turns) + 1)
-      if member < self.episodes:
-        labels = [known[_history(episode, t)] for t in range(len(labels) - 1)] + [label([episode])]
+      if member < self.episodes and not episode.failed:
+        labels = [label(ends[_history(episode, t)]) for t in range(len(episode.turns))]
+        labels.append(label([episode]))
       return dataclasses.replace(episode, labels=tuple(labels))
 
-    new = [play.so_far().turns[len(history) :] for history in forks for play in forks[history]]
+    new = [episode.turns[len(history) :] for history, tries in ends.items() for episode in tries]
     cost = {
       "episodes": len(new),
       "tokens": sum(len(turn.action.tokens) for turns in new for turn in turns),
       "tool_calls": sum(len(turn.feedback.calls) for turns in new for turn in turns),
     }
     return Group(group.task, tuple(labelled(*pair) for pair in enumerate(group.episodes)), cost)
+
+
+def _fork(closer: contextlib.ExitStack, play: Play, *address: int | str) -> Play:
+  return closer.enter_context(contextlib.closing(play.fork((*play.address, *address))))
 
 
 def _history(episode: Episode, turns: int) -> _History:

@@ -36,7 +36,11 @@ def update(
     return state, {"prm/loss": float(loss)}
   gradient = prm.gradient(models.prm, episodes, slopes)
   state, norm = apply_gradient(learner.decoder, learner.optimizer, state, gradient, learning_rate)
-  return state, {"prm/loss": float(loss), "prm/grad_norm": norm}
+  return state, {
+    "prm/loss": float(loss),
+    "prm/grad_norm": norm,
+    "prm/skipped_updates": int(state.skipped),
+  }
 
 
 @functools.partial(jax.jit, static_argnums=0)

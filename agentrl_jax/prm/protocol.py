@@ -33,7 +33,11 @@ class ProcessReward(abc.ABC):
   reader: Reader
 
   reads: ClassVar[tuple[str, ...]] = ("policy",)  # The fields of `Models` that it needs.
-  reads_gold: ClassVar[bool] = False  # If so, it may not guide a search.
+
+  @classmethod
+  def reads_gold(cls) -> bool:
+    """If so, it may not guide a search."""
+    return any(field.name == "gold" for field in dataclasses.fields(cls))
 
   @abc.abstractmethod
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
@@ -88,6 +92,8 @@ def assessed(prm: ProcessReward, outputs: np.ndarray, groups: Sequence[Group]) -
     rewards, worth = prm.assess(next(rows), episode)
     if len(rewards) != episode.policy_tokens:
       raise InputError("prm.name must assess an episode with a reward for each policy token.")
+    if not np.isfinite([*rewards, worth]).all():
+      raise InputError("The PRM's scores are not finite. If it learns, lower prm.learning_rate.")
     parts = np.split(np.asarray(rewards, float), turn_ends(episode) + 1)
     turns = (
       dataclasses.replace(turn, process_rewards=tuple(part.tolist()))

@@ -47,8 +47,10 @@ def blinded(episode: Episode) -> Episode:
   """What the policy itself knew at the end of its last action: no reward, and no task data."""
 
   def seen(turn: Turn) -> Turn:
-    observation = "" if turn is episode.turns[-1] else turn.feedback.observation
-    return Turn(turn.action, turn.text, Feedback(observation, valid=turn.feedback.valid))
+    if turn is episode.turns[-1]:
+      return Turn(turn.action, turn.text, Feedback())
+    feedback = dataclasses.replace(turn.feedback, reward=0.0, success=False)
+    return Turn(turn.action, turn.text, feedback)
 
   turns = tuple(map(seen, episode.turns))
   return Episode(Task(episode.task.id), episode.prompt, turns, StopReason.DONE)
@@ -136,13 +138,14 @@ def tree_search(forest: Forest, budget: int, width: int, exploration: float) -> 
   width = min(width, budget)
   rounds = budget * forest.max_turns // width
   for done in itertools.count():
-    trees = [t for t in forest.trees if not t.root.play.episode]
-    trees = trees if done < rounds else [tree for tree in trees if not tree.finished]
+    trees = [tree for tree in forest.trees if not tree.root.play.episode]
+    if done >= rounds:
+      trees = [
+        t for t in trees if _is_open(t.root) and all(n.worth == -math.inf for n in t.finished)
+      ]
     if not trees:
       return
-    leaves = [
-      _select(t.root, exploration) if done < rounds else _greedy(t.root) for t in trees
-    ]
+    leaves = [_select(t.root, exploration) if done < rounds else _greedy(t.root) for t in trees]
     forest.expand((tree, leaf, width) for tree, leaf in zip(trees, leaves, strict=True))
     for leaf in leaves:
       for node in [child for child in leaf.children.values() if not child.visits] or [leaf]:
@@ -163,8 +166,13 @@ def _select(node: Node, exploration: float) -> Node:
 
 def _greedy(node: Node) -> Node:
   while node.children:
-    node = max(node.children.values(), key=lambda child: child.total / child.visits)
+    node = max(filter(_is_open, node.children.values()), key=lambda n: n.total / n.visits)
   return node
+
+
+def _is_open(node: Node) -> bool:
+  """Whether it leads to an unfinished leaf."""
+  return any(map(_is_open, node.children.values())) if node.children else not node.play.episode
 
 
 def _back_up(node: Node | None, worth: float) -> None:

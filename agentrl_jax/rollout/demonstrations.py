@@ -38,9 +38,10 @@ def tokenize(
   """The episode that would result had the policy sampled these replies, as far as it fits."""
   task, root = Task(conversation.place), prompt_segment(chat, conversation.prompt)
   builder = EpisodeBuilder(chat, budgets, task, conversation.prompt, root)
-  for text, feedback in conversation.exchanges:
+  for turn, (text, feedback) in enumerate(conversation.exchanges, 1):
     tokens = chat.tokenizer.encode(text)
-    if not text.rstrip().endswith(tuple(stop_strings)):
+    is_cut = conversation.cut and turn == len(conversation.exchanges) and tokens
+    if not is_cut and not text.rstrip().endswith(tuple(stop_strings)):
       tokens.append(chat.end_token)
     if builder.stop or len(tokens) > builder.room:
       break

@@ -17,6 +17,7 @@ from agentrl_jax.rollout.slots import Sample, Slots
 from agentrl_jax.seeding import Address, seed_at
 
 Attend = Callable[[int], None]
+OPEN_PER_SLOT = 16  # Forks that a caller opens at once, since each can hold a whole simulator.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Rules:
   chat: ChatFormat
   budgets: Budgets
   reward_terms: Mapping[str, RewardTerm] = dataclasses.field(default_factory=dict)
+  notes_progress: bool = False  # To measure a PRM by.
 
 
 class Play:
@@ -91,7 +92,9 @@ class Play:
 
   def _progress(self) -> Any:
     env = self._rules.env
-    return env.progress(self._state) if env.supports("progress") else None
+    return (
+      env.progress(self._state) if self._rules.notes_progress and env.supports("progress") else None
+    )
 
   def _take_picture(self) -> None:
     if self._rules.env.supports("picture"):

@@ -36,7 +36,9 @@ def assemble(
   rollout, chat, decoders = config.rollout, policy.chat, policy.decoders
   automaton = automaton_for(decoders.sampling, chat, parts.env.stop_strings)
   sampler = sampler_for(config, decoders.sampling, automaton, jax.process_count())
-  rules = Rules(parts.env, chat, budgets_for(rollout), parts.reward_terms)
+  rules = Rules(
+    parts.env, chat, budgets_for(rollout), parts.reward_terms, config.prm.name != "none"
+  )
   learner = learner_for(config, decoders.learning)
   rollouts = Rollouts(
     Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -26,6 +27,8 @@ from agentrl_jax.training.logs import MetricsLog, progress_bar
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.order import batch_at
 from agentrl_jax.training.policy import Policy
+
+_log = logging.getLogger(__name__)
 
 
 def unfinished(workdir: Path) -> Checkpoints:
@@ -79,12 +82,24 @@ def first_state(
 def _read(config: ConfigDict, rules: Rules) -> list[Group]:
   """A task's examples, in groups of up to `rollout.group_size`."""
   by_task: dict[Hashable, list[Episode]] = collections.defaultdict(list)
+  too_long = []
   for each in read_examples(config.prm.data, SYNTAXES[config.env.syntax], config.data.columns):
-    by_task[each.task].append(_episode(each, rules))
+    try:
+      episode = _episode(each, rules)
+    except InputError as error:
+      too_long.append(error)
+      if not each.sampled:  # Sampled text can take more tokens when it is encoded again.
+        raise
+    else:
+      by_task[each.task].append(episode)
+  if not by_task:
+    raise too_long[0]
+  if too_long:
+    _log.warning(f"Left out {len(too_long)} episode(s) of prm.data, such as {too_long[0]}")
   size = config.rollout.group_size
   groups = [
     Group(episodes[0].task, tuple(episodes[start : start + size]))
-    for episodes in by_task.values()
+    for episodes in map(_with_first_labels, by_task.values())
     for start in range(0, len(episodes), size)
   ]
   if config.prm.name == "oprl" and all(len({e.reward for e in g.episodes}) == 1 for g in groups):
@@ -93,6 +108,18 @@ def _read(config: ConfigDict, rules: Rules) -> list[Group]:
       "such pair. Choose prime, spa_rl or math_shepherd."
     )
   return groups
+
+
+def _with_first_labels(episodes: list[Episode]) -> list[Episode]:
+  """The first step's reward needs a value before it: by default, the mean of those after it."""
+  firsts = [e.labels[1] for e in episodes if e.labels and not math.isnan(e.labels[1])]
+
+  def filled(episode: Episode) -> Episode:
+    if not firsts or not episode.labels or not math.isnan(episode.labels[0]):
+      return episode
+    return dataclasses.replace(episode, labels=(sum(firsts) / len(firsts), *episode.labels[1:]))
+
+  return list(map(filled, episodes))
 
 
 def _episode(example: Example, rules: Rules) -> Episode:
@@ -104,5 +131,5 @@ def _episode(example: Example, rules: Rules) -> Episode:
     episode,
     turns=(*turns, dataclasses.replace(last, feedback=feedback)),
     final_rewards={"outcome": example.reward},
-    labels=(math.nan, *example.labels) if example.labels else (),
+    labels=example.labels,
   )

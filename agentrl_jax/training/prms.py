@@ -57,7 +57,7 @@ def check_suits(config: ConfigDict, env: Environment[object]) -> None:
   if not kind:
     return
   name = prm.name if isinstance(prm.name, str) else kind.__name__
-  if kind.reads_gold and not env.supports("gold"):
+  if kind.reads_gold() and not env.supports("gold"):
     raise InputError(
       f"{name} reads a task's right answer, and {world} has no `gold` method to give it. Choose "
       "another PRM, such as oprl."
@@ -69,14 +69,14 @@ def check_suits(config: ConfigDict, env: Environment[object]) -> None:
     )
   if (prm.source or prm.data) and not is_learned(config):
     raise InputError(f"{name} has no weights, so it has no use for prm.source or prm.data.")
-  if prm.data and kind.reads_gold:
+  if prm.data and kind.reads_gold():
     raise InputError(f"{name} needs the tasks' answers, which prm.data lacks. Train it in RL.")
 
 
 def choose_prm(
   config: ConfigDict, reader: Reader, chat: ChatFormat, gold: Callable[[Task], str]
 ) -> ProcessReward | None:
-  """Each field of its class is filled by name: from these arguments, or from a `prm` key."""
+  """A field of its class that has no default is filled by name: from here, or by a `prm` key."""
   if not (kind := kind_of(config)):
     return None
 
@@ -87,14 +87,18 @@ def choose_prm(
 
   known = {**config.prm, "reader": reader, "chat": chat, "gold": gold}
   known |= {"judge": _judge(config.prm), "spread": spread}
-  return kind(**{f.name: known[f.name] for f in dataclasses.fields(kind) if f.name in known})
+  missing = dataclasses.MISSING
+  names = [f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is missing]
+  if unknown := [name for name in names if name not in known]:
+    raise InputError(f"{kind.__name__}.{unknown[0]} is not a `prm` key, so give it a default.")
+  return kind(**{name: known[name] for name in names})
 
 
 def choose_labeller(config: ConfigDict) -> Labeller | None:
   prm = config.prm
   if not prm.rollouts or not prm.learning_rate:  # A frozen PRM would not read its labels.
     return None
-  episodes = prm.labelled or config.rollout.group_size
+  episodes = prm.forked_episodes or config.rollout.group_size
   return Labeller(prm.rollouts, episodes, prm.hard_labels, prm.prover == "start")
 
 

@@ -119,6 +119,7 @@ def _reinforce(
     start = lora.join(trained, state.frozen)  # Under LoRA it costs only its adapters.
   path = workdir / "summary.json"
   hosts.on_first(lambda: path.unlink(missing_ok=True))  # Only a finished run has one.
+  hosts.on_first(lambda: (workdir / "search.jsonl").unlink(missing_ok=True))
   with Monitor(config, workdir, checkpoints, loop, step) as monitor:
     try:
       monitor.attend_to(step, state, start)

@@ -77,9 +77,9 @@ class SavedPrm:
   chat: ChatFormat
   source: _Source
 
-  def score(self, messages: Sequence[Mapping[str, Any]], gold: str | None = None) -> Scores:
+  def score(self, messages: Sequence[Mapping[str, Any]], *, gold: str | None = None) -> Scores:
     """Scores OpenAI-style messages. `gold` is the right answer, for a PRM that reads it."""
-    if self.prm.reads_gold and gold is None:
+    if self.prm.reads_gold() and gold is None:
       raise InputError("This PRM reads the task's right answer. Give `gold`.")
     config, row = self.source.config, {"messages": list(messages)}
     syntax, stop_strings = SYNTAXES[config.env.syntax], self.source.recorded["stop_strings"]
@@ -145,6 +145,7 @@ def weights_for(config: ConfigDict, decoder: Decoder, chat: ChatFormat) -> Param
     if ours[key] != theirs[key]:
       raise InputError(f"prm.source has {key}={theirs[key]}, and this run {ours[key]}. Match it.")
   check_reads_alike(describe(config.model, directory.saved_tokenizer(source.folder))[1], chat)
+  source.checkpoints.check_frozen(source.step, frozen_params(config.model.source, decoder))
   return source.weights("prm", decoder)
 
 

@@ -16,14 +16,13 @@ from agentrl_jax.prm import search
 from agentrl_jax.prm.protocol import ProcessReward
 from agentrl_jax.records import Episode, StopReason, Task
 from agentrl_jax.rollout.decoding import Weights
-from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Driver
 from agentrl_jax.seeding import Address
 from agentrl_jax.training import metrics
 from agentrl_jax.training.logs import progress_bar
 
 _TREES = ("beam", "mcts")
 _VOTES = ("majority", "weighted")
-_OPEN_PER_SLOT = 16  # Bounds the forks that are open at once, which can each hold a process.
 
 
 class _Found(NamedTuple):
@@ -54,7 +53,7 @@ def is_guided(config: ConfigDict, by: str) -> bool:
 def check_guide(kind: type[ProcessReward] | None) -> None:
   if not kind:
     raise InputError("This search needs a PRM. Train one, or let the value head guide it.")
-  if kind.reads_gold:
+  if kind.reads_gold():
     raise InputError("This PRM reads the right answer, so it may not guide a search. Use another.")
 
 
@@ -76,7 +75,7 @@ class Searcher:
     config, driver = self.config, self.driver
     tasks, method = driver.rules.env.tasks("eval")[: config.eval.tasks], config.eval.search.method
     budgets = sorted(set(config.eval.search.budgets))
-    size = -(-_OPEN_PER_SLOT * driver.sampler.slots // (budgets[-1] * config.rollout.max_turns))
+    size = -(-OPEN_PER_SLOT * driver.sampler.slots // (budgets[-1] * config.rollout.max_turns))
     found: list[tuple[_Found, ...]] = []  # By task, then budget.
     with progress_bar("search", 0, len(tasks), show=config.log.progress, unit="task") as bar:
       for start in range(0, len(tasks), size):

@@ -74,7 +74,7 @@ def to_json(
     "turns": [turn_json(turn) for turn in episode.turns],
     "pictures": episode.pictures,
     "worth": episode.worth,
-    "labels": [None if math.isnan(label) else label for label in episode.labels[1:]],
+    "labels": [None if math.isnan(label) else label for label in episode.labels],
   }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from agentrl_jax.ablation import Study, grid
 
 _RATE = "optimizer.learning_rate"
-_GRIDS = [
+_GRIDS: list[dict[str, list[object]]] = [
   {"method": ["grpo"], _RATE: [5e-4, 1e-3, 2e-3], "learner.epochs": [1, 3]},
   {"method": ["rloo", "ppo"], _RATE: [1e-3, 2e-3]},
 ]

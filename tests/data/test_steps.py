@@ -18,7 +18,7 @@ def read(path, content):
     (
       each.conversation.prompt[-1].content,
       [x for x, _ in each.conversation.exchanges],
-      each.labels,
+      each.labels[1:],
       each.reward,
     )
     for each in read_examples(str(path), SYNTAXES["tags"])
@@ -51,7 +51,7 @@ def test_an_open_label_is_unknown_and_a_reward_overrides_the_worst_label(tmp_pat
 @pytest.mark.parametrize(
   ("change", "message"),
   [
-    ({"labels": [True]}, r"2 step\(s\) need a list of 2 label"),
+    ({"labels": [True]}, "steps need a list of 2 label"),
     ({"labels": [1, -1]}, "from 0 to 1, not -1"),
     ({"labels": ["good", 1]}, "not 'good'"),
     ({"labels": [None, None]}, "no step has a label"),

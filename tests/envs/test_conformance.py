@@ -94,3 +94,20 @@ def test_settings_that_leave_no_way_to_finish_are_refused():
   env, _ = support.environment("sat", "env.sat.variables=1 env.sat.literals=1 env.sat.clauses=1")
   with pytest.raises(InputError, match="too few different tasks"):
     [env.reset(env.tasks(split)[0]) for split in ("train", "eval")]
+
+
+@pytest.mark.parametrize(
+  "name", ["quickstart", "searchgym", "word_problems", "frozen_lake", "sokoban"]
+)
+def test_each_of_the_oracles_steps_makes_progress_and_nonsense_makes_none(name):
+  env, turns = support.environment(name, "env.block.context=window")
+  for task in env.tasks("eval")[:8]:
+    (state, _), rng = env.reset(task), random.Random(0)
+    for _ in range(turns):
+      before = env.progress(state)
+      assert env.progress(env.step(state, "?", rng)[0]) == before
+      state, feedback = env.step(state, env.oracle(state), rng)
+      if feedback.done:
+        break
+      assert env.progress(state) > before
+    assert feedback.success

@@ -149,6 +149,17 @@ def test_mcts_widens_a_node_whose_first_tries_were_all_wrong(policy):
   assert sum(episode.success for episode in chosen) >= 8  # One try a node would win about 1 in 6.
 
 
+def test_mcts_goes_on_past_a_branch_that_failed(policy, monkeypatch):
+  step = Coins.step
+  monkeypatch.setattr(Coins, "step", lambda *args: step(*args) if is_good(args[2]) else 1 / 0)
+  trees, chosen = searched(
+    policy, lambda forest: search.tree_search(forest, 2, 6, 9.0), lambda some: [0.5] * len(some)
+  )
+  for tree, episode in zip(trees, chosen, strict=True):
+    assert episode.success or not search._is_open(tree.root)
+  assert any(episode.success for episode in chosen)
+
+
 def test_a_weighted_vote():
   def voter(answer):
     return Episode(Task(""), (), (Turn(None, "", Feedback(answer=answer)),), StopReason.DONE)

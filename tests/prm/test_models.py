@@ -243,8 +243,8 @@ def test_a_judges_scores_are_averaged_or_renormed(groups):
 
 def test_a_judge_that_fails_is_counted_and_one_that_always_does_stops_the_run(groups):
   assert judged(judges.ReNormed, lambda _: [1, 1, 1], groups[:1]) == ([[1] * 3, [-0.5] * 2], 0.5)
-  with pytest.raises(InputError, match=r"2 of 2 .* from 0 to 1 for each"):
-    judged(judges.ReNormed, lambda episode: [7] * len(episode.turns), groups[:1])
+  with pytest.raises(InputError, match=r"5 of 5 .* from 0 to 1 for each"):
+    judged(judges.ReNormed, lambda episode: [7] * len(episode.turns), groups)
 
 
 def test_a_model_judges_the_steps_without_seeing_the_outcome(groups, serve, monkeypatch):

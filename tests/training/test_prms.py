@@ -25,7 +25,7 @@ LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper"]
 EXTRA = {
   "ppr": f"prm.judge={__name__}:judge",
   "atom_searcher": f"prm.judge={__name__}:judge rollout.workers=2",
-  "math_shepherd": "prm.rollouts=2 prm.labelled=2",
+  "math_shepherd": "prm.rollouts=2 prm.forked_episodes=2",
   "pav": "prm.rollouts=2 prm.prover=start prm.updates=2",
 }
 
@@ -105,17 +105,31 @@ def test_the_report_colours_each_step_by_its_score(train):
 @dataclasses.dataclass(frozen=True)
 class Brief(ProcessReward):
   beta: float
+  weight: float = 3.0
 
   def read(self, models, episodes):
     return np.zeros(len(episodes))
 
   def assess(self, outputs, episode):
-    return Assessment(on_turn_ends(episode, [-self.beta] * len(episode.turns)), 0.5)
+    return Assessment(on_turn_ends(episode, [-self.beta * self.weight] * len(episode.turns)), 0.5)
 
 
 def test_a_prm_of_ones_own(train):
   row = rows(train(f"prm.name={__name__}:Brief prm.beta=2 steps=1")[0])[0]
-  assert row["prm/reward"] == -2 * row["turns"]
+  assert row["prm/reward"] == -6 * row["turns"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Peeking(Brief):
+  gold: object = dataclasses.field(kw_only=True)
+
+
+def test_a_runs_own_episodes_are_read_back_even_if_they_were_cut(train):
+  short = "rollout.max_tokens=11 cold_start.steps=0"
+  source, _ = train(f"{short} steps=1")
+  assert rows(source)[0]["stop/max_tokens"] > 0.5
+  workdir, _ = train(f"{short} method=prime steps=0 prm.data={source} prm.offline_steps=1")
+  assert rows(workdir, "offline_prm")[0]["prm/loss"] == pytest.approx(np.log(2))
 
 
 def messages_of(episode):
@@ -183,8 +197,9 @@ def test_a_prm_learns_step_labels(train, tmp_path):
   prm = agentrl_jax.load_prm(train(f"{offline} prm.offline_steps=30")[0])
   for each in labelled:
     said = {"user": each["prompt"], "assistant": each["completions"][0]}
-    worth = prm.score([{"role": role, "content": text} for role, text in said.items()]).worth
+    [step], worth = prm.score([{"role": role, "content": text} for role, text in said.items()])
     assert abs(worth - each["labels"][0]) < 0.2
+    assert abs(step - (each["labels"][0] - 0.5)) < 0.3
   with pytest.raises(
     InputError, match=r"line 1: its \d+ tokens are more than rollout.max_tokens=14"
   ):
@@ -253,6 +268,7 @@ def test_mistakes_afterwards(run_of, command, message, train, capsys):
     ("prm.name=oprm", "unknown name 'oprm'"),
     ("prm.name=json:loads", "not a subclass"),
     ("eval.search.method=best_of_n", "needs a PRM"),
+    (f"prm.name={__name__}:Peeking eval.search.method=best_of_n", "reads the right answer"),
   ],
 )
 def test_mistakes_are_refused_before_anything_is_written(overrides, message, tmp_path, monkeypatch):

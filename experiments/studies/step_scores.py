@@ -1,0 +1,35 @@
+"""How well does each PRM tell the steps that make progress from those that do not?"""
+
+from agentrl_jax import load_config
+from agentrl_jax.ablation import Higher, Study
+
+
+def get_study() -> Study:
+  base = load_config("four_hops")
+  base.rollout.tasks = 16
+  base.optimizer.learning_rate = 0.0  # Every PRM meets the same episodes, of one weak policy.
+  base.prm.weight = 0.0
+  base.prm.learning_rate = 5e-4
+  base.prm.beta = 0.3
+  base.prm.valid_bonus = 0.0  # It is not learnt.
+  base.prm.forked_episodes = 1
+  base.eval.every = 15
+  names = {"OPRL": "oprl", "PRIME": "prime", "SPA-RL": "spa_rl", "Math-Shepherd": "math_shepherd"}
+  names |= {"PAV": "pav", "IGPO": "igpo", "Cooper": "cooper"}
+  return Study(
+    paper="Process Reinforcement through Implicit Rewards (Cui et al. 2025)",
+    claim="An implicit PRM that sees only outcomes tells true progress better than one that is "
+    "trained on Monte Carlo labels of the steps.",
+    base=base,
+    arms={label: {"prm.name": name} for label, name in names.items()},
+    metric="prm/progress_auc",
+    threshold=0.8,
+    margin=0.02,
+    comparisons=[Higher("PRIME", than="Math-Shepherd"), Higher("OPRL", than="Math-Shepherd")],
+    differences="The paper, as we recall it, judges PRMs of 7B parameters by the answers that they "
+    "lead to. Here a two-layer PRM is judged by the simulator's truth, on four-hop questions, and "
+    "an AUC of 0.5 is chance. Each learns from the same 7,680 episodes of a frozen policy, at one "
+    "learning rate that was not tuned for each. Math-Shepherd and PAV label one episode of each "
+    "group of eight. IGPO learns nothing, and Cooper scores only an episode's last step. A judge "
+    "is the user's own, so `ppr` and `atom_searcher` have no figure here.",
+  )
