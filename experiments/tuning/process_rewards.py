@@ -8,7 +8,7 @@ from agentrl_jax.ablation import Study, grid
 
 _RATE = "optimizer.learning_rate"
 _BEST: dict[str, list[object]] = {_RATE: [5e-4], "learner.epochs": [3]}  # Of the first grid.
-_LEARNED = _BEST | {"prm.updates": [3], "prm.learning_rate": [3e-4, 1e-3]}
+_LEARNED: dict[str, list[object]] = {**_BEST, "prm.updates": [3], "prm.learning_rate": [3e-4, 1e-3]}
 _GRIDS: list[dict[str, list[object]]] = [
   {"method": ["grpo"], _RATE: [5e-4, 1e-3, 2e-3], "learner.epochs": [1, 3]},
   {"method": ["grpo"], _RATE: [2.5e-4], "learner.epochs": [3]},

@@ -6,10 +6,10 @@ import pytest
 from agentrl_jax import InputError, cli, load_config
 from agentrl_jax.ablation import Higher, Reference, Study, grid
 from agentrl_jax.ablation.plan import STUDIES, Job, Plan, config_of_run
-from agentrl_jax.analysis import collecting, results
+from agentrl_jax.analysis import collecting, results, tables
 from agentrl_jax.config.loading import bundled
 from experiments import document
-from tests import stand_in
+from tests import stand_in, support
 
 ARMS = {"a": {}, "b": {"method": "ppo"}}
 
@@ -114,6 +114,36 @@ def test_scores_by_hand_over_two_tasks(tmp_path):
   assert found["tasks"]["s"]["curves"]["a"][0]["tokens"][:3] == [0, 70, 140]
   assert [run["status"] for run in found["unfinished"]] == ["not started"]
   assert json.loads(results.to_bytes(found)) == found
+
+
+def test_episodes_are_counted_with_labelling_and_without(tmp_path):
+  design = plan_of(tmp_path, f"arms={ARMS}, seeds=[0], threshold=0.5").design()
+  (tmp_path / "study.json").write_text(json.dumps(design))
+  for arm in ARMS:
+    stand_in.write_run(tmp_path / Job("", arm, 0).place, {"steps": 100}, [0] * 100 + [1])
+  log = tmp_path / Job("", "b", 0).place / "metrics.jsonl"
+  rows = support.read_rows(log)
+  each = rows[0]["spent/episodes"]
+  labelling = {"spent/labelling_episodes": 3 * each, "spent/labelling_tokens": 1}
+  support.write_rows(log, [row | labelling for row in rows])
+  table = tables.of_scores(collecting.of_study(tmp_path).results)
+  plain, dear = (f"{99.5 * n * each:,.0f} (1 of 1 seeds)" for n in (1, 4))
+  assert [row[-2:] for row in table.rows] == [[plain, plain], [plain, dear]]
+
+
+def test_a_search_is_scored_at_equal_tokens(tmp_path, real_figures):
+  arms = {arm: {"eval.search.method": "majority"} for arm in "ab"}
+  design = plan_of(tmp_path, f"arms={arms}, seeds=[0], search_tokens=20").design()
+  (tmp_path / "study.json").write_text(json.dumps(design))
+  for arm, least in [("a", 10), ("b", 30)]:
+    stand_in.write_run(place := tmp_path / Job("", arm, 0).place, {"steps": 100}, [0] * 101)
+    rows = [{"success": s, "tokens": least * n, "env_steps": n} for s, n in [(0.2, 1), (0.6, 4)]]
+    support.write_rows(place / "search.jsonl", rows)
+  assert collecting.of_study(tmp_path).results["arms"] == {"a": [0.4], "b": [None]}
+  assert cli.main(["report", str(tmp_path)]) == 0
+  assert "sampled tokens for a task" in (tmp_path / "report/search_tokens.svg").read_text()
+  with pytest.raises(InputError, match=r"set eval.search.method in 'a'"):
+    plan_of(tmp_path, f"arms={ARMS}, search_tokens=20").design()
 
 
 @pytest.mark.parametrize("name", bundled(STUDIES))

@@ -19,13 +19,14 @@ def test_the_sums_by_hand_from_a_config_file_alone(tmp_path):
   support.write_llama(tmp_path)
   for name in ("model.safetensors", "tokenizer.json"):
     (tmp_path / name).unlink()
-  overrides = f"model.source={tmp_path} model.dtype=bfloat16 mesh.fsdp=2 loss.kl_coef=0.1"
+  overrides = f"model.source={tmp_path} model.dtype=bfloat16 mesh.fsdp=2 method=prime"
   result = fit(resolve(support.smoke(overrides)), jax.devices(), capacity=10**6)
   matrices, table, vectors = 2 * 16 * (2 * 32 + 2 * 16 + 3 * 24), 320 * 16, 6 * 16 + 1
   sampling, updating = result.phases["Sampling"], result.phases["Updating"]
   weights = 4 * ((matrices + table) // 2 + vectors)
   assert updating["weights"] == updating["gradient"] == updating["reference"] == weights
   assert updating["Adam's moments"] == 2 * weights + 4
+  assert updating["the PRM and its moments"] == 3 * weights + 4
   assert sampling["the sampler's weights"] == matrices + 2 * table + 4 * vectors
   # 16 slots and 4 prompts, of 256 tokens, in 2 layers; a device has one head's keys and values.
   assert sampling["KV cache"] == (16 + 4) * 256 * 2 * (2 * 8 * 2)

@@ -112,6 +112,23 @@ def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+  "prm", ["method=pav prm.rollouts=1", "method=ppr prm.judge=tests.training.test_prms:judge"]
+)
+def test_two_hosts_share_the_work_of_a_prm(prm, tmp_path):
+  processes = launch(tmp_path, f"{MESH} steps=2 {prm}")
+  try:
+    agentrl_jax.train(support.smoke(f"{MESH} steps=2 {prm}"), tmp_path / "alone")
+  finally:
+    assert [status for _, status in finish(processes)] == [0, 0]
+  together, alone = (
+    support.read_rows(tmp_path / run / "metrics.jsonl") for run in ("run", "alone")
+  )
+  names = [name for name in alone[-1] if name.startswith(("prm/", "spent/"))]
+  assert [together[-1][n] for n in names] == pytest.approx([alone[-1][n] for n in names], rel=1e-2)
+
+
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_and_stops_both_and_they_resume(tmp_path):
   settings = f"{MESH} rollout.staleness=1"
   processes, log = launch(tmp_path, f"{settings} steps=1000"), tmp_path / "run/metrics.jsonl"

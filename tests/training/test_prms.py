@@ -152,6 +152,21 @@ def test_an_exported_prm_scores_as_it_did_in_its_run(name, train, tmp_path, caps
   assert not list(tmp_path.rglob("*optimizer*"))
 
 
+def test_under_lora_it_is_a_second_set_of_adapters(tmp_path):
+  support.write_llama(tmp_path)
+  sizes = "rollout.max_turns=2 rollout.max_turn_tokens=4 eval.tasks=2 env.instructions=false"
+  config = support.smoke(
+    f"model.source={tmp_path} lora.rank=2 cold_start.steps=0 method=prime {sizes}"
+  )
+  agentrl_jax.train(config, tmp_path / "run")
+  manifest = json.loads((tmp_path / "run/checkpoints/3/manifest.json").read_text())
+  assert all("lora" in name or "value_" in name for name in manifest["prm_params"]["arrays"])
+  assert cli.main(["export", str(tmp_path / "run"), "--prm"]) == 0
+  said = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "ab"}]
+  own, exported = (agentrl_jax.load_prm(tmp_path / p).score(said) for p in ("run", "run/prm"))
+  assert own == exported and own.steps[0] != 0
+
+
 def test_a_run_starts_from_a_saved_prm(train):
   source, _ = train(settings("oprl"))
   workdir, _ = train(f"method=oprl steps=0 prm.source={source}")
