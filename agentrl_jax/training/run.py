@@ -16,11 +16,9 @@ from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState, abstract_trained
 from agentrl_jax.models import lora
-from agentrl_jax.models.decoder import Params
-from agentrl_jax.prm.heads import Critic
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import cold_start, directory, hosts, offline, prms, searching, transcripts
-from agentrl_jax.training.assembly import assemble, reader_for
+from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
@@ -87,10 +85,7 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
 def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
   prms.check_suits(config, env)
   searching.check_suits(config, env)
-  if searching.is_guided(config, "prm"):
-    searching.check_guide(prms.kind_of(config))
-  if searching.is_guided(config, "value"):
-    searching.check_critic(config)
+  searching.check_own_guide(config)
 
 
 def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
@@ -133,7 +128,7 @@ def _reinforce(
       _write_report(workdir)
       raise
   if config.eval.search.method != "none":
-    rows = _search(config, loop, state, start, check_signals)
+    rows = searching.after_training(config, loop, models_of(state, start), check_signals)
     storage.write_whole(workdir / "search.jsonl", b"".join(map(storage.json_line, rows)))
   summary = monitor.summary(state.params)
   hosts.on_first(lambda: storage.write_json(path, summary))
@@ -141,21 +136,6 @@ def _reinforce(
   if config.log.progress and hosts.is_first():
     print(_closing_words(summary, monitor.episodes.read("eval", step)))
   return summary
-
-
-def _search(
-  config: ConfigDict,
-  loop: Loop,
-  state: TrainState,
-  start: Params | None,
-  check_signals: Callable[[], None],
-) -> list[dict[str, Any]]:
-  driver, prm = loop.rollouts.driver, loop.supervisor.prm
-  critic = Critic(reader_for(config, loop.learner.decoder))
-  guide = prm if prm and searching.is_guided(config, "prm") else critic
-  worths = functools.partial(guide.worths, models_of(state, start))
-  weights = driver.sampler.weights(state.policy)
-  return searching.Searcher(config, driver, weights, worths, check_signals).evaluate()
 
 
 def _write_report(workdir: Path) -> None:

@@ -1,6 +1,7 @@
 """Evaluates a search on held-out tasks: its success and its cost, at each budget."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,13 +14,15 @@ from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.prm import search
-from agentrl_jax.prm.protocol import ProcessReward
+from agentrl_jax.prm.heads import Critic
+from agentrl_jax.prm.protocol import Models, ProcessReward
 from agentrl_jax.records import Episode, StopReason, Task
 from agentrl_jax.rollout.decoding import Weights
 from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Driver
 from agentrl_jax.seeding import Address
-from agentrl_jax.training import metrics
+from agentrl_jax.training import assembly, metrics, prms
 from agentrl_jax.training.logs import progress_bar
+from agentrl_jax.training.loop import Loop
 
 _TREES = ("beam", "mcts")
 _VOTES = ("majority", "weighted")
@@ -45,9 +48,14 @@ def check_suits(config: ConfigDict, env: Environment[Any]) -> None:
     raise InputError("A search needs different samples. Set eval.temperature above 0.")
 
 
-def is_guided(config: ConfigDict, by: str) -> bool:
-  settings = config.eval.search
-  return settings.method not in ("none", "majority") and settings.guide == by
+def check_own_guide(config: ConfigDict) -> None:
+  """For the search at the end of a run."""
+  if config.eval.search.method in ("none", "majority"):
+    return
+  if config.eval.search.guide == "prm":
+    check_guide(prms.kind_of(config))
+  else:
+    check_critic(config)
 
 
 def check_guide(kind: type[ProcessReward] | None) -> None:
@@ -126,6 +134,16 @@ class Searcher:
 
     for start in range(0, len(episodes), most):
       yield tuple(found(start, budget) for budget in budgets)
+
+
+def after_training(
+  config: ConfigDict, loop: Loop, models: Models, check_signals: Callable[[], None]
+) -> list[dict[str, Any]]:
+  driver, prm = loop.rollouts.driver, loop.supervisor.prm
+  if not prm or config.eval.search.guide == "value":
+    prm = Critic(assembly.reader_for(config, loop.learner.decoder))
+  guide, weights = functools.partial(prm.worths, models), driver.sampler.weights(models.policy)
+  return Searcher(config, driver, weights, guide, check_signals).evaluate()
 
 
 def _row(budget: int, found: Sequence[_Found]) -> dict[str, Any]:
