@@ -1,12 +1,10 @@
 """Supervised learning on demonstrations, before RL."""
 
-import contextlib
 import dataclasses
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import optax
 from ml_collections import ConfigDict
 
@@ -14,7 +12,7 @@ from agentrl_jax.algos.aggregation import token_mean
 from agentrl_jax.algos.losses import negative_log_likelihood
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.gradients import Loss, Targets
-from agentrl_jax.learner.optimizer import init_state
+from agentrl_jax.learner.optimizer import TrainState, init_state
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
@@ -24,11 +22,12 @@ from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.training import directory, hosts
 from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.interrupts import Interrupted
-from agentrl_jax.training.logs import MetricsLog, progress_bar
 from agentrl_jax.training.parts import with_warmup
 from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.stages import Stage
 from agentrl_jax.training.teacher import Teacher
+
+STAGE = Stage("cold_start", "cold start", "loss")
 
 
 def shared(
@@ -47,13 +46,9 @@ def shared(
     else:
       state = init_state(learner.decoder, learner.optimizer, train_in(folder))
       finished.save(0, state)
-      unfinished(folder).delete()
+      STAGE.unfinished(folder).delete()
   hosts.on_first(lambda: shutil.copyfile(folder / "cold_start.jsonl", workdir / "cold_start.jsonl"))
   return state.policy
-
-
-def unfinished(workdir: Path) -> Checkpoints:
-  return Checkpoints(workdir / "checkpoints" / "cold_start", keep=1)
 
 
 def cold_start(
@@ -81,35 +76,21 @@ def cold_start(
   )
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
   schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
-  checkpoints = unfinished(workdir)
-  done, state = policy.resume(checkpoints, learner.optimizer) or (
+  done, state = policy.resume(STAGE.unfinished(workdir), learner.optimizer) or (
     0,
     init_state(learner.decoder, learner.optimizer, policy.initial_params()),
   )
-  with (
-    contextlib.closing(MetricsLog(workdir, "cold_start", done)) as log,
-    progress_bar("cold start", done, steps, show=config.log.progress) as bar,
-  ):
-    for step in range(done + 1, steps + 1):
-      episodes = [
-        tokenize(c, policy.chat, rules.budgets, stop_strings) for c in teacher(step, size)
-      ]
-      if not any(episode.turns for episode in episodes) and step == 1:
-        raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
-      batch = Batch([episode for episode in episodes if episode.turns], Targets())
-      state, statistics = learner.update(state, batch, float(schedule(step - 1)), seed=0)
-      over = sum(_is_over_budget(episode, rules.budgets) for episode in episodes)
-      log.write(step, {**statistics, "over_budget": over / size})
-      bar.set_postfix(loss=f"{statistics.get('loss', np.nan):.3f}", refresh=False)
-      bar.update()
-      try:
-        hosts.each(check_signals)
-      except Interrupted:
-        checkpoints.save(step, state)
-        raise
-      if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
-        checkpoints.save(step, state)
-  return state.policy
+
+  def update(step: int, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+    episodes = [tokenize(c, policy.chat, rules.budgets, stop_strings) for c in teacher(step, size)]
+    if not any(episode.turns for episode in episodes) and step == 1:
+      raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
+    batch = Batch([episode for episode in episodes if episode.turns], Targets())
+    state, statistics = learner.update(state, batch, float(schedule(step - 1)), seed=0)
+    over = sum(_is_over_budget(episode, rules.budgets) for episode in episodes)
+    return state, {**statistics, "over_budget": over / size}
+
+  return STAGE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update).policy
 
 
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:

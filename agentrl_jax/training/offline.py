@@ -1,7 +1,6 @@
 """A learned PRM's first weights, and what it learns from files before RL."""
 
 import collections
-import contextlib
 import dataclasses
 import logging
 import math
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from agentrl_jax.analysis.step_scores import prm_metrics
 from agentrl_jax.data.steps import Example, read_examples
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState, init_state
@@ -20,19 +20,14 @@ from agentrl_jax.records import Episode, Group
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.text.calls import SYNTAXES
-from agentrl_jax.training import hosts, metrics, prms, saved_prms
-from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.interrupts import Interrupted
-from agentrl_jax.training.logs import MetricsLog, progress_bar
+from agentrl_jax.training import prms, saved_prms
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.order import batch_at
 from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.stages import Stage
 
 _log = logging.getLogger(__name__)
-
-
-def unfinished(workdir: Path) -> Checkpoints:
-  return Checkpoints(workdir / "checkpoints" / "offline_prm", keep=1)
+STAGE = Stage("offline_prm", "PRM", "prm/loss")
 
 
 def first_state(
@@ -46,7 +41,7 @@ def first_state(
   """The state at step 0. Files are read before `first_params`, which can take long."""
   decoder, optimizer = loop.learner.decoder, loop.learner.optimizer
   groups = _read(config, loop.rollouts.driver.rules) if config.prm.data else []
-  checkpoints = unfinished(workdir)
+  checkpoints = STAGE.unfinished(workdir)
   if not (resumed := policy.resume(checkpoints, optimizer, with_prm=True)):
     loaded = saved_prms.weights_for(config, decoder, policy.chat) if config.prm.source else None
     state = init_state(decoder, optimizer, first_params())
@@ -57,26 +52,15 @@ def first_state(
   (done, state), steps = resumed, config.prm.offline_steps
   if not steps:
     return state
-  checkpoints.save(done, state)
-  with (
-    contextlib.closing(MetricsLog(workdir, "offline_prm", done)) as log,
-    progress_bar("PRM", done, steps, show=config.log.progress) as bar,
-  ):
-    for step in range(done + 1, steps + 1):
-      batch = batch_at(groups, step, config.rollout.tasks, (config.seed, "prm"))
-      review = loop.supervisor.review(state, state.policy, batch)
-      state, statistics = loop.supervisor.update(state, state.policy, review)
-      log.write(step, statistics | metrics.prm_metrics(review.groups))
-      bar.set_postfix(loss=f"{statistics.get('prm/loss', math.nan):.3f}", refresh=False)
-      bar.update()
-      try:
-        hosts.each(check_signals)
-      except Interrupted:
-        checkpoints.save(step, state)
-        raise
-      if config.checkpoint.every and step % config.checkpoint.every == 0 and step < steps:
-        checkpoints.save(step, state)
-  return state
+  checkpoints.save(done, state)  # So that the cold start is never made again.
+
+  def update(step: int, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+    batch = batch_at(groups, step, config.rollout.tasks, (config.seed, "prm"))
+    review = loop.supervisor.review(state, state.policy, batch)
+    state, statistics = loop.supervisor.update(state, state.policy, review)
+    return state, statistics | prm_metrics(review.groups)
+
+  return STAGE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update)
 
 
 def _read(config: ConfigDict, rules: Rules) -> list[Group]:

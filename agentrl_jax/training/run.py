@@ -76,8 +76,8 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
           )
         resumed = 0, offline.first_state(config, policy, loop, first_params, check_signals, workdir)
         checkpoints.save(*resumed)
-        cold_start.unfinished(workdir).delete()
-        offline.unfinished(workdir).delete()
+        cold_start.STAGE.unfinished(workdir).delete()
+        offline.STAGE.unfinished(workdir).delete()
       curriculum.restore(checkpoints.host_state(resumed[0]))
       return _reinforce(config, workdir, checkpoints, loop, check_signals, *resumed)
 

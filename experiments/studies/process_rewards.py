@@ -1,8 +1,45 @@
 """Does a process reward model save episodes on a sparse task of five turns?"""
 
 from agentrl_jax import load_config
-from agentrl_jax.ablation import Study
+from agentrl_jax.ablation import Higher, Study
+
+# Each arm has its best settings in experiments/tuning/process_rewards.py.
+_POLICY = {"optimizer.learning_rate": 5e-4, "learner.epochs": 3}
+_LEARNED = {**_POLICY, "prm.updates": 3, "prm.learning_rate": 3e-4}
+_OPRL = {"method": "oprl", **_LEARNED, "prm.beta": 0.3, "prm.weight": 0.1}
+_SPA = {"prm.learning_rate": 1e-3, "prm.valid_bonus": 0.0, "prm.weight": 0.3}
 
 
 def get_study() -> Study:
-  return Study(base=load_config("four_hops"), arms={"a": {}}, score="area", threshold=0.7)
+  with_prm = {
+    "OPRL": _OPRL,
+    "PRIME": {"method": "prime", **_LEARNED, "prm.beta": 0.3, "prm.weight": 0.2},
+    "SPA-RL": {"method": "spa_rl", **_LEARNED, **_SPA},
+    "PAV": {"method": "pav", **_LEARNED, "prm.forked_episodes": 1, "prm.weight": 1.0},
+    "IGPO": {"method": "igpo", **_POLICY, "prm.weight": 0.03},
+  }
+  return Study(
+    paper="OPRL (Liu et al. 2025), PRIME (Cui et al. 2025), SPA-RL and IGPO (both Wang et al. "
+    "2025) and Rewarding Progress (Setlur et al. 2024)",
+    claim="Each PRM learns faster than the outcome alone, and OPRL's has to be trained for that.",
+    base=load_config("four_hops"),
+    arms={
+      "outcome only": {"method": "grpo", "optimizer.learning_rate": 2.5e-4, "learner.epochs": 6},
+      **with_prm,
+      "OPRL, frozen": {**_OPRL, "prm.learning_rate": 0.0},
+    },
+    score="area",
+    threshold=0.7,
+    margin=0.02,
+    comparisons=[
+      *(Higher(arm, than="outcome only") for arm in with_prm),
+      Higher("OPRL", than="OPRL, frozen"),
+    ],
+    differences="The papers train pretrained models of billions of parameters, and PRIME and PAV "
+    "report 2.5 to 6 times the sample efficiency. Here a two-layer policy from scratch answers "
+    "four-hop questions, with 64 episodes a step, and its PRM is a copy of it. PAV forks one "
+    "episode of each group. On two other seeds, the outcome-only arm is the best of 15 settings of "
+    "GRPO, RLOO and PPO, and each PRM the best of four, with the policy's rate and epochs at the "
+    "baseline's second best (`--study=experiments/tuning/process_rewards.py`). Every PRM did best "
+    "at the lowest weight tried, which is below its paper's.",
+  )
