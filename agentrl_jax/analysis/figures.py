@@ -112,7 +112,8 @@ def _label(axes: Axes, panel: Panel, axis: str) -> None:
     place = (0.01 + 0.16 * (index % 2), value)  # Neighbours may be close.
     where = axes.get_yaxis_transform()
     axes.text(*place, printable(name), transform=where, va="bottom", color="#666666", size=8)
-  axes.set_ylim(bottom=min(axes.get_ylim()[0], 0))  # So that noise does not look like change.
+  low, high = axes.get_ylim()
+  axes.set_ylim(min(low, 0), high + 0.03 * abs(high))  # From 0, so noise does not look like change.
   axes.set_title(printable(panel.title), loc="left", fontsize=10)
   axes.set_xlabel(AXES[axis])
   if axis in SEARCH_AXES and any(c["values"] for seeds in panel.arms.values() for c in seeds):

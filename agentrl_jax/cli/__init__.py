@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from agentrl_jax.cli import arguments, commands
 from agentrl_jax.errors import InputError
@@ -9,6 +10,7 @@ from agentrl_jax.errors import InputError
 
 def main(argv: Sequence[str] | None = None) -> int:
   args, overrides = arguments.parse(sys.argv[1:] if argv is None else argv)
+  sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
   try:
     match args.command:
       case "launch":

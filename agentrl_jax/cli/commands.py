@@ -23,7 +23,6 @@ def config_of(
 
   if own_model and any(key.startswith(("model.", "lora.")) for key in overrides):
     raise InputError("The model is the run's own, so its keys cannot be set.")
-  sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
   if study:
     from agentrl_jax.ablation.plan import STUDIES, config_of_run
 

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,7 @@ def evaluate(
   }
   sampling = {key: config.eval[key] for key in ("temperature", "top_k", "top_p")}
   summary = {"policy": args.policy, "step": step, **sampling, "search": rows}
-  print(json.dumps(summary) if args.json else _as_text(rows))
+  print(json.dumps(summary) if args.json else searching.as_text(rows))
 
 
 def _prm(
@@ -76,12 +75,3 @@ def _prm(
     prm = saved_prms.of_run(workdir, step, config)
   searching.check_guide(type(prm.prm))
   return prm
-
-
-def _as_text(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
-  lines = ["   search  budget  success (95% interval)  for a task: tokens  env steps   scored"]
-  for method, row in ((method, row) for method, own in rows.items() for row in own):
-    success = "{:.1%} ({:.1%} to {:.1%})".format(row["success"], *row["success_interval"])
-    costs = "{tokens:18.1f}  {env_steps:9.1f}  {scored:7.1f}".format(**row)
-    lines.append(f"{method:>9}  {row['budget']:6}  {success:>22}  {costs}")
-  return "\n".join(lines)

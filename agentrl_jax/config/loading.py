@@ -132,6 +132,8 @@ def _parse(text: str, kind: type) -> Any:
   value = _literal(text)
   if kind is bool and value in (0, 1):
     return bool(value)
+  if kind is list and type(value) is int:
+    return [value]
   if kind is list and isinstance(value, str):
     return [name.strip() for name in value.strip("[]").split(",") if name.strip()]
   return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value

@@ -38,11 +38,10 @@ def read_conversations(
 ) -> list[Conversation]:
   """Tool calls and their results are written in `syntax`."""
   fields = FIELDS.renamed(columns or {})
-  return [of_row(place, row, fields, syntax) for place, row in read_rows(source, fields)]
-
-
-def of_row(place: str, row: Row, fields: Fields, syntax: Syntax) -> Conversation:
-  return _conversation(place, read_messages(place, _raw_messages(row, fields), syntax), syntax)
+  return [
+    of_messages(place, read_messages(place, _raw_messages(row, fields), syntax), syntax)
+    for place, row in read_rows(source, fields)
+  ]
 
 
 def said(role: str, part: Any) -> list[Any]:
@@ -66,7 +65,7 @@ def _raw_messages(row: Row, fields: Fields) -> Any:
   return said("user", prompt) + said("assistant", fields.get("reply", row))
 
 
-def _conversation(place: str, messages: list[Message], syntax: Syntax) -> Conversation:
+def of_messages(place: str, messages: list[Message], syntax: Syntax) -> Conversation:
   # Runs of messages that alternate between the others and the assistant.
   runs = [list(run) for _, run in itertools.groupby(messages, lambda m: m.role == "assistant")]
   if len(runs) < 2 or runs[0][0].role == "assistant":

@@ -53,6 +53,16 @@ def read_examples(
   return examples
 
 
+def conversation_of(place: str, raw: Any, syntax: Syntax) -> Conversation:
+  """Each assistant message is a step, even straight after another."""
+  messages: list[Message] = []
+  for message in read_messages(place, raw, syntax):
+    if messages and messages[-1].role == message.role == "assistant":
+      messages.append(Message("user", ""))
+    messages.append(message)
+  return conversations.of_messages(place, messages, syntax)
+
+
 def _saved(place: str, row: Row, syntax: Syntax) -> Example:
   def messages(raw: Any) -> tuple[Message, ...]:
     return tuple(read_messages(place, raw, syntax))
@@ -74,13 +84,14 @@ def _saved(place: str, row: Row, syntax: Syntax) -> Example:
 
 def _labelled(place: str, row: Row, fields: Fields, syntax: Syntax) -> Example:
   if fields.column("messages", row):
-    conversation = conversations.of_row(place, row, fields, syntax)
+    messages = structured(fields.get("messages", row))
   else:
     steps = structured(fields.get("steps", row))
     if not isinstance(steps, list) or not steps or not all(isinstance(x, str) for x in steps):
       raise InputError(f"{place}: the steps must be a list of strings, not {steps!r:.60}.")
-    prompt = read_messages(place, conversations.said("user", fields.get("question", row)), syntax)
-    conversation = Conversation(place, tuple(prompt), tuple((x, Feedback()) for x in steps))
+    messages = conversations.said("user", fields.get("question", row))
+    messages += [{"role": "assistant", "content": step} for step in steps]
+  conversation = conversation_of(place, messages, syntax)
   labels = _labels(place, fields.get("labels", row), len(conversation.exchanges))
   if not (known := [label for label in labels if not math.isnan(label)]):
     raise InputError(f"{place}: no step has a label. Label one, or remove the row.")

@@ -91,7 +91,10 @@ def assessed(prm: ProcessReward, outputs: np.ndarray, groups: Sequence[Group]) -
       return episode
     rewards, worth = prm.assess(next(rows), episode)
     if len(rewards) != episode.policy_tokens:
-      raise InputError("prm.name must assess an episode with a reward for each policy token.")
+      raise InputError(
+        f"The PRM gave {len(rewards)} rewards for {episode.policy_tokens} policy tokens. If they "
+        "are by turn, pass them through on_turn_ends."
+      )
     if not np.isfinite([*rewards, worth]).all():
       raise InputError("The PRM's scores are not finite. If it learns, lower prm.learning_rate.")
     parts = np.split(np.asarray(rewards, float), turn_ends(episode) + 1)

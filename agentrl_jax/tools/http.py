@@ -58,15 +58,19 @@ class ChatEndpoint:
     self._server = Server(
       key, url, seconds, {"Authorization": f"Bearer {secret}"} if secret else {}
     )
-    self._model = model
+    self._model, self._variable = model, variable
 
   def reply(self, messages: Sequence[tuple[str, str]], seed: int = 0) -> str:
     """`messages` are roles and contents."""
     chat = [{"role": role, "content": content} for role, content in messages]
     body = {"model": self._model, "messages": chat, "temperature": 0, "seed": seed}
-    return self._server.post(
-      "/chat/completions", body, lambda reply: text(reply["choices"][0]["message"]["content"])
-    )
+    try:
+      return self._server.post(
+        "/chat/completions", body, lambda reply: text(reply["choices"][0]["message"]["content"])
+      )
+    except ToolUnavailableError as error:
+      hint = f". Put its key in {self._variable}." * ("HTTP Error 401" in str(error))
+      raise ToolUnavailableError(f"{error}{hint}") from None
 
 
 def text(value: Any) -> str:

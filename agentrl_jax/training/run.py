@@ -135,7 +135,19 @@ def _reinforce(
   _write_report(workdir)
   if config.log.progress and hosts.is_first():
     print(_closing_words(summary, monitor.episodes.read("eval", step)))
+    _print_prm_figures(config, workdir)
   return summary
+
+
+def _print_prm_figures(config: ConfigDict, workdir: Path) -> None:
+  last = storage.read_json_lines(workdir / "evaluations.jsonl")[-1]
+  names = [
+    name for name in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(name) is not None
+  ]
+  if names:
+    print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")
+  if rows := storage.read_json_lines(workdir / "search.jsonl"):
+    print(searching.as_text({config.eval.search.method: rows}))
 
 
 def _write_report(workdir: Path) -> None:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from agentrl_jax import storage
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.config.validation import as_json
-from agentrl_jax.data import conversations
+from agentrl_jax.data import steps
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.methods import PRMS
@@ -81,9 +81,11 @@ class SavedPrm:
     """Scores OpenAI-style messages. `gold` is the right answer, for a PRM that reads it."""
     if self.prm.reads_gold() and gold is None:
       raise InputError("This PRM reads the task's right answer. Give `gold`.")
-    config, row = self.source.config, {"messages": list(messages)}
+    if isinstance(messages, str) or not all(isinstance(each, Mapping) for each in messages):
+      raise InputError('Give one conversation: a list of {"role", "content"} dicts.')
+    config = self.source.config
     syntax, stop_strings = SYNTAXES[config.env.syntax], self.source.recorded["stop_strings"]
-    conversation = conversations.of_row("messages", row, conversations.FIELDS, syntax)
+    conversation = steps.conversation_of("messages", list(messages), syntax)
     episode = tokenize_whole(conversation, self.chat, config.rollout.max_tokens, stop_strings)
     episode = dataclasses.replace(episode, task=Task("", data={"gold": gold}))
     outputs = self.prm.read(self.models, [episode])
@@ -110,7 +112,14 @@ def _load(source: _Source, config: ConfigDict) -> SavedPrm:
   architecture, chat = describe(own.model, directory.saved_tokenizer(source.folder))
   decoder = decoder_for(own, architecture, make_mesh())
   reader = assembly.reader_for(own, decoder)
-  if not (prm := prms.choose_prm(config, reader, chat, lambda task: str(task.data["gold"]))):
+  try:
+    prm = prms.choose_prm(config, reader, chat, lambda task: str(task.data["gold"]))
+  except InputError as error:
+    file = source.folder / (_INDEX if source.exported else "config.json")
+    raise InputError(
+      f"{error}\nA run keeps only the name of your own part. Mend it in {file}."
+    ) from None
+  if not prm:
     raise InputError(f"The run in {source.folder} has no PRM. Train one, as with method=oprl.")
   if isinstance(prm, Learned) and config.prm.name in PRMS and config.prm.name != own.prm.name:
     raise InputError(f"The PRM of {source.folder} is {own.prm.name}, so leave prm.name at that.")

@@ -146,6 +146,15 @@ def after_training(
   return Searcher(config, driver, weights, guide, check_signals).evaluate()
 
 
+def as_text(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+  lines = ["   search  budget  success (95% interval)  for a task: tokens  env steps   scored"]
+  for method, row in ((method, row) for method, own in rows.items() for row in own):
+    success = "{:.1%} ({:.1%} to {:.1%})".format(row["success"], *row["success_interval"])
+    costs = "{tokens:18.1f}  {env_steps:9.1f}  {scored:7.1f}".format(**row)
+    lines.append(f"{method:>9}  {row['budget']:6}  {success:>22}  {costs}")
+  return "\n".join(lines)
+
+
 def _row(budget: int, found: Sequence[_Found]) -> dict[str, Any]:
   """A task that met an outage is left out."""
   if reason := metrics.why_most_failed([each.chosen for each in found if each.chosen]):

@@ -36,6 +36,7 @@ def test_every_layout_reads_alike(tmp_path):
     {"Question": ROW["prompt"], "Steps": ROW["completions"], "Step Labels": ["+", "-"]},
     {**ROW, "prompt": messages[:1], "labels": "[1, 0]"},
     {"messages": messages, "labels": [1.0, "FALSE"]},
+    {"messages": messages[:2] + messages[3:], "labels": [1, 0]},
   ]:
     assert read(tmp_path / "steps.jsonl", [row]) == expected
   table = "\ufeffPrompt;Steps;Labels\r\n2 + 2 * 3?;['2 * 3 = 6', '2 + 6 = 9'];[True, False]\r\n"

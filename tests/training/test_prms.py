@@ -114,6 +114,13 @@ class Brief(ProcessReward):
     return Assessment(on_turn_ends(episode, [-self.beta * self.weight] * len(episode.turns)), 0.5)
 
 
+def test_a_run_ends_by_printing_its_prms_figures_and_its_search(train, tmp_path, capsys):
+  workdir = shutil.copytree(train(settings("prime"))[0], tmp_path / "run")
+  search = "eval.search.method=best_of_n eval.search.budgets=4"
+  train(f"{settings('prime')} log.progress=true {search}", workdir)
+  assert re.search(r"prm/progress_auc \d.*\n.*\nbest_of_n +4 ", capsys.readouterr().out)
+
+
 def test_a_prm_of_ones_own(train):
   row = rows(train(f"prm.name={__name__}:Brief prm.beta=2 steps=1")[0])[0]
   assert row["prm/reward"] == -6 * row["turns"]
