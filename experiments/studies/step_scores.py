@@ -13,7 +13,7 @@ def get_study() -> Study:
   base.prm.beta = 0.3
   base.prm.valid_bonus = 0.0  # It is not learnt.
   base.prm.forked_episodes = 1
-  base.eval.every = 15
+  base.eval.every = 30
   names = {"OPRL": "oprl", "PRIME": "prime", "SPA-RL": "spa_rl", "Math-Shepherd": "math_shepherd"}
   names |= {"PAV": "pav", "IGPO": "igpo", "Cooper": "cooper"}
   return Study(
@@ -21,7 +21,10 @@ def get_study() -> Study:
     claim="An implicit PRM that sees only outcomes tells true progress better than one that is "
     "trained on Monte Carlo labels of the steps.",
     base=base,
-    arms={label: {"prm.name": name} for label, name in names.items()},
+    arms={
+      "PRIME, longer": {"prm.name": "prime", "steps": 210},
+      **{label: {"prm.name": name} for label, name in names.items()},
+    },
     metric="prm/progress_auc",
     threshold=0.8,
     margin=0.02,
@@ -29,7 +32,9 @@ def get_study() -> Study:
     differences="The paper, as we recall it, judges PRMs of 7B parameters by the answers that they "
     "lead to. Here a two-layer PRM is judged by the simulator's truth, on four-hop questions, and "
     "an AUC of 0.5 is chance. Each learns from the same 7,680 episodes of a frozen policy, at one "
-    "learning rate that was not tuned for each. Math-Shepherd and PAV label one episode of each "
-    "group of eight. IGPO learns nothing, and Cooper scores only an episode's last step. A judge "
+    "learning rate that was not tuned for each. The longer arm has 26,880. It was added once "
+    "`test_time_search` had shown PRIME still rising on these seeds. Math-Shepherd and PAV label "
+    "one episode of each group of eight. "
+    "IGPO learns nothing, and Cooper scores only an episode's last step. A judge "
     "is the user's own, so `ppr` and `atom_searcher` have no figure here.",
   )
