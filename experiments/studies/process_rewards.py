@@ -2,12 +2,21 @@
 
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Higher, Study
+from agentrl_jax.records import Episode
 
 # Each arm has its best settings in experiments/tuning/process_rewards.py.
 _POLICY = {"optimizer.learning_rate": 5e-4, "learner.epochs": 3}
 _LEARNED = {**_POLICY, "prm.updates": 3, "prm.learning_rate": 3e-4}
 _OPRL = {"method": "oprl", **_LEARNED, "prm.beta": 0.3, "prm.weight": 0.1}
 _SPA = {"prm.learning_rate": 1e-3, "prm.valid_bonus": 0.0, "prm.weight": 0.3}
+
+
+def true_progress(episode: Episode) -> list[float]:
+  """The simulator's truth as a judge: about the best that a PRM could know."""
+  return [float(bool(turn.progressed)) for turn in episode.turns]
+
+
+TRUTH = {"prm.name": "atom_searcher", "prm.judge": true_progress, "prm.schedule": "constant"}
 
 
 def get_study() -> Study:

@@ -25,6 +25,10 @@ _GRIDS: list[dict[str, list[object]]] = [
 
 def get_study() -> Study:
   path = Path(__file__).parents[1] / "studies/process_rewards.py"
-  study = runpy.run_path(str(path))["get_study"]()
+  names = runpy.run_path(str(path))
+  study = names["get_study"]()
   arms = {name: settings for values in _GRIDS for name, settings in grid(values).items()}
+  judged = {_RATE: [2.5e-4], "learner.epochs": [6], "prm.credit": ["normalized"]}
+  for name, settings in grid({**judged, "prm.weight": [1.0, 4.0]}).items():
+    arms[f"true progress, {name}"] = {**names["TRUTH"], **settings}
   return dataclasses.replace(study, arms=arms, seeds=[100, 101], claim="", comparisons=())

@@ -1,0 +1,15 @@
+"""Settings for the best PRMs of the `step_scores` study, on seeds that it does not use."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+
+from agentrl_jax.ablation import Study, grid
+
+
+def get_study() -> Study:
+  study = runpy.run_path(str(Path(__file__).parents[1] / "studies/step_scores.py"))["get_study"]()
+  arms = grid(
+    {"prm.name": ["oprl", "prime"], "prm.beta": [0.05, 0.3], "prm.learning_rate": [2e-4, 5e-4]}
+  )
+  return dataclasses.replace(study, arms=arms, seeds=[100, 101], claim="", comparisons=())
