@@ -5,6 +5,7 @@ from agentrl_jax.ablation import Higher, Study
 from agentrl_jax.records import Episode
 
 # Each arm has its best settings in experiments/tuning/process_rewards.py.
+_BASELINE = {"method": "grpo", "optimizer.learning_rate": 2.5e-4, "learner.epochs": 6}
 _POLICY = {"optimizer.learning_rate": 5e-4, "learner.epochs": 3}
 _LEARNED = {**_POLICY, "prm.updates": 3, "prm.learning_rate": 3e-4}
 _OPRL = {"method": "oprl", **_LEARNED, "prm.beta": 0.3, "prm.weight": 0.1}
@@ -33,9 +34,10 @@ def get_study() -> Study:
     claim="Each PRM learns faster than the outcome alone, and OPRL's has to be trained for that.",
     base=load_config("four_hops"),
     arms={
-      "outcome only": {"method": "grpo", "optimizer.learning_rate": 2.5e-4, "learner.epochs": 6},
+      "outcome only": _BASELINE,
       **with_prm,
       "OPRL, frozen": {**_OPRL, "prm.learning_rate": 0.0},
+      "true progress": {**_BASELINE, **TRUTH, "prm.credit": "normalized", "prm.weight": 1.0},
     },
     score="area",
     threshold=0.7,
@@ -50,5 +52,7 @@ def get_study() -> Study:
     "episode of each group. On two other seeds, the outcome-only arm is the best of 15 settings of "
     "GRPO, RLOO and PPO, and each PRM the best of four, with the policy's rate and epochs at the "
     "baseline's second best (`--study=experiments/tuning/process_rewards.py`). Every PRM did best "
-    "at the lowest weight tried, which is below its paper's.",
+    "at the lowest weight tried, which is below its paper's. The last arm is no PRM but a "
+    "ceiling, added afterwards: the baseline with a judge that knows which steps make progress, at "
+    "the better of two weights.",
   )

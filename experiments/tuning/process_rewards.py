@@ -21,6 +21,8 @@ _GRIDS: list[dict[str, list[object]]] = [
   {"method": ["pav"], **_LEARNED, "prm.forked_episodes": [1], "prm.weight": [1.0, 4.0]},
   {"method": ["igpo"], **_BEST, "prm.weight": [0.03, 0.1, 0.3, 1.0]},
 ]
+_JUDGED: dict[str, list[object]] = {_RATE: [2.5e-4], "learner.epochs": [6]}
+_JUDGED |= {"prm.credit": ["normalized"], "prm.weight": [1.0, 4.0]}
 
 
 def get_study() -> Study:
@@ -28,7 +30,6 @@ def get_study() -> Study:
   names = runpy.run_path(str(path))
   study = names["get_study"]()
   arms = {name: settings for values in _GRIDS for name, settings in grid(values).items()}
-  judged = {_RATE: [2.5e-4], "learner.epochs": [6], "prm.credit": ["normalized"]}
-  for name, settings in grid({**judged, "prm.weight": [1.0, 4.0]}).items():
+  for name, settings in grid(_JUDGED).items():
     arms[f"true progress, {name}"] = {**names["TRUTH"], **settings}
   return dataclasses.replace(study, arms=arms, seeds=[100, 101], claim="", comparisons=())
