@@ -2,6 +2,12 @@
 
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Higher, Study
+from agentrl_jax.records import Episode
+
+
+def by_position(episode: Episode) -> list[float]:
+  """Early steps make progress more often, so this beats chance without reading anything."""
+  return [0.5**turn for turn in range(len(episode.turns))]
 
 
 def get_study() -> Study:
@@ -24,6 +30,7 @@ def get_study() -> Study:
     arms={
       "PRIME, longer": {"prm.name": "prime", "steps": 210},
       **{label: {"prm.name": name} for label, name in names.items()},
+      "earlier is better": {"prm.name": "atom_searcher", "prm.judge": by_position, "steps": 0},
     },
     metric="prm/progress_auc",
     threshold=0.8,
@@ -36,5 +43,6 @@ def get_study() -> Study:
     "`test_time_search` had shown PRIME still rising on these seeds. Math-Shepherd and PAV label "
     "one episode of each group of eight. "
     "IGPO learns nothing, and Cooper scores only an episode's last step. A judge "
-    "is the user's own, so `ppr` and `atom_searcher` have no figure here.",
+    "is the user's own, so `ppr` and `atom_searcher` have no figure here. The last arm, added "
+    "afterwards, scores a step by its position alone.",
   )
