@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
   from agentrl_jax.config import default_config, load_config
   from agentrl_jax.errors import InputError
+  from agentrl_jax.step import Step
   from agentrl_jax.training import train
   from agentrl_jax.training.saved_prms import load_prm
 
-__all__ = ["InputError", "default_config", "load_config", "load_prm", "train"]
+__all__ = ["InputError", "Step", "default_config", "load_config", "load_prm", "train"]
 
 _HOMES = {
   "InputError": "errors",
+  "Step": "step",
   "default_config": "config",
   "load_config": "config",
   "load_prm": "training.saved_prms",

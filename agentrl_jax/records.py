@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
@@ -96,6 +96,13 @@ class Turn:
   feedback: Feedback  # With the observation as the policy saw it, shortened or not.
   progressed: bool | None = None  # The truth, where the environment knows it. Only for metrics.
   process_rewards: tuple[float, ...] = ()  # A PRM's, per token.
+  masked: tuple[bool, ...] = ()  # Per token: left out of the loss by a filter. Empty if none is.
+
+  @property
+  def void(self) -> bool:
+    """Neither a whole tool call nor an action that the environment understood."""
+    broken = [call.status is CallStatus.MALFORMED for call in self.feedback.calls]
+    return all(broken) if broken else not self.feedback.valid
 
   @property
   def score(self) -> float:
@@ -108,9 +115,17 @@ class StopReason(enum.StrEnum):
   MAX_TURNS = "max_turns"
   MAX_TOKENS = "max_tokens"
   MAX_TURN_TOKENS = "max_turn_tokens"
+  VOID_TURN = "void_turn"  # Only in training, under `filter.void`.
   PROMPT_TOO_LONG = "prompt_too_long"
   ERROR = "error"  # The environment or a reward raised, or a reward was not a number.
   UNAVAILABLE = "unavailable"  # A tool's backend was down.
+
+
+class Source(enum.StrEnum):
+  OWN = "own"  # The policy, with the task as it is.
+  GUIDED = "guided"  # It saw a hint, which its segments no longer hold.
+  CLOSED_BOOK = "closed_book"  # It had one turn, and so no tool's result.
+  REPLAY = "replay"  # Not sampled in this step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,9 +136,13 @@ class Episode:
   stop: StopReason
   final_rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)  # reward.terms
   error: str = ""
+  shaping: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Of group terms.
   pictures: tuple[str, ...] = ()  # Of the world, at the start and after each turn.
   labels: tuple[float, ...] = ()  # The chance of winning, at the same places. NaN if unknown.
   worth: float | None = None  # A PRM's score for the whole.
+  source: Source = Source.OWN
+  hint: str = ""  # What was added to its prompt.
+  inherited: int = 0  # Of a fork: so many of its first turns are another episode's.
 
   @property
   def failed(self) -> bool:
@@ -137,8 +156,8 @@ class Episode:
   @property
   def reward_parts(self) -> dict[str, float]:
     totals = dict(self.final_rewards)
-    for turn in self.turns:
-      for name, value in turn.feedback.reward_parts.items():
+    for parts in (*(turn.feedback.reward_parts for turn in self.turns), self.shaping):
+      for name, value in parts.items():
         totals[name] = totals.get(name, 0.0) + value
     return totals
 
@@ -147,12 +166,29 @@ class Episode:
     return sum(self.reward_parts.values())
 
   @property
+  def unshaped_reward(self) -> float:
+    """What a PRM learns from."""
+    return dataclasses.replace(self, shaping={}).reward if self.shaping else self.reward
+
+  @property
+  def ran_out_of_tokens(self) -> bool:
+    return self.stop in (StopReason.MAX_TOKENS, StopReason.MAX_TURN_TOKENS)
+
+  @property
+  def answer(self) -> str | None:
+    return self.turns[-1].feedback.answer if self.turns else None
+
+  @property
+  def calls(self) -> list[ToolCall]:
+    return [call for turn in self.turns for call in turn.feedback.calls]
+
+  @property
   def policy_tokens(self) -> int:
     return sum(len(turn.action.tokens) for turn in self.turns)
 
   @property
   def tool_calls(self) -> int:
-    return sum(len(turn.feedback.calls) for turn in self.turns)
+    return len(self.calls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,3 +198,20 @@ class Group:
   task: Task
   episodes: tuple[Episode, ...]
   labelling: Mapping[str, int] = dataclasses.field(default_factory=dict)  # What its labels cost.
+
+  @property
+  def scored(self) -> list[Episode]:
+    """Those that did not fail."""
+    return [episode for episode in self.episodes if not episode.failed]
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+  """One line of a task's rubric."""
+
+  text: str  # As a hint shows it.
+  met: Callable[[Episode], bool]
+  points: float = 1.0  # Negative for a fault.
+
+
+Rubric = Callable[[Task], Sequence[Criterion]]

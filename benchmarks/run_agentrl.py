@@ -6,6 +6,7 @@ import time
 
 import jax
 
+import agentrl_jax
 from agentrl_jax import default_config
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import Environment, Feedback, Task
@@ -73,8 +74,8 @@ def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
   state = init_state(decoder, loop.learner.optimizer, policy.initial_params())
   for step in range(1, steps + 1):
     started = time.perf_counter()
-    state, outcome = loop.step(step, state, None)
-    groups, statistics = outcome.groups, outcome.statistics
+    state, outcome = loop.step(current := agentrl_jax.Step(step), state, None)
+    groups, statistics = outcome.scored, current.metrics
     jax.block_until_ready(state)
     seconds, episodes = time.perf_counter() - started, episodes_of(groups)
     timed.append(

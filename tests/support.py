@@ -14,6 +14,7 @@ import safetensors.numpy
 import tokenizers
 
 import agentrl_jax
+from agentrl_jax.algos import Experience
 from agentrl_jax.config.loading import override
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.config.world import choose_environment
@@ -23,7 +24,18 @@ from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import Sampling, log_distribution
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.models.transformer import abstract_params
-from agentrl_jax.records import Episode, Feedback, Origin, Segment, StopReason, Task, Turn
+from agentrl_jax.records import (
+  CallStatus,
+  Episode,
+  Feedback,
+  Group,
+  Origin,
+  Segment,
+  StopReason,
+  Task,
+  ToolCall,
+  Turn,
+)
 from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
 
 TINY = Architecture(
@@ -180,6 +192,41 @@ def episode(prompt, *parts, rewards=None):
       segment = Segment(tuple(tokens), Origin.POLICY, segment, (-1.0,) * len(tokens))
       turns.append(Turn(segment, "", Feedback(reward=rewards[index // 2] if rewards else 0.0)))
   return Episode(Task("task"), (), tuple(turns), StopReason.DONE)
+
+
+def experience(mask, **fields):
+  """With zeros for the fields that are not given."""
+  mask = np.asarray(mask, bool)
+  zeros = dict.fromkeys(
+    ("rewards", "logprobs", "entropies", "process_rewards"), np.float32(mask * 0)
+  )
+  zeros |= {"turn": np.int32(mask * 0), "state": np.int32(mask * 0), "boundary": mask & False}
+  zeros |= dict.fromkeys(("group", "tool_calls"), np.zeros(len(mask), np.int32))
+  zeros |= {"returns": np.zeros(len(mask), np.float32), "truncated": np.zeros(len(mask), bool)}
+  kinds = {name: array.dtype for name, array in zeros.items()}
+  given = {name: np.asarray(x, kinds.get(name, np.float32)) for name, x in fields.items()}
+  return Experience(mask, **zeros | given)
+
+
+def tool_episode(*calls, won=False, answer="x", tokens=1, task="task", **fields):
+  """A turn for each call, then an answer. A call is a ToolCall, a tool's name or a list."""
+
+  def as_call(call, number):
+    is_name = isinstance(call, str)
+    return ToolCall(call, {"query": number}, CallStatus.OK, "found") if is_name else call
+
+  feedbacks = [
+    Feedback(calls=tuple(as_call(c, n) for c in (turn if isinstance(turn, list) else [turn])))
+    for n, turn in enumerate(calls)
+  ]
+  feedbacks.append(Feedback(reward=float(won), done=True, success=won, answer=answer))
+  plain = episode([1], *([[2] * tokens, [3]] * len(feedbacks))[:-1])
+  turns = (dataclasses.replace(t, feedback=f) for t, f in zip(plain.turns, feedbacks, strict=True))
+  return dataclasses.replace(plain, task=Task(task), turns=tuple(turns), **fields)
+
+
+def group(*episodes):
+  return Group(episodes[0].task, episodes)
 
 
 def assert_trees_close(actual, expected, **tolerances):

@@ -100,7 +100,7 @@ class Plan:
     """All that analysis needs to know of the study: its study.json."""
     study, first = self.study, self.study.seeds[0]
     stated = "paper claim differences metric score threshold margin scale".split()
-    stated += ["search_tokens"] * bool(study.search_tokens)
+    stated += [name for name in ("search_tokens", "budget", "also") if getattr(study, name)]
     return {
       "format_version": storage.STUDY_FORMAT,
       "name": self.path.stem,

@@ -27,7 +27,7 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.text.terminal import printable
 from agentrl_jax.training import directory, metrics
 from agentrl_jax.training.interrupts import deferred_signals
-from agentrl_jax.training.run import check_parts_suit
+from agentrl_jax.training.needs import check_parts_suit
 
 
 def default_workdir(plan: Plan) -> Path:
@@ -79,11 +79,11 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
   name = storage.read_design(workdir).get("name") if (workdir / "study.json").exists() else None
   if name not in (None, plan.path.stem):
     raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
-  metric = plan.study.metric
-  if metric not in (known := metrics.names()) and not metric.startswith("reward/"):
-    raise InputError(
-      f"The study's metric {metric!r} is not reward/PART or among {', '.join(known)}."
-    )
+  for metric in (plan.study.metric, *plan.study.also):
+    if metric not in (known := metrics.names()) and not metric.startswith("reward/"):
+      raise InputError(
+        f"The study's metric {metric!r} is not reward/PART or among {', '.join(known)}."
+      )
   for job, config in configs.items():
     directory.check_belongs(workdir / job.place, config)
     if job.seed == plan.study.seeds[0]:

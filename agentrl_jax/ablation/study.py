@@ -45,6 +45,8 @@ class Study:
   score: Literal["final", "area"] = "final"  # Or its mean over RL steps, which rewards speed.
   threshold: pydantic.FiniteFloat | None = None  # For the episodes that it takes to get there.
   search_tokens: pydantic.PositiveInt | None = None  # Scores `eval.search` at this cost, instead.
+  budget: tuple[Literal["episodes", "tokens", "tool_calls"], pydantic.PositiveInt] | None = None
+  also: Sequence[str] = ()  # Further metrics, whose final values are shown beside the score.
   claim: str = ""
   comparisons: Sequence[Higher] = ()
   margin: Annotated[pydantic.FiniteFloat, pydantic.Field(ge=0)] = 0.0  # A smaller gain is none.
@@ -83,10 +85,22 @@ class Study:
       if task and task not in self.tasks:
         yield f"tasks have no {task!r}. They are: {', '.join(self.tasks) or 'none'}."
     plain = (self.metric, self.score, self.threshold) == ("success", "final", None)
-    if self.search_tokens and not plain:
-      yield "search_tokens scores a search's success. Leave out metric, score and threshold."
+    if self.search_tokens and (self.budget or not plain):
+      yield "search_tokens scores a search. Leave out metric, score, threshold and budget."
     if self.references and self.metric not in ("success", "reward"):
       yield f"references can be scored on success or reward, but not on {self.metric}."
+
+
+def tuning(study: Study, values: Mapping[str, Sequence[Any]], seeds: Sequence[int]) -> Study:
+  """Each of a study's arms at each point of a grid, on other seeds and with no claim."""
+  if set(seeds) & set(study.seeds):
+    raise InputError(f"tuning: the study reports the seeds {list(study.seeds)}. Tune on others.")
+  arms = {
+    f"{arm}, {point}": {**settings, **changes}
+    for arm, settings in study.arms.items()
+    for point, changes in grid(values).items()
+  }
+  return dataclasses.replace(study, arms=arms, seeds=seeds, claim="", comparisons=())
 
 
 def grid(values: Mapping[str, Sequence[Any]]) -> dict[str, Settings]:

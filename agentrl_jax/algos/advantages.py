@@ -1,138 +1,130 @@
-"""Advantage estimators: functions from `Experience` to `Credit`."""
+"""Advantage estimators without a critic. Z is `group_normalized`, and R an episode's return."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
-
-import chex
 import jax
 import jax.numpy as jnp
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Experience:
-  mask: jax.Array  # [E, L] bool, true on the policy's tokens.
-  rewards: jax.Array  # [E, L] float32; a turn's reward is on its last token.
-  returns: jax.Array  # [E] float32, each episode's total reward.
-  group: jax.Array  # [E] int32, equal for the episodes of one group.
-  turn: jax.Array  # [E, L] int32, counted from 0.
-  boundary: jax.Array  # [E, L] bool, true on the last token of each episode in a block.
-  values: jax.Array | None = None  # [E, L] float32, before each token; None without a critic.
-  process_rewards: jax.Array | None = None  # [E, L] float32, a PRM's; 0 without one.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Credit:
-  advantages: jax.Array  # [E, L] float32
-  value_targets: jax.Array | None = None  # [E, L] float32, needed to train the critic.
-
-
-Estimator = Callable[[Experience], Credit]
+from agentrl_jax.algos.critics import discounted_returns
+from agentrl_jax.algos.experience import (
+  Credit,
+  Experience,
+  compiled,
+  over_tokens,
+  turn_starts,
+  turn_sums,
+)
+from agentrl_jax.algos.normalization import (
+  EPSILON,
+  batch_variance,
+  cluster_normalized,
+  group_centred,
+  group_normalized,
+  leave_one_out,
+  whiten,
+)
 
 
-def _centred(returns: jax.Array, group: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """R_i - mean_g [E], and which episodes share a group [E, E]."""
-  chex.assert_equal_shape([returns, group])
-  peers = group[:, None] == group
-  # Differences first: a rounded mean of equal numbers need not equal them.
-  return jnp.where(peers, returns[:, None] - returns, 0).sum(-1) / peers.sum(-1), peers
+def _to_tokens(experience: Experience, x: jax.Array) -> jax.Array:
+  """[E] -> [E, L]"""
+  return jnp.where(experience.mask, x[:, None], 0)
 
 
-def group_normalized(returns: jax.Array, group: jax.Array) -> jax.Array:
-  """A_i = (R_i - mean_g) / (std_g + 1e-6), with Bessel's correction. [E], [E] -> [E].
-
-  GRPO (Shao et al. 2024). A tied group gets exactly 0, and so does a group of one, where verl
-  gives the raw reward.
-  """
-  centred, peers = _centred(returns, group)
-  variance = jnp.where(peers, centred**2, 0).sum(-1) / jnp.maximum(peers.sum(-1) - 1, 1)
-  return centred / (jnp.sqrt(variance) + 1e-6)
+def _z(experience: Experience, by_turn: bool) -> jax.Array:
+  """[E]. With `by_turn`, an episode counts in the statistics once for each of its turns."""
+  counts = jnp.where(by_turn, turn_starts(experience).sum(-1), 1)
+  return group_normalized(experience.returns, experience.group, counts)
 
 
-def leave_one_out(returns: jax.Array, group: jax.Array) -> jax.Array:
-  """A_i = R_i - mean_{j != i} R_j (RLOO, Ahmadian et al. 2024), or 0 if alone. [E], [E] -> [E]."""
-  centred, peers = _centred(returns, group)
-  return centred * peers.sum(-1) / jnp.maximum(peers.sum(-1) - 1, 1)
+@compiled
+def grpo(experience: Experience, by_turn: bool = False) -> Credit:
+  """A = Z(R) (Shao et al. 2024)."""
+  return Credit(_to_tokens(experience, _z(experience, by_turn)))
 
 
-def discounted_advantages(
-  rewards: jax.Array, values: jax.Array, mask: jax.Array, gamma: jax.Array | float, lam: float
-) -> jax.Array:
-  """GAE (Schulman et al. 2016) for one episode, [L] each. Time passes only on masked-in tokens.
-
-  A_t = r_t + gamma_t V_{t+1} - V_t + gamma_t lam A_{t+1}. V and A are 0 past the last token, also
-  when a budget cut the episode short.
-  """
-  chex.assert_rank([rewards, values, mask], 1)
-
-  def step(later: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    (next_value, next_advantage), (reward, value, acted, gamma) = later, now
-    advantage = reward + gamma * next_value - value + gamma * lam * next_advantage
-    return jnp.where(acted, jnp.stack([value, advantage]), later), jnp.where(acted, advantage, 0)
-
-  inputs = rewards, values, mask, jnp.broadcast_to(gamma, mask.shape)
-  return jax.lax.scan(step, jnp.zeros(2), inputs, reverse=True)[1]
+@compiled
+def dr_grpo(experience: Experience) -> Credit:
+  """A = R - mean_g (Liu et al. 2025)."""
+  return Credit(_to_tokens(experience, group_centred(experience.returns, experience.group)))
 
 
-def whiten(x: jax.Array, mask: jax.Array) -> jax.Array:
-  """Zero mean and unit variance over all masked-in entries; 0 elsewhere."""
-  count = mask.sum()
-  centred = jnp.where(mask, x - jnp.where(mask, x, 0).sum() / jnp.maximum(count, 1), 0)
-  return centred * jax.lax.rsqrt((centred**2).sum() / jnp.maximum(count - 1, 1) + 1e-8)
-
-
-def turn_sums(experience: Experience, x: jax.Array) -> jax.Array:
-  """[E, L] by token -> [E, L] by turn."""
-  mask, rows = experience.mask, jnp.arange(len(x))[:, None]
-  masked = jnp.where(mask, x, 0).astype(jnp.float32)
-  return jnp.zeros(mask.shape).at[rows, experience.turn].add(masked)
-
-
-def over_tokens(experience: Experience, x: jax.Array) -> jax.Array:
-  """[E, L] by turn -> [E, L], in which each token has its turn's."""
-  return jnp.where(experience.mask, jnp.take_along_axis(x, experience.turn, axis=1), 0)
-
-
-@jax.jit
-def grpo(experience: Experience) -> Credit:
-  advantages = group_normalized(experience.returns, experience.group)
-  return Credit(jnp.where(experience.mask, advantages[:, None], 0))
-
-
-@jax.jit
+@compiled
 def rloo(experience: Experience) -> Credit:
-  advantages = leave_one_out(experience.returns, experience.group)
-  return Credit(jnp.where(experience.mask, advantages[:, None], 0))
+  """A_i = R_i - mean_{j != i} R_j (Ahmadian et al. 2024)."""
+  return Credit(_to_tokens(experience, leave_one_out(experience.returns, experience.group)))
 
 
-_batched_gae = jax.vmap(discounted_advantages, (0, 0, 0, 0, None))
+@compiled
+def reinforce(experience: Experience) -> Credit:
+  """A = R, with no baseline (Williams 1992)."""
+  return Credit(_to_tokens(experience, experience.returns))
 
 
-@jax.jit
-def gae(experience: Experience, gamma: float, lam: float, boundary_gamma: float = 1.0) -> Credit:
-  """Whitened advantages for the policy, and A + V before whitening for the critic."""
-  values, mask = experience.values, experience.mask
-  assert values is not None
-  discounts = gamma * jnp.where(experience.boundary, boundary_gamma, 1)
-  advantages = _batched_gae(experience.rewards, values, mask, discounts, lam)
-  return Credit(whiten(advantages, mask), jnp.where(mask, advantages + values, 0))
+@compiled
+def none(experience: Experience) -> Credit:
+  """A = 0, so that a teacher or a PRM gives all the credit."""
+  return Credit(jnp.zeros(experience.mask.shape))
 
 
-@jax.jit
-def turn_gae(
-  experience: Experience, gamma: float, lam: float, boundary_gamma: float = 1.0
-) -> Credit:
-  """GAE in which a turn is one step, valued before its first token (ERA, Chen et al. 2025).
+@compiled
+def reinforce_pp(experience: Experience, gamma: float = 1.0) -> Credit:
+  """A = whiten(the reward still to come) (Hu 2025). Observations do not interrupt it."""
+  mask = experience.mask
+  return Credit(whiten(discounted_returns(experience.rewards, mask, gamma), mask))
 
-  A turn's tokens share its advantage, and its value target too, where ERA trains only the first.
+
+@compiled
+def reinforce_pp_baseline(experience: Experience) -> Credit:
+  """A = whiten(R - mean_g), over the batch's tokens (Hu 2025)."""
+  centred = group_centred(experience.returns, experience.group)
+  return Credit(whiten(_to_tokens(experience, centred), experience.mask))
+
+
+@compiled
+def lite_ppo(experience: Experience) -> Credit:
+  """A = (R - mean_g) / std_B(R) (Liu et al. 2025)."""
+  returns = experience.returns
+  spread = jnp.sqrt(batch_variance(returns, experience.mask.any(-1))) + EPSILON
+  return Credit(_to_tokens(experience, group_centred(returns, experience.group) / spread))
+
+
+@compiled
+def bn_gspo(experience: Experience) -> Credit:
+  """A = Z(R) / std_B(Z(R)), with ddof 0 (SenseNova-MARS 2025). The batch's mean is 0 already."""
+  scores = _z(experience, False)
+  spread = jnp.sqrt(batch_variance(scores, experience.mask.any(-1), ddof=0)) + 1e-9
+  return Credit(_to_tokens(experience, scores / spread))
+
+
+@compiled
+def dgrpo(experience: Experience) -> Credit:
+  """A = (1 - mean_g / 2) Z(R): a hard task counts up to twice (VITAL, Zhang et al. 2025).
+
+  This is its code's weight, for rewards from 0 to 1.
   """
-  values, mask, turn = experience.values, experience.mask, experience.turn
-  assert values is not None
+  means = experience.returns - group_centred(experience.returns, experience.group)
+  return Credit(_to_tokens(experience, (1 - jnp.clip(means, 0, 1) / 2) * _z(experience, False)))
 
-  by_turn, by_token = (functools.partial(f, experience) for f in (turn_sums, over_tokens))
-  starts = by_turn(jnp.where(jnp.diff(turn, prepend=-1) != 0, values, 0))
-  discounts = gamma * jnp.where(by_turn(experience.boundary) > 0, boundary_gamma, 1)
-  advantages = _batched_gae(by_turn(experience.rewards), starts, by_turn(mask) > 0, discounts, lam)
-  return Credit(whiten(by_token(advantages), mask), by_token(advantages + starts))
+
+@compiled
+def stratified(experience: Experience, alpha: float, by_tool_calls: bool = True) -> Credit:
+  """A = alpha SAN + (1 - alpha) Z(R) (Zhu et al. 2025).
+
+  SAN is Z, with ddof 0, among a group's episodes with as many tool calls, or as many turns.
+  """
+  key = jnp.where(by_tool_calls, experience.tool_calls, turn_starts(experience).sum(-1))
+  strata = experience.group * (key.max() + 1) + key
+  within = group_normalized(experience.returns, strata, ddof=0)
+  return Credit(_to_tokens(experience, alpha * within + (1 - alpha) * _z(experience, False)))
+
+
+@compiled
+def gigpo(experience: Experience, gamma: float, omega: float, by_turn: bool = False) -> Credit:
+  """A = Z(R) + omega Z(Q), where Q is a turn's discounted return (Feng et al. 2025).
+
+  The second Z is among all of a group's turns that start from the same observation.
+  """
+  rewards, taken = (turn_sums(experience, x) for x in (experience.rewards, experience.mask))
+  to_come = over_tokens(experience, discounted_returns(rewards, taken > 0, gamma))
+  flat = (x.ravel() for x in (to_come, experience.state, turn_starts(experience)))
+  steps = turn_sums(experience, cluster_normalized(*flat).reshape(to_come.shape))
+  episodes = _to_tokens(experience, _z(experience, by_turn))
+  return Credit(episodes + omega * over_tokens(experience, steps))

@@ -27,9 +27,29 @@ def _bounded(log_ratio: jax.Array) -> jax.Array:
   return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
 
+def _ratio(tokens: Tokens) -> jax.Array:
+  return jnp.exp(_bounded(tokens.logprobs - tokens.old_logprobs))
+
+
+def _episode_mean(tokens: Tokens, x: jax.Array) -> jax.Array:
+  """[E, L] -> [E, 1]"""
+  return x.sum(-1, keepdims=True) / jnp.maximum(tokens.mask.sum(-1, keepdims=True), 1)
+
+
 @dataclasses.dataclass(frozen=True)
-class ClippedSurrogate:
-  """max(-A r, -A clip(r, 1 - low, 1 + high)) for the ratio r (PPO, Schulman et al. 2017).
+class Surrogate:
+  """-A r, for the ratio r of the policy to the old one.
+
+  Here and in each subclass, a token's gradient is proportional to A, and is -A where r is 1.
+  """
+
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    return -tokens.advantages * _ratio(tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedSurrogate(Surrogate):
+  """max(-A r, -A clip(r, 1 - low, 1 + high)) (PPO, Schulman et al. 2017).
 
   With `dual` above 1, the loss is at most -A dual where A < 0 (Ye et al. 2020).
   """
@@ -39,10 +59,51 @@ class ClippedSurrogate:
   dual: float = 0.0
 
   def __call__(self, tokens: Tokens) -> jax.Array:
-    ratio, advantages = jnp.exp(_bounded(tokens.logprobs - tokens.old_logprobs)), tokens.advantages
+    return -tokens.advantages * self._clipped(_ratio(tokens), tokens.advantages)
+
+  def _clipped(self, ratio: jax.Array, advantages: jax.Array) -> jax.Array:
     ceiling = jnp.where(advantages >= 0, 1 + self.high, self.dual or jnp.inf)
     floor = jnp.where(advantages >= 0, 0, 1 - self.low)
-    return -advantages * jnp.where(ratio > ceiling, ceiling, jnp.where(ratio < floor, floor, ratio))
+    return jnp.where(ratio > ceiling, ceiling, jnp.where(ratio < floor, floor, ratio))
+
+
+class Gspo(ClippedSurrogate):
+  """Clips s = exp(the episode's mean log r), in its token form (Zheng et al. 2025)."""
+
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    fixed = jax.lax.stop_gradient(tokens.logprobs)
+    log_ratio = jnp.minimum(_episode_mean(tokens, fixed - tokens.old_logprobs), 10)  # verl's cap.
+    ratio = jnp.exp(log_ratio + (tokens.logprobs - fixed))
+    return -tokens.advantages * self._clipped(ratio, tokens.advantages)
+
+
+class Cispo(ClippedSurrogate):
+  """-sg(clip(r, 1 - low, 1 + high)) A log p: no token loses its gradient (MiniMax 2025)."""
+
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    weights = jax.lax.stop_gradient(jnp.clip(_ratio(tokens), 1 - self.low, 1 + self.high))
+    return -weights * tokens.advantages * tokens.logprobs
+
+
+class Aepo(ClippedSurrogate):
+  """PPO's value, but above 1 + high a token with A > 0 keeps a gradient (Dong et al. 2025)."""
+
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    ratio, advantages = _ratio(tokens), tokens.advantages
+    held = (1 + self.high) * ratio / jax.lax.stop_gradient(ratio)
+    above = (advantages > 0) & (ratio > 1 + self.high)
+    return -advantages * jnp.where(above, held, self._clipped(ratio, advantages))
+
+
+@dataclasses.dataclass(frozen=True)
+class MirrorDescent:
+  """An episode's tokens add up to -A log p + tau (sum log r)^2 / 2 (Kimi k1.5, 2025)."""
+
+  tau: float
+
+  def __call__(self, tokens: Tokens) -> jax.Array:
+    drift = (tokens.logprobs - tokens.old_logprobs).sum(-1, keepdims=True)
+    return -tokens.advantages * tokens.logprobs + _episode_mean(tokens, self.tau * drift**2 / 2)
 
 
 def negative_log_likelihood(tokens: Tokens) -> jax.Array:

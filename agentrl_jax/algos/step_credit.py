@@ -5,18 +5,21 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from agentrl_jax.algos.advantages import Credit, Estimator, Experience, over_tokens, turn_sums
+from agentrl_jax.algos.experience import (
+  Credit,
+  Estimator,
+  Experience,
+  compiled,
+  over_tokens,
+  turn_sums,
+)
 
 StepCredit = Callable[[Estimator, float, Experience], Credit]  # The number is the PRM's weight.
 
 # Step rewards that differ by less are rounding errors, as when an implicit PRM equals the policy.
 _NOISE = 1e-5
-
-
-def _rewards(experience: Experience) -> jax.Array:
-  assert experience.process_rewards is not None
-  return experience.process_rewards
 
 
 def _group_mean(x: jax.Array, counted: jax.Array, group: jax.Array) -> jax.Array:
@@ -38,35 +41,35 @@ def _to_come(x: jax.Array) -> jax.Array:
   return jax.lax.cumsum(x, axis=1, reverse=True)
 
 
-@jax.jit
+@compiled
 def direct(experience: Experience) -> jax.Array:
   """A_t = r_t, for rewards that are advantages already (PAV, Setlur et al. 2024)."""
-  return over_tokens(experience, turn_sums(experience, _rewards(experience)))
+  return over_tokens(experience, turn_sums(experience, experience.process_rewards))
 
 
-@jax.jit
+@compiled
 def normalized(experience: Experience) -> jax.Array:
   """A_t = z(r_t) among all the steps of the group (OPRL, Liu et al. 2025)."""
-  steps, taken = (turn_sums(experience, x) for x in (_rewards(experience), experience.mask))
+  steps, taken = (turn_sums(experience, x) for x in (experience.process_rewards, experience.mask))
   return over_tokens(experience, _standard_scores(steps, taken > 0, experience.group))
 
 
-@jax.jit
+@compiled
 def accumulated(experience: Experience) -> jax.Array:
   """A_t = sum_{k >= t} z(r_k) (IGPO, Wang et al. 2025). The last turn has only its outcome."""
-  steps, taken = (turn_sums(experience, x) for x in (_rewards(experience), experience.mask))
+  steps, taken = (turn_sums(experience, x) for x in (experience.process_rewards, experience.mask))
   has_next = _to_come((taken > 0).astype(jnp.int32)) > 1
   return over_tokens(experience, _to_come(_standard_scores(steps, has_next, experience.group)))
 
 
-@jax.jit
+@compiled
 def token_returns(experience: Experience) -> jax.Array:
   """A_k = sum_{j >= k} (G r_j - sum_i mean r^i) / (G - 1) (PRIME, Cui et al. 2025).
 
   As in its code, r is first divided by the batch's largest suffix sum. A group of one has no
   baseline.
   """
-  mask, rewards = experience.mask, _rewards(experience)
+  mask, rewards = experience.mask, experience.process_rewards
   largest = jnp.abs(_to_come(rewards)).max(initial=0)
   rewards = jnp.where(largest > _NOISE, rewards / (largest + 1e-6), 0)
   peers = experience.group[:, None] == experience.group
@@ -79,15 +82,15 @@ def token_returns(experience: Experience) -> jax.Array:
 def _added(step_advantages: Callable[[Experience], jax.Array]) -> StepCredit:
   def credit(estimator: Estimator, weight: float, experience: Experience) -> Credit:
     outcome = estimator(experience)
-    advantages = outcome.advantages + weight * step_advantages(experience)
+    advantages = np.asarray(outcome.advantages) + weight * np.asarray(step_advantages(experience))
     return dataclasses.replace(outcome, advantages=advantages)
 
   return credit
 
 
-@jax.jit
+@compiled
 def _mixed(experience: Experience, outcome: float, process: float) -> Experience:
-  steps = process * _rewards(experience)
+  steps = process * experience.process_rewards
   rewards, returns = outcome * experience.rewards, outcome * experience.returns
   return dataclasses.replace(experience, rewards=rewards + steps, returns=returns + steps.sum(-1))
 

@@ -71,18 +71,37 @@ def _task(design: Json, task: str, arms: Mapping[str, Sequence[Run]]) -> Json:
     values, steps = curve["values"], curve["steps"]
     if not run.finished or steps[-1:] != [len(run.metrics)]:
       return np.nan
+    if budget := design.get("budget"):
+      values, steps = _up_to(budget[1], curve[budget[0]], values)
     if design["score"] == "final" or len(steps) == 1:
       return values[-1]
     return float(np.trapezoid(values, steps) / (steps[-1] - steps[0]))
 
+  def final(run: Run, metric: str) -> float | None:
+    return run.evaluations[-1].get(metric) if run.finished else None
+
   curves = {arm: [curve(run) for run in runs] for arm, runs in arms.items()}
+  also = {
+    metric: {arm: [final(run, metric) for run in runs] for arm, runs in arms.items()}
+    for metric in design.get("also", ())
+  }
   return rounded(
     {
       "references": {name: (value - low) / (high - low) for name, value in references.items()},
       "scores": {arm: list(map(score, runs, curves[arm])) for arm, runs in arms.items()},
       "curves": curves,
+      **({"also": also} if also else {}),
     }
   )
+
+
+def _up_to(
+  budget: float, costs: list[float], values: list[float]
+) -> tuple[list[float], list[float]]:
+  """The values and costs of a curve that is cut there. A run that spent less has no score."""
+  kept = [index for index, cost in enumerate(costs) if cost < budget]
+  last = float(np.interp(budget, costs, values, right=np.nan))
+  return [*(values[index] for index in kept), last], [*(costs[index] for index in kept), budget]
 
 
 def _compared(design: Json, tasks: Json, comparison: Json) -> Json:

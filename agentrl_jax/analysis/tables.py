@@ -10,7 +10,7 @@ import numpy as np
 
 from agentrl_jax.analysis import statistics
 from agentrl_jax.analysis.results import Json, scores_of
-from agentrl_jax.analysis.runs import LABELLED, Curve, along
+from agentrl_jax.analysis.runs import AXES, LABELLED, Curve, along
 from agentrl_jax.text.terminal import printable
 
 _NONE = "n/a"
@@ -52,6 +52,8 @@ class Table:
 def score_name(design: Json) -> str:
   metric = f"held-out {design['metric']}"
   metric = f"final {metric}" if design["score"] == "final" else f"{metric}, averaged over training"
+  if budget := design.get("budget"):
+    metric += f", up to {budget[1]:,} {AXES[budget[0]]}"
   if tokens := design.get("search_tokens"):
     metric = f"held-out success in a search of {tokens:g} sampled tokens for a task"
   return metric + (" ({} is 0 and {} is 1)".format(*design["scale"]) if design["scale"] else "")
@@ -64,13 +66,14 @@ def of_scores(results: Json) -> Table:
   curves = (curve for task in tasks.values() for own in task["curves"].values() for curve in own)
   if costs and any("episodes" + LABELLED in curve for curve in curves):
     costs["episodes" + LABELLED] = "With labelling rollouts"
-  header += costs.values()
+  header += [*costs.values(), *(f"Final {metric}" for metric in results["design"].get("also", ()))]
   rows = []
   for name, task in tasks.items():
     for arm, scores in task["scores"].items():
       each = ", ".join(_NONE if score is None else f"{score:.2f}" for score in scores)
       reaching = [_cost_of(threshold, task["curves"][arm], axis) for axis in costs]
-      rows.append([name, arm, _estimate(scores_of(tasks, arm, name)), each, *reaching])
+      also = [_estimate(np.array([x[arm]], float).T) for x in task.get("also", {}).values()]
+      rows.append([name, arm, _estimate(scores_of(tasks, arm, name)), each, *reaching, *also])
     rows += [[name, f"{who} (reference)", f"{x:.3f}"] for who, x in task["references"].items()]
   if len(tasks) > 1:
     rows += [["all", arm, _estimate(scores_of(tasks, arm))] for arm in results["arms"]]

@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if commands.fit(args.config, args.topology, overrides) else 1
       case "export":
         commands.export(args.run, args.out, args.step, args.dtype, prm=args.prm)
+      case "merge":
+        commands.merge(args)
       case "play":
         commands.play(args, overrides)
       case "check":

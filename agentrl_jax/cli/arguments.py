@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
   export.add_argument(
     "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
   )
+  _add_merge_command(subparsers)
   names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
   names.add_argument("--json", action="store_true", help="print one JSON object")
   data = subparsers.add_parser("data", help="print a file of questions as it is read")
@@ -59,6 +60,22 @@ def _parser() -> argparse.ArgumentParser:
   )
   _add_environment_commands(subparsers)
   return parser
+
+
+def _add_merge_command(subparsers: Any) -> None:
+  merge = subparsers.add_parser("merge", help="merge checkpoints into one Hugging Face folder")
+  merge.add_argument(
+    "models", nargs="+", metavar="MODEL", help="a run, RUN@STEP, or a Hugging Face name or folder"
+  )
+  merge.add_argument("--out", type=Path, required=True, help="a new folder")
+  merge.add_argument("--method", choices=("mean", "ram"), default="mean", help="(default: mean)")
+  merge.add_argument("--base", help="RAM: what they were tuned from (default: the runs' step 0)")
+  merge.add_argument(
+    "--rescale", type=float, default=1.0, help="RAM: for changes of one model; RAM+ has 1.2"
+  )
+  merge.add_argument(
+    "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
+  )
 
 
 def _add_study_commands(subparsers: Any) -> None:

@@ -77,6 +77,15 @@ def export(workdir: Path, out: Path | None, step: int | None, dtype: str, *, prm
   print(f"Wrote step {exporting.export(workdir.expanduser(), out, step, dtype, prm=prm)} to {out}.")
 
 
+def merge(args: argparse.Namespace) -> None:
+  os.environ["JAX_PLATFORMS"] = "cpu"
+
+  from agentrl_jax.training import merging
+
+  out = args.out.expanduser()
+  print(merging.merge(args.models, out, args.method, args.base, args.rescale, args.dtype))
+
+
 def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   from agentrl_jax.cli import playing
   from agentrl_jax.config.validation import is_built_in
@@ -141,8 +150,7 @@ def list_names(*, as_json: bool) -> None:
     "studies": list(bundled(STUDIES)),
     "configs": list(bundled("configs")),
   }
-  shown = names | {"methods": [f"{name} [{method.paper}]" for name, method in METHODS.items()]}
-  lines = (f"{kind}: {', '.join(items)}" for kind, items in shown.items() if items)
+  lines = (f"{kind}: {', '.join(items)}" for kind, items in names.items() if items)
   print(json.dumps(names) if as_json else "\n".join(lines))
 
 

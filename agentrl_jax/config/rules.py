@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -33,6 +33,10 @@ def integer(low: int, high: float = math.inf) -> Rule:
 
 def one_of(*choices: str) -> Rule:
   return Rule(str, f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def listed(names: Sequence[str]) -> str:
+  return ", ".join(f"`{name}`" for name in names)
 
 
 TEXT = Rule(str, "text")

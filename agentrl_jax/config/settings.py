@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from agentrl_jax.config import rules
 from agentrl_jax.config.prm_settings import PRM_SETTINGS, SEARCH_SETTINGS
+from agentrl_jax.config.reward_settings import REWARD_SETTINGS
 from agentrl_jax.config.rules import (
   FRACTION,
   NON_NEGATIVE,
@@ -15,6 +16,8 @@ from agentrl_jax.config.rules import (
   integer,
   one_of,
 )
+from agentrl_jax.config.sampling_settings import SAMPLING_SETTINGS
+from agentrl_jax.config.update_settings import UPDATE_SETTINGS
 from agentrl_jax.config.world_settings import WORLD_SETTINGS
 from agentrl_jax.data import conversations, questions, steps
 from agentrl_jax.methods import METHODS
@@ -23,7 +26,10 @@ from agentrl_jax.text.calls import SYNTAXES
 COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
 
 # These are None until a method or the user sets them, which is how an explicit value wins.
-METHOD_KEYS = ("reward.", "advantage.", "loss.", "prm.", "learner.epochs", "learner.minibatches")
+METHOD_KEYS = (
+  *(*REWARD_SETTINGS, *SAMPLING_SETTINGS, *UPDATE_SETTINGS, *PRM_SETTINGS),
+  *("learner.epochs", "learner.minibatches", "learner.reset_optimizer"),
+)
 
 # These may differ when a run is resumed. The others define the run.
 RESUMABLE = (
@@ -47,7 +53,7 @@ AFTER_COLD_START = (
 SETTINGS: Mapping[str, Setting] = {
   "seed": Setting(0, integer(0), "Seeds the weights, the task order and all sampling."),
   "steps": Setting(100, integer(0), "RL steps. Each samples one batch and learns from it."),
-  "method": Setting("grpo", one_of(*METHODS), "`agentrl list` names them. It fills unset keys."),
+  "method": Setting("grpo", one_of(*METHODS), "A [method](methods.md). It fills unset keys."),
   "model.source": Setting("scratch", TEXT, "`scratch`, or a Hugging Face name or folder."),
   "model.dtype": Setting(
     "float32", one_of("float32", "bfloat16"), "Of matrix products. Weights stay float32."
@@ -90,9 +96,7 @@ SETTINGS: Mapping[str, Setting] = {
     ),
     "Your files' own names for `question`, `answer` and the other fields.",
   ),
-  "reward.terms": Setting(
-    {}, rules.OPTIONS, "By name, functions of an `Episode` that add to its reward."
-  ),
+  **REWARD_SETTINGS,
   "rollout.tasks": Setting(32, integer(1), "Tasks in a step."),
   "rollout.group_size": Setting(8, integer(1), "Episodes for each task."),
   "rollout.slots": Setting(0, integer(0), "Episodes that a host decodes at once. 0: a step's."),
@@ -117,6 +121,9 @@ SETTINGS: Mapping[str, Setting] = {
   "cold_start.expert_rate": Setting(
     1.0, FRACTION, "Share of demonstrations by the oracle. The rest take random actions."
   ),
+  "cold_start.hint_rate": Setting(
+    0.0, FRACTION, "A further share by the oracle, with hints from the rubric in the prompt."
+  ),
   "cold_start.data": Setting("", TEXT, "A file of demonstrations, to use in place of those."),
   "cold_start.demonstrations": Setting(
     0, integer(0), "How many different ones there are, repeated as needed. 0: no limit."
@@ -133,43 +140,12 @@ SETTINGS: Mapping[str, Setting] = {
   ),
   "curriculum.threshold": Setting(0.75, FRACTION, "The training success that passes a level."),
   "curriculum.window": Setting(3, integer(1), "Steps that it is averaged over."),
-  "advantage.name": Setting("grpo", PART, "`grpo`, `rloo`, `gae`, `turn_gae`, or your own."),
-  "advantage.gamma": Setting(1.0, FRACTION, "GAE's discount, per policy token or per turn."),
-  "advantage.lam": Setting(1.0, FRACTION, "GAE's lambda, likewise."),
-  "advantage.boundary_gamma": Setting(
-    1.0, FRACTION, "GAE's further discount from one episode of a block to the next."
-  ),
-  "loss.objective": Setting("clip", PART, "`clip`, or your own token loss."),
-  "loss.aggregation": Setting(
-    "token-mean",
-    one_of("token-mean", "seq-mean-token-mean", "seq-mean-token-sum"),
-    "`token-mean`, `seq-mean-token-mean` or `seq-mean-token-sum`.",
-  ),
-  "loss.clip_low": Setting(0.2, FRACTION, "The ratio is clipped below at 1 - this."),
-  "loss.clip_high": Setting(0.2, NON_NEGATIVE, "The ratio is clipped above at 1 + this."),
-  "loss.dual_clip": Setting(
-    0.0,
-    Rule(float, "0 or a number above 1", lambda value: value == 0 or value > 1),
-    "Caps the ratio where the advantage is negative. 0 is off.",
-  ),
-  "loss.kl_coef": Setting(0.0, NON_NEGATIVE, "Of the KL to the policy that RL started from."),
-  "loss.kl_estimator": Setting("k3", one_of("k1", "k2", "k3"), "k1 has no expected gradient."),
-  "loss.entropy_coef": Setting(0.0, NON_NEGATIVE, "Of the entropy bonus."),
-  "loss.value_coef": Setting(0.0, NON_NEGATIVE, "Of the value loss. 0: no critic."),
-  "loss.value_clip": Setting(0.5, POSITIVE, "How far a value may move in one step."),
-  "loss.importance": Setting(
-    None,
-    one_of("none", "truncate", "mask"),
-    "Weights for stale tokens: `none`, `truncate` or `mask`. Unset: `truncate` with staleness.",
-  ),
-  "loss.importance_cap": Setting(
-    2.0,
-    Rule(float, "a number, 1 or more", lambda value: value >= 1),
-    "Where those weights are truncated, or above which they are 0.",
-  ),
+  **SAMPLING_SETTINGS,
+  **UPDATE_SETTINGS,
   **PRM_SETTINGS,
   "learner.epochs": Setting(1, integer(1), "Passes over each batch."),
   "learner.minibatches": Setting(1, integer(1), "Optimizer updates in a pass."),
+  "learner.reset_optimizer": Setting(False, rules.FLAG, "Adam starts afresh on each batch."),
   "learner.micro_batch_tokens": Setting(
     1024,
     Rule(int, "a positive multiple of 64", lambda value: value > 0 and value % 64 == 0),
@@ -185,7 +161,9 @@ SETTINGS: Mapping[str, Setting] = {
     "constant", PART, "`constant`, `linear`, `cosine`, or an Optax schedule of the rate by step."
   ),
   "optimizer.warmup_steps": Setting(0, integer(0), "RL steps of linear warm-up."),
-  "optimizer.decay_steps": Setting(0, integer(0), "The step at which a decay ends. 0: `steps`."),
+  "optimizer.decay_steps": Setting(
+    0, integer(0), "The step at which every schedule ends. 0: `steps`."
+  ),
   "optimizer.b1": Setting(0.9, rules.DECAY, "Adam's first-moment decay."),
   "optimizer.b2": Setting(0.99, rules.DECAY, "Adam's second-moment decay."),
   "optimizer.weight_decay": Setting(0.0, NON_NEGATIVE, "Not applied to norms or biases."),

@@ -1,5 +1,6 @@
 """Fills in a config from its method and the defaults, and refuses impossible ones."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -12,7 +13,10 @@ from ml_collections import ConfigDict
 
 from agentrl_jax.config.loading import flatten, nest, unknown_key
 from agentrl_jax.config.prm_settings import prm_conflicts
+from agentrl_jax.config.reward_settings import reward_conflicts
+from agentrl_jax.config.sampling_settings import sampling_conflicts
 from agentrl_jax.config.settings import RESUMABLE, SETTINGS
+from agentrl_jax.config.update_settings import update_conflicts
 from agentrl_jax.data.files import FORMATS
 from agentrl_jax.errors import InputError
 from agentrl_jax.methods import METHODS, PRMS
@@ -23,7 +27,9 @@ def resolve(config: ConfigDict) -> ConfigDict:
   """A checked copy in which every key has its final value."""
   given = {key: _checked(key, value) for key, value in flatten(config).items() if value is not None}
   defaults = {key: setting.default for key, setting in SETTINGS.items()}
-  chosen = {**METHODS[given.get("method", defaults["method"])].settings, **given}
+  method = METHODS[given.get("method", defaults["method"])].settings
+  weights = {**method.get("reward.weights", {}), **given.get("reward.weights", {})}
+  chosen = {**copy.deepcopy(method), **given, "reward.weights": weights}
   values = {**defaults, **PRMS.get(str(chosen.get("prm.name")), {}), **chosen}
   if values["prm.learning_rate"] is None and values["prm.name"] != "none":
     values["prm.learning_rate"] = values["optimizer.learning_rate"]
@@ -74,13 +80,8 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
     )
   if not rollout.wait_for_tools and not rollout.workers:
     yield "rollout.wait_for_tools=false needs threads to make the calls on. Set rollout.workers."
-  yield from _advantage_conflicts(config)
-  yield from prm_conflicts(config)
-  if config.loss.kl_coef and (rollout.top_k or rollout.top_p < 1):
-    yield (
-      "loss.kl_coef cannot be used with rollout.top_k or rollout.top_p: the KL between "
-      "distributions truncated to different tokens is infinite."
-    )
+  for conflicts in (reward_conflicts, sampling_conflicts, update_conflicts, prm_conflicts):
+    yield from conflicts(config)
   if [config.mesh.data, config.mesh.fsdp, config.mesh.tensor].count(-1) > 1:
     yield "Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1."
 
@@ -109,19 +110,10 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
         break
   if config.cold_start.data and not config.cold_start.steps:
     yield "cold_start.data is set, so cold_start.steps must be above 0."
-
-
-def _advantage_conflicts(config: ConfigDict) -> Iterator[str]:
-  name, critic = config.advantage.name, config.loss.value_coef
-  if name in ("grpo", "rloo"):
-    if config.rollout.group_size < 2:
-      yield f"rollout.group_size must be 2 or more: {name.upper()} compares a group's episodes."
-    if critic:
-      yield f"loss.value_coef must be 0 with advantage.name={name}, which trains no critic."
-    if config.advantage.boundary_gamma < 1:
-      yield f"advantage.boundary_gamma needs method=ppo: {name} credits a block as a whole."
-  if name in ("gae", "turn_gae") and not critic:
-    yield f"loss.value_coef must be above 0 with advantage.name={name}, or the critic never learns."
+  if config.cold_start.hint_rate and config.cold_start.data:
+    yield "cold_start.hint_rate is for the oracle. Write your hints into cold_start.data."
+  if config.cold_start.hint_rate + config.cold_start.expert_rate > 1:
+    yield "cold_start.hint_rate and cold_start.expert_rate must add up to 1 or less."
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentrl_jax.config import rules
 from agentrl_jax.config.rules import FLAG, FRACTION, POSITIVE, TEXT, Rule, Setting, integer, one_of
-from agentrl_jax.envs import ENVIRONMENTS, bandit
+from agentrl_jax.envs import ENVIRONMENTS, bandit, trivia
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.tools import TOOLS, encyclopedia, knowledge_graph
 from agentrl_jax.tools.sandbox.pool import Limits
@@ -34,6 +34,15 @@ _ENVIRONMENTS: Mapping[str, _Keys] = {
     "parallel": (FRACTION, "Share of questions that add or compare the ends of two chains."),
     "entities": (integer(8, encyclopedia.MAX_ENTITIES), "Pages in a world."),
     "worlds": (integer(1), "Different worlds, in each split."),
+  },
+  "trivia": {
+    "famous": (
+      integer(0, trivia.PEOPLE),
+      f"Of {trivia.PEOPLE} people, those whose facts never change.",
+    ),
+    "answers": (integer(1, 3), "Facts that a question asks for, as a list with semicolons."),
+    "failure_rate": (rules.DECAY, "The chance that `search` fails. `ask` never does."),
+    "self_search": (FLAG, "No tools: the policy writes its searches' results itself."),
   },
   "sql": {
     "match": (one_of("execution", "partial"), "The reward: `execution` or `partial` match."),

@@ -24,8 +24,9 @@ from agentrl_jax.envs.searchgym import SearchGym
 from agentrl_jax.envs.sql import TextToSql
 from agentrl_jax.envs.support.environment import Support
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.envs.trivia import Trivia
 from agentrl_jax.envs.word_problems import WordProblems
-from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.records import Criterion, Feedback, Message, Task
 from agentrl_jax.tools.toolbox import Tool
 
 ENVIRONMENTS: Mapping[str, type[Environment[Any]]] = {
@@ -47,11 +48,13 @@ ENVIRONMENTS: Mapping[str, type[Environment[Any]]] = {
   "sql": TextToSql,
   "support": Support,
   "textworld": TextWorld,
+  "trivia": Trivia,
   "verl_tool": VerlTool,
   "word_problems": WordProblems,
 }
 
 __all__ = [
+  "Criterion",
   "Environment",
   "Feedback",
   "Message",

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Prompt
-from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.records import Criterion, Feedback, Message, Task
 from agentrl_jax.seeding import seed_at
 
 
@@ -56,6 +56,7 @@ class Blocks(Environment[BlockState]):
       "optimal_value": self.turns or not self.same_task,
       "gold": not self.same_task,
       "progress": self.episodes > 1,
+      "rubric": self.episodes > 1,
     }
     return super().supports(method) and self.env.supports(method) and not unknown.get(method)
 
@@ -118,6 +119,9 @@ class Blocks(Environment[BlockState]):
 
   def gold(self, task: Task) -> str:
     return self.env.gold(task)
+
+  def rubric(self, task: Task) -> Sequence[Criterion]:
+    return self.env.rubric(task)
 
   def picture(self, state: BlockState) -> str:
     return self.env.picture(state.inner)

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, Prompt
-from agentrl_jax.records import Feedback, Task
+from agentrl_jax.records import Criterion, Feedback, Task
 
 LEVEL = "curriculum_level"  # The key of a training task's level in its data.
 
@@ -76,6 +76,9 @@ class Levels(Environment[State]):
   def gold(self, task: Task) -> str:
     return self._level_of(task).gold(task)
 
+  def rubric(self, task: Task) -> Sequence[Criterion]:
+    return self._level_of(task).rubric(task)
+
   def picture(self, state: State) -> str:
     return state[0].picture(state[1])
 
@@ -105,4 +108,4 @@ class _Interleaved(Sequence[Task]):
     number, pool = divmod(self._indices[index], len(self._pools))
     level, tasks = self._pools[pool]
     task = tasks[number % len(tasks)]
-    return dataclasses.replace(task, data={**task.data, LEVEL: level})
+    return Task(f"{task.id}@{level}", task.seed, {**task.data, LEVEL: level})

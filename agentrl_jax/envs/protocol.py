@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 from agentrl_jax.errors import InputError
-from agentrl_jax.records import Feedback, Message, Task
+from agentrl_jax.records import Criterion, Feedback, Message, Task
 from agentrl_jax.rewards.answers import unmarked
 from agentrl_jax.seeding import seed_at
 
@@ -64,8 +64,12 @@ class Environment(abc.ABC, Generic[State]):
     raise NotImplementedError(f"{type(self).__name__} has no `progress` method")
 
   def gold(self, task: Task) -> str:
-    """The right answer, for the PRMs that read it."""
+    """The right answer, for the PRMs and reward terms that read it."""
     raise NotImplementedError(f"{type(self).__name__} has no `gold` method")
+
+  def rubric(self, task: Task) -> Sequence[Criterion]:
+    """What a good episode does, for the methods that reward it or give it as hints."""
+    raise NotImplementedError(f"{type(self).__name__} has no `rubric` method")
 
   def picture(self, state: State) -> str:
     """The world for a report's reader, as rows of symbols with spaces between them."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.errors import InputError
-from agentrl_jax.records import Task
+from agentrl_jax.records import Criterion, Task, ToolCall
 from agentrl_jax.rewards import exact_match
 from agentrl_jax.tools.knowledge_graph import NAMES, RELATIONS, KnowledgeGraph
 from agentrl_jax.tools.toolbox import Tool
@@ -58,13 +58,25 @@ class GraphSearch(ToolEnvironment):
     return self._puzzle(task).chain[-1]
 
   def progress(self, state: ToolState) -> float:
-    """The links of the chain that have been looked up, from its start."""
+    return self._links(state.task, state.calls)
+
+  def rubric(self, task: Task) -> Sequence[Criterion]:
+    puzzle = self._puzzle(task)
+
+    def link(hop: int) -> Criterion:
+      text = f"{puzzle.chain[hop]} {puzzle.relations[hop]}"
+      return Criterion(text, lambda episode: self._links(task, episode.calls) > hop)
+
+    return [*map(link, range(self.hops)), Criterion("answer", lambda episode: episode.success)]
+
+  def _links(self, task: Task, calls: Sequence[ToolCall]) -> int:
+    """How many of the chain's have been looked up, from its start."""
     seen = {
       (_first_name(call.arguments), word)
-      for call in state.calls
+      for call in calls
       for word in call.result.replace(",", " ").split()
     }
-    known = [link in seen for link in itertools.pairwise(self._puzzle(state.task).chain)]
+    known = [link in seen for link in itertools.pairwise(self._puzzle(task).chain)]
     return [*known, False].index(False)
 
   def fork(self, state: ToolState) -> ToolState:

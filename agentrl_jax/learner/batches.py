@@ -1,12 +1,13 @@
 """Episodes as [episodes, policy tokens] arrays. Observations have no place in them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from agentrl_jax.algos.advantages import Experience
-from agentrl_jax.records import Episode, Turn
+from agentrl_jax.algos.experience import Experience
+from agentrl_jax.records import Episode, StopReason, Turn
 
 
 def policy_mask(episodes: Sequence[Episode], shape: tuple[int, int]) -> np.ndarray:
@@ -37,7 +38,7 @@ def token_rewards(episodes: Sequence[Episode], length: int) -> np.ndarray:
       if end:
         row[end - 1] += sum(turn.feedback.reward_parts.values())
     if end:
-      row[end - 1] += sum(episode.final_rewards.values())
+      row[end - 1] += sum(episode.final_rewards.values()) + sum(episode.shaping.values())
   return rewards
 
 
@@ -46,18 +47,56 @@ def _on_last(turn: Turn, value: float) -> list[float]:
   return [value * (index == count - 1) for index in range(count)]
 
 
+def turn_indices(episodes: Sequence[Episode], shape: tuple[int, int]) -> np.ndarray:
+  """[E, L] int32. Rows past the last episode are 0."""
+  turns = per_token(episodes, shape[1], lambda index, turn: [index] * len(turn.action.tokens))
+  return np.pad(turns.astype(np.int32), ((0, shape[0] - len(episodes)), (0, 0)))
+
+
+def unmasked(episodes: Sequence[Episode], length: int) -> np.ndarray:
+  """[E, L] bool, true on the policy's tokens that no filter has masked."""
+  masked = per_token(episodes, length, lambda _, t: t.masked or [False] * len(t.action.tokens))
+  return policy_mask(episodes, masked.shape) & (masked == 0)
+
+
+def as_sampled(episodes: Sequence[Episode], length: int, field: str) -> np.ndarray:
+  """[E, L] a segment's "logprobs" or "entropies", and NaN where it has none."""
+
+  def read(_: int, turn: Turn) -> Sequence[float]:
+    return getattr(turn.action, field) or [np.nan] * len(turn.action.tokens)
+
+  return per_token(episodes, length, read)
+
+
+def _states(episodes: Sequence[Episode], groups: Sequence[int], turn: np.ndarray) -> np.ndarray:
+  """[E, L] int32, a number for each observation that a group's turns start from."""
+  numbers: dict[tuple[int, str | None], int] = {}
+  by_turn = np.zeros_like(turn)
+  for row, episode, group in zip(by_turn, episodes, groups, strict=True):
+    seen = [None, *(turn.feedback.observation for turn in episode.turns)][:-1]
+    row[: len(seen)] = [numbers.setdefault((group, text), len(numbers)) for text in seen]
+  return np.take_along_axis(by_turn, turn, 1)
+
+
 def experience(
-  episodes: Sequence[Episode], groups: Sequence[int], length: int, values: np.ndarray | None
+  episodes: Sequence[Episode], groups: Sequence[int], length: int, values: np.ndarray | None = None
 ) -> Experience:
-  turn = per_token(episodes, length, lambda index, turn: [index] * len(turn.action.tokens))
+  turn = turn_indices(episodes, (len(episodes), length))
   boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
-  return Experience(
-    mask=jnp.array(policy_mask(episodes, (len(episodes), length))),
-    rewards=jnp.array(token_rewards(episodes, length)),
-    returns=jnp.array(np.array([episode.reward for episode in episodes], np.float32)),
-    group=jnp.array(np.array(groups, np.int32)),
-    turn=jnp.array(turn.astype(np.int32)),
-    boundary=jnp.array(boundary > 0),
-    values=None if values is None else jnp.array(values),
-    process_rewards=jnp.array(per_token(episodes, length, lambda _, turn: turn.process_rewards)),
-  )
+  decided = StopReason.DONE, StopReason.VOID_TURN
+  arrays: dict[str, Any] = {
+    "mask": policy_mask(episodes, turn.shape),
+    "rewards": token_rewards(episodes, length),
+    "returns": np.array([episode.reward for episode in episodes], np.float32),
+    "group": np.array(groups, np.int32),
+    "turn": turn,
+    "boundary": boundary > 0,
+    "state": _states(episodes, groups, turn),
+    "tool_calls": np.array([episode.tool_calls for episode in episodes], np.int32),
+    "truncated": np.array([episode.stop not in decided for episode in episodes], bool),
+    "logprobs": as_sampled(episodes, length, "logprobs"),
+    "entropies": as_sampled(episodes, length, "entropies"),
+    "process_rewards": per_token(episodes, length, lambda _, turn: turn.process_rewards),
+    "values": values,
+  }
+  return jax.device_put(Experience(**arrays))

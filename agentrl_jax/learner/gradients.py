@@ -36,14 +36,14 @@ class Loss:
   entropy_coef: float | None = None
   value_coef: float | None = None
   value_clip: float = 0.5
+  value_detach: bool = dataclasses.field(default=False, metadata={"static": True})
   importance: str = dataclasses.field(default="none", metadata={"static": True})
   importance_cap: float = 2.0
 
-  @property
-  def is_clipped_alone(self) -> bool:
-    """If so, a token's gradient is proportional to its advantage."""
-    others = self.kl_coef, self.entropy_coef, self.value_coef
-    return isinstance(self.objective, losses.ClippedSurrogate) and others == (None, None, None)
+  def follows_advantages(self, targets: "Targets") -> bool:
+    """Whether each token's gradient is proportional to its advantage."""
+    others = self.kl_coef, self.entropy_coef, self.value_coef, targets.restraints
+    return isinstance(self.objective, losses.Surrogate) and all(x is None for x in others)
 
 
 @jax.tree_util.register_dataclass
@@ -52,11 +52,12 @@ class Targets:
   """What is fixed before an update: [E, L] float32 each, and 0 past an episode's end."""
 
   advantages: Array | None = None  # Demonstrations have none of these.
-  sampler_logprobs: Array | None = None
+  sampler_logprobs: Array | None = None  # NaN in a replayed or guided episode.
   old_logprobs: Array | None = None  # None if there is only one update: the weights are old.
   reference_logprobs: Array | None = None
   old_values: Array | None = None
   value_targets: Array | None = None
+  restraints: Array | None = None
 
 
 def _micro_batch_loss(
@@ -78,13 +79,16 @@ def _micro_batch_loss(
     return here(weights * token_loss).sum()
 
   advantages, slopes = here(targets.advantages), None
-  if loss.is_clipped_alone and loss.importance == "none" and targets.old_logprobs is None:
+  if (
+    loss.follows_advantages(targets) and loss.importance == "none" and targets.old_logprobs is None
+  ):
     slopes = -weights * advantages  # Every ratio is exactly 1.
-  scores = score(decoder, loss.entropy_coef is not None, params, batch, sampling, slopes)
+  with_entropy, detach = loss.entropy_coef is not None, loss.value_detach
+  scores = score(decoder, with_entropy, params, batch, sampling, slopes, detach_values=detach)
   current = jax.lax.stop_gradient(scores.logprobs)
   old = current if targets.old_logprobs is None else here(targets.old_logprobs)
 
-  drift = old - here(targets.sampler_logprobs)
+  drift = jnp.nan_to_num(old - here(targets.sampler_logprobs))
   importance = losses.IMPORTANCE_WEIGHTS[loss.importance](drift, loss.importance_cap)
 
   def policy_loss(logprobs: jax.Array) -> jax.Array:
@@ -92,6 +96,9 @@ def _micro_batch_loss(
 
   total = policy_loss(scores.logprobs)
   statistics = {"loss/policy": total}
+  if targets.restraints is not None:
+    moved = scores.logprobs - old  # jnp.abs has the slope 1 at 0, which would push at the start.
+    total += weighted(here(targets.restraints) * jnp.sign(moved) * moved)
   if loss.kl_coef is not None:
     log_ratio = scores.logprobs - here(targets.reference_logprobs)
     statistics["kl"] = weighted(losses.KL_ESTIMATORS[loss.kl_estimator](log_ratio))
@@ -107,11 +114,11 @@ def _micro_batch_loss(
     total += loss.value_coef * statistics["loss/value"]
 
   if targets.sampler_logprobs is not None:
-    tokens = (weights != 0).sum()
+    tokens, counted = jnp.maximum((weights != 0).sum(), 1), weights != 0
     # Whatever the objective, a token is clipped if it has an advantage and yet no gradient.
-    clipped = (jax.grad(policy_loss)(current) == 0) & (advantages != 0)
+    clipped = (jax.grad(policy_loss)(current) == 0) & (advantages != 0) & counted
     statistics["clip_fraction"] = clipped.sum() / tokens
-    statistics["logprob_gap"] = here(jnp.abs(drift)).sum() / tokens
+    statistics["logprob_gap"] = here(counted * jnp.abs(drift)).sum() / tokens
   return total, {"loss": total, **statistics}
 
 

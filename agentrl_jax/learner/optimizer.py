@@ -79,6 +79,18 @@ def _init_state(decoder: Decoder, optimizer: Optimizer, params: Params) -> Train
   return shard_like(abstract_state(decoder, optimizer), _new_state(optimizer, params))
 
 
+def with_new_moments(decoder: Decoder, optimizer: Optimizer, state: TrainState) -> TrainState:
+  """Consumes `state`, and forgets what Adam has seen."""
+  zeros = _zeroed(decoder, optimizer, state.optimizer_state)
+  return dataclasses.replace(state, optimizer_state=zeros)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
+def _zeroed(decoder: Decoder, optimizer: Optimizer, moments: Any) -> Any:
+  like = abstract_state(decoder, optimizer).optimizer_state
+  return shard_like(like, optax.tree.zeros_like(moments))
+
+
 def apply_gradient(
   decoder: Decoder, optimizer: Optimizer, state: TrainState, gradient: Params, learning_rate: float
 ) -> tuple[TrainState, float]:

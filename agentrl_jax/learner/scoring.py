@@ -31,6 +31,8 @@ def score(
   batch: MicroBatch,
   sampling: Sampling,
   slopes: jax.Array | None = None,
+  *,
+  detach_values: bool = False,
 ) -> Scores:
   """`slopes` [E, L] promises that the loss's gradient by the log-probabilities is exactly this."""
   targets, predictors = _by_row(decoder, batch.targets, batch.predictors)
@@ -42,7 +44,8 @@ def score(
     slopes = constrain(summed.reshape(*targets.shape, 2), decoder.mesh, "batch")
   request = Request(targets, jnp.asarray(batch.target_count), sampling, slopes)
   scores = score_targets(decoder, with_entropy, hidden, transformer.output_table(params), request)
-  packed = scores[..., 0], scores[..., 1], transformer.values(params, hidden)
+  values = transformer.values(params, jax.lax.stop_gradient(hidden) if detach_values else hidden)
+  packed = scores[..., 0], scores[..., 1], values
   return Scores(*(_unpacked(decoder, batch, x) for x in packed))
 
 

@@ -2,17 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from agentrl_jax.algos.advantages import Credit, Estimator
 from agentrl_jax.algos.aggregation import Aggregation
+from agentrl_jax.algos.experience import Credit, Estimator, Experience
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner import batches, gradients, packing, scoring
 from agentrl_jax.learner.gradients import Loss, Targets
-from agentrl_jax.learner.optimizer import Optimizer, TrainState, apply_gradient
+from agentrl_jax.learner.optimizer import Optimizer, TrainState, apply_gradient, with_new_moments
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.models.sharding import shard_count
@@ -25,6 +25,17 @@ _score = jax.jit(scoring.score, static_argnums=(0, 1))
 class Batch:
   episodes: Sequence[Episode]
   targets: Targets  # One row for each episode.
+  trained: np.ndarray | None = None  # [E, L] bool. None: all of the policy's tokens.
+  groups: Sequence[int] = ()  # Each episode's.
+  weight: float = 1.0  # Of its loss.
+
+  def with_targets(self, **changes: np.ndarray) -> "Batch":
+    return dataclasses.replace(self, targets=dataclasses.replace(self.targets, **changes))
+
+  def live(self) -> np.ndarray:
+    """[n] the episodes that have a token in the loss."""
+    everyone = np.arange(len(self.episodes))
+    return everyone if self.trained is None else everyone[self.trained.any(-1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,62 +50,91 @@ class Learner:
   micro_batch_tokens: int
   epochs: int = 1
   minibatches: int = 1
+  resets_optimizer: bool = False  # Before each batch.
 
   @property
   def minibatch_shape(self) -> tuple[int, int]:
-    return self.batch_size // self.minibatches, self.max_policy_tokens
+    return -(-self.batch_size // self.minibatches), self.max_policy_tokens
 
   def estimate(
-    self, params: Params, reference: Params | None, groups: Sequence[Group], estimator: Estimator
+    self,
+    params: Params,
+    reference: Params | None,
+    groups: Sequence[Group],
+    estimator: Estimator,
+    refine: Callable[[Experience, Credit], Credit] = lambda experience, credit: credit,
   ) -> Batch:
     """Fixes advantages and all else that the update needs. Failed episodes are left out."""
-    kept = [(i, e) for i, group in enumerate(groups) for e in group.episodes if not e.failed]
-    episodes, length = [episode for _, episode in kept], self.max_policy_tokens
+    episodes = [episode for group in groups for episode in group.scored]
+    ids, length = [i for i, g in enumerate(groups) for _ in g.scored], self.max_policy_tokens
     several_updates, critic = self.epochs * self.minibatches > 1, self.loss.value_coef is not None
     old = self.score(params, episodes) if several_updates or critic else None
     anchor = None if self.loss.kl_coef is None else reference
     values = np.asarray(old.values) if old and critic else None
-    credit = estimator(batches.experience(episodes, [i for i, _ in kept], length, values))
-    if not isinstance(credit, Credit) or credit.advantages.shape != (len(episodes), length):
+    credit = estimator(experience := batches.experience(episodes, ids, length, values))
+    if not isinstance(credit, Credit) or np.shape(credit.advantages) != experience.mask.shape:
       raise InputError("advantage.name must return a Credit with advantages shaped like the mask.")
     if critic and credit.value_targets is None:
       raise InputError("advantage.name gives no value targets. Set loss.value_coef=0.")
+    trained = batches.unmasked(episodes, length)
+    trained &= np.asarray(credit.trained is None or credit.trained, bool)
+    credit = refine(experience, dataclasses.replace(credit, trained=trained))
     targets = Targets(
-      advantages=credit.advantages,
-      sampler_logprobs=batches.per_token(episodes, length, lambda _, turn: turn.action.logprobs),
+      advantages=np.where(credit.trained, credit.advantages, 0),
+      sampler_logprobs=experience.logprobs,
       old_logprobs=old.logprobs if old and several_updates else None,
       reference_logprobs=self.score(anchor, episodes).logprobs if anchor else None,
       old_values=values,
       value_targets=credit.value_targets if critic else None,
+      restraints=credit.restraints,
     )
-    return Batch(episodes, jax.tree.map(lambda x: np.asarray(x, np.float32), targets))
+    targets = jax.tree.map(lambda x: np.asarray(x, np.float32), targets)
+    return Batch(episodes, targets, credit.trained, ids)
 
   def update(
-    self, state: TrainState, batch: Batch, learning_rate: float, seed: int
+    self,
+    state: TrainState,
+    batch: Batch,
+    learning_rate: float,
+    seed: int,
+    beside: Sequence[tuple["Learner", Batch]] = (),
   ) -> tuple[TrainState, dict[str, float]]:
-    """Consumes `state`. The statistics are means over the minibatch updates."""
+    """Consumes `state`. The statistics are means over the minibatch updates.
+
+    The losses `beside` are added to this one, each with a share of its batch in every minibatch.
+    """
     rng, history = np.random.default_rng(seed), []
+    if self.resets_optimizer:
+      state = with_new_moments(self.decoder, self.optimizer, state)
     for _ in range(self.epochs):
-      order = rng.permutation(len(batch.episodes))
-      for chosen in filter(len, np.array_split(order, self.minibatches)):
+      parts = np.array_split(rng.permutation(batch.live()), self.minibatches)
+      for index, chosen in enumerate(parts):
+        shares = [other.live()[index :: self.minibatches] for _, other in beside]
+        if not any(map(len, [chosen, *shares])):
+          continue
         gradient, statistics = self.gradient(state.policy, batch, chosen)
+        for (learner, other), share in zip(beside, shares, strict=True):
+          gradient, _ = learner.gradient(state.policy, other, share, gradient)
         state, norm = apply_gradient(self.decoder, self.optimizer, state, gradient, learning_rate)
         history.append({**statistics, "grad_norm": norm})
         del gradient  # Before the next one is allocated.
     names = history[0] if history else ()
-    means = {name: float(np.mean([entry[name] for entry in history])) for name in names}
+    means = {name: float(np.mean([row[name] for row in history if name in row])) for name in names}
     return jax.block_until_ready(state), {**means, "skipped_updates": int(state.skipped)}
 
   def gradient(
-    self, params: Params, batch: Batch, chosen: np.ndarray
+    self, params: Params, batch: Batch, chosen: np.ndarray, total: Params | None = None
   ) -> tuple[Params, dict[str, float]]:
-    """The gradient of the minibatch whose episodes have the indices `chosen` [n]."""
-    episodes = [batch.episodes[index] for index in chosen]
-    shape = self.minibatch_shape
+    """The gradient of the episodes with the indices `chosen` [n]. It consumes and adds `total`."""
+    episodes, shape = [batch.episodes[index] for index in chosen], self.minibatch_shape
     padding = ((0, shape[0] - len(chosen)), (0, 0))
-    targets = jax.tree.map(lambda array: np.pad(array[chosen], padding), batch.targets)
-    weights = self.aggregation(batches.policy_mask(episodes, shape)).astype(np.float32)
-    if self.loss.is_clipped_alone and targets.advantages is not None:
+    targets, trained = jax.tree.map(
+      lambda array: np.pad(array[chosen], padding), (batch.targets, batch.trained)
+    )
+    mask = batches.policy_mask(episodes, shape) if trained is None else trained
+    weights = self.aggregation(mask, batches.turn_indices(episodes, shape))
+    weights = (batch.weight * weights).astype(np.float32)
+    if self.loss.follows_advantages(targets) and targets.advantages is not None:
       # Tied groups cost no arithmetic. One episode always stays, for the statistics.
       idle = ~np.any(targets.advantages * weights, axis=-1)
       idle[idle.argmin()] = False
@@ -102,7 +142,8 @@ class Learner:
       episodes = [
         dataclasses.replace(e, turns=()) if idle[i] else e for i, e in enumerate(episodes)
       ]
-    gradient, statistics = gradients.zero_gradient(self.decoder), collections.Counter[str]()
+    gradient = gradients.zero_gradient(self.decoder) if total is None else total
+    statistics = collections.Counter[str]()
     for micro_batch in self.pack(episodes, shape):
       gradient, share = gradients.add_gradient(
         self.decoder, gradient, params, self.loss, self.sampling, micro_batch, targets, weights

@@ -73,7 +73,7 @@ class ReNormed(Judged):
   """r_t = p_t + R - 1, so that no step of a failure outranks one of a success (PPR)."""
 
   def rewards(self, scores: np.ndarray, episode: Episode) -> np.ndarray:
-    return scores + np.clip(episode.reward, 0, 1) - 1
+    return scores + np.clip(episode.unshaped_reward, 0, 1) - 1
 
 
 def model_judge(endpoint: ChatEndpoint) -> Judge:

@@ -1,16 +1,16 @@
 """Monte Carlo labels: before each turn an episode is forked, and a prover plays the forks out."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from agentrl_jax.models.distribution import Sampling
-from agentrl_jax.records import Episode, Group, Task
+from agentrl_jax.records import Episode, Group, Source
 from agentrl_jax.rollout.decoding import Weights
-from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Attend, Driver, Stint
+from agentrl_jax.rollout.driver import OPEN_PER_SLOT
+from agentrl_jax.rollout.field import Field, Strategy, as_groups
+from agentrl_jax.rollout.orders import Order
 from agentrl_jax.rollout.play import Play
 from agentrl_jax.seeding import Address
 
@@ -27,42 +27,36 @@ class Labeller:
   by_start: bool  # The prover is the policy before RL, not the current one.
 
   def roll_out(
-    self,
-    driver: Driver,
-    weights: Weights,
-    prover: Weights,
-    tasks: Mapping[Address, Task],
-    group_size: int,
-    sampling: Sampling,
-    version: int,
-    attend: Attend,
+    self, field: Field, strategy: Strategy, orders: Sequence[Order], prover: Weights
   ) -> list[Group]:
-    """`Driver.roll_out`, with labels."""
+    """The strategy's groups, with labels."""
     kept: dict[Address, list[Play]] = collections.defaultdict(list)  # By episode, then turn.
-    with contextlib.ExitStack() as plays:
 
-      def keep(play: Play) -> None:
-        if play.address[-1] in range(self.episodes):
-          kept[play.address].append(_fork(plays, play, "label", len(play.builder.turns)))
+    def keep(play: Play) -> None:
+      if play.address[-1] in range(self.episodes) and play.source is Source.OWN:
+        address = *play.address, "label", len(play.builder.turns)
+        kept[play.address].append(field.fork(play, address))
 
-      groups = driver.roll_out(weights, tasks, group_size, sampling, version, attend, keep)
-      starts: dict[tuple[Address, _History], Play] = {}
-      for address, group in zip(tasks, groups, strict=True):
-        for member, episode in enumerate(group.episodes):
-          # Latest first, so that the KV cache holds an episode's past once for several turns.
-          for play in () if episode.failed else reversed(kept[(*address, member)]):
-            starts.setdefault((address, _history(episode, len(play.builder.turns))), play)
+    field.watch = keep
+    groups = as_groups(orders, strategy(field, orders))
+    starts: dict[tuple[Address, _History], Play] = {}
+    for order, group in zip(orders, groups, strict=True):
+      for member, episode in enumerate(group.episodes):
+        # Latest first, so that the KV cache holds an episode's past once for several turns.
+        for play in () if episode.failed else reversed(kept[(*order.address, member)]):
+          starts.setdefault((order.address, _history(episode, len(play.builder.turns))), play)
 
-      ends: dict[Address, dict[_History, list[Episode]]] = {address: {} for address in tasks}
-      places, size = list(starts), -(-OPEN_PER_SLOT * driver.sampler.slots // self.rollouts)
-      for first in range(0, len(places), size):
-        with contextlib.ExitStack() as some:
-          chunk = places[first : first + size]
-          forks = [[_fork(some, starts[place], n) for n in range(self.rollouts)] for place in chunk]
-          queue = [play for tries in forks for play in tries]
-          driver.advance(prover, queue, sampling, Stint(version), attend)
-        for (address, history), tries in zip(chunk, forks, strict=True):
-          ends[address][history] = [play.so_far() for play in tries]
+    ends: dict[Address, dict[_History, list[Episode]]] = {order.address: {} for order in orders}
+    places, size = list(starts), -(-OPEN_PER_SLOT * field.driver.sampler.slots // self.rollouts)
+    for chunk in (places[first : first + size] for first in range(0, len(places), size)):
+      with Field(field.driver, prover, field.sampling, field.version, field.attend) as proving:
+        forks = [
+          [proving.fork(play, (*play.address, n)) for n in range(self.rollouts)]
+          for play in map(starts.__getitem__, chunk)
+        ]
+        proving.run([play for tries in forks for play in tries])
+      for (address, history), tries in zip(chunk, forks, strict=True):
+        ends[address][history] = [play.so_far() for play in tries]
     return list(map(self._labelled, groups, ends.values()))
 
   def _labelled(self, group: Group, ends: Mapping[_History, Sequence[Episode]]) -> Group:
@@ -72,8 +66,8 @@ class Labeller:
 
     def labelled(member: int, episode: Episode) -> Episode:
       labels = [math.nan] * (len(episode.turns) + 1)
-      if member < self.episodes and not episode.failed:
-        labels = [label(ends[_history(episode, t)]) for t in range(len(episode.turns))]
+      if member < self.episodes and episode.source is Source.OWN and not episode.failed:
+        labels = [label(ends.get(_history(episode, t), ())) for t in range(len(episode.turns))]
         labels.append(label([episode]))
       return dataclasses.replace(episode, labels=tuple(labels))
 
@@ -84,10 +78,6 @@ class Labeller:
       "tool_calls": sum(len(turn.feedback.calls) for turns in new for turn in turns),
     }
     return Group(group.task, tuple(labelled(*pair) for pair in enumerate(group.episodes)), cost)
-
-
-def _fork(closer: contextlib.ExitStack, play: Play, *address: int | str) -> Play:
-  return closer.enter_context(contextlib.closing(play.fork((*play.address, *address))))
 
 
 def _history(episode: Episode, turns: int) -> _History:

@@ -56,9 +56,9 @@ def evidence(groups: Sequence[Group], length: int) -> Evidence:
   last = np.zeros((len(episodes), length), bool)
   labels = np.full((*last.shape, 2), np.nan, np.float32)
   for row, episode in enumerate(episodes):
-    known = episode.labels or (np.clip(episode.reward, 0, 1),) * (len(episode.turns) + 1)
+    known = episode.labels or (np.clip(episode.unshaped_reward, 0, 1),) * (len(episode.turns) + 1)
     last[row, turn_ends(episode)] = True
     labels[row, turn_starts(episode), 0], labels[row, turn_ends(episode), 1] = known[:-1], known[1:]
-  returns = np.array([episode.reward for episode in episodes], np.float32)
+  returns = np.array([episode.unshaped_reward for episode in episodes], np.float32)
   group = np.array([i for i, each in enumerate(groups) for _ in scorable([each])], np.int32)
   return Evidence(returns, group, last, labels)  # type: ignore[arg-type]

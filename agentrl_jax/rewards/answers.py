@@ -1,5 +1,6 @@
 """Finds the answer in a reply, and compares text answers."""
 
+import collections
 import re
 import string
 from collections.abc import Iterable
@@ -54,6 +55,12 @@ def exact_match(answer: str | None, golds: str | Iterable[str]) -> bool:
     return False
   golds = [golds] if isinstance(golds, str) else golds
   return _normalize(answer) in {_normalize(gold) for gold in golds}
+
+
+def word_f1(answer: str, gold: str) -> float:
+  """The F1 of their words, normalised as for `exact_match`."""
+  given, wanted = (collections.Counter(_normalize(text).split()) for text in (answer, gold))
+  return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)
 
 
 def _normalize(text: str) -> str:

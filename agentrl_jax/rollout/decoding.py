@@ -92,6 +92,16 @@ def read(
   return _through_layers(decoder, weights, cache, tokens, reading)[1]
 
 
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_slot(decoder: Decoder, cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
+  """Consumes `cache`. The prompt rows stay as they are."""
+
+  def copied(rows: jax.Array) -> jax.Array:
+    return constrain(rows.at[target].set(rows[source]), decoder.mesh, "batch", "heads")
+
+  return [layer._replace(own=jax.tree.map(copied, layer.own)) for layer in cache]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def decode(
   decoder: Decoder,

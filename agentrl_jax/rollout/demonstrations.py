@@ -10,13 +10,18 @@ from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Episode, Origin, Segment, StopReason, Task, Turn
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
 from agentrl_jax.text.chat import ChatFormat
 
 
 @checked.stopping_on_faults()
 def demonstrate(
-  env: Environment[Any], task: Task, player: Player, rng: random.Random, max_turns: int
+  env: Environment[Any],
+  task: Task,
+  player: Player,
+  rng: random.Random,
+  max_turns: int,
+  hint: str = "",
 ) -> Conversation:
   state, prompt = checked.reset(env, task)
   exchanges = []
@@ -29,7 +34,7 @@ def demonstrate(
         break
   finally:
     env.close(state)
-  return Conversation(task.id, prompt, tuple(exchanges))
+  return Conversation(task.id, with_hint(prompt, hint), tuple(exchanges))
 
 
 def tokenize(
@@ -54,7 +59,8 @@ def tokenize_whole(
   conversation: Conversation, chat: ChatFormat, max_tokens: int, stop_strings: Sequence[str]
 ) -> Episode:
   """For a PRM, whose labels would not fit an episode that was cut short."""
-  episode = tokenize(conversation, chat, Budgets(*[sys.maxsize] * 4), stop_strings)
+  most = sys.maxsize
+  episode = tokenize(conversation, chat, Budgets(most, most, most, most), stop_strings)
   if (longest := max(len(turn.action.all_tokens()) for turn in episode.turns)) > max_tokens:
     raise InputError(
       f"{conversation.place}: its {longest} tokens are more than rollout.max_tokens={max_tokens}. "

@@ -26,7 +26,7 @@ class Stint:
 
   version: int = 0  # Of the weights.
   share: bool = True  # Neighbours that start alike hold that text once in the KV cache.
-  before_turn: Callable[[Play], None] = lambda play: None
+  before_turn: Callable[[Play], Play | None] = lambda play: None  # It may give a fork to play too.
   turns: int | None = None  # For each play. None: to its end.
 
 
@@ -46,7 +46,6 @@ class Driver:
     sampling: Sampling,
     version: int = 0,
     attend: Attend = lambda finished: None,
-    before_turn: Callable[[Play], None] = lambda play: None,
   ) -> list[Group]:
     """A group for each task, whose randomness follows from the task's address.
 
@@ -58,7 +57,7 @@ class Driver:
     ]
     everyone = [play for group in plays for play in group]
     try:
-      self.advance(weights, everyone, sampling, Stint(version, group_size > 1, before_turn), attend)
+      self.advance(weights, everyone, sampling, Stint(version, group_size > 1), attend)
     finally:
       for play in everyone:
         play.close()
@@ -91,8 +90,9 @@ class Driver:
     playing: dict[int, Play] = {}  # By slot.
     taken = collections.Counter[Play]()  # Turns, in this stint.
     calls: dict[futures.Future[None], int] = {}  # Into the environment, with their slots.
+    finished = 0
     while queue or playing:
-      yield len(plays) - len(queue) - len(playing)
+      yield finished
       while queue and free:
         slot = free.popleft()
         playing[slot] = queue.popleft()
@@ -104,15 +104,24 @@ class Driver:
           del playing[slot]
           slots.release(slot)
           free.append(slot)
-        else:
-          stint.before_turn(play)
-          self._begin_turn(slots, slot, play, seated=taken[play] > 0, share=stint.share)
-          taken[play] += 1
+          finished += 1
+          continue
+        twin = stint.before_turn(play)
+        _show_context(slots, slot, play, seated=taken[play] > 0, share=stint.share)
+        starting = [slot]
+        if twin and free and slots.fork(slot, free[0]):
+          playing[free[0]] = twin
+          starting.append(free.popleft())
+        elif twin:  # Its past is read again when a slot comes free.
+          queue.appendleft(twin)
+        for each in starting:
+          self._begin_turn(slots, each, playing[each])
+          taken[playing[each]] += 1
       if slots.busy and not (queue and free):
         for slot, sample in slots.decode(len(calls), self.patience).items():
           action = _action(playing[slot], sample, stint.version)
           calls[pool.submit(playing[slot].step, action, cut=not sample.stopped)] = slot
-    yield len(plays)
+    yield finished
 
   def _answered(
     self, calls: list[futures.Future[None]], *, decoding: bool
@@ -124,15 +133,18 @@ class Driver:
       futures.wait(calls, return_when=futures.FIRST_COMPLETED)
     return [call for call in calls if call.done()]
 
-  def _begin_turn(self, slots: Slots, slot: int, play: Play, *, seated: bool, share: bool) -> None:
-    builder, turn = play.builder, len(play.builder.turns)
-    if seated and builder.context.parent:
-      slots.extend(slot, builder.context.tokens)
-    else:  # The prompt, a fork's past, or a context that the environment has rewritten.
-      slots.release(slot)
-      slots.start(slot, builder.context.all_tokens(), share=share and not seated)
-    budget = min(builder.room, self.rules.budgets.max_turn_tokens)
-    slots.begin_turn(slot, budget, seed_at(*play.address, turn, "policy"))
+  def _begin_turn(self, slots: Slots, slot: int, play: Play) -> None:
+    budget = min(play.builder.room, self.rules.budgets.max_turn_tokens)
+    slots.begin_turn(slot, budget, seed_at(*play.address, len(play.builder.turns), "policy"))
+
+
+def _show_context(slots: Slots, slot: int, play: Play, *, seated: bool, share: bool) -> None:
+  context = play.builder.context
+  if seated and context.parent:
+    slots.extend(slot, context.tokens)
+  else:  # The prompt, a fork's past, or a context that the environment has rewritten.
+    slots.release(slot)
+    slots.start(slot, context.all_tokens(), share=share and not seated)
 
 
 def _action(play: Play, sample: Sample, version: int) -> Segment:

@@ -16,6 +16,7 @@ class Budgets:
   max_turn_tokens: int
   max_observation_tokens: int
   max_sampled_tokens: int = 0  # Of an episode, over all its contexts. 0 stands for `max_tokens`.
+  ends_when_void: bool = False
 
   @property
   def sampled_limit(self) -> int:
@@ -30,10 +31,24 @@ def prompt_segment(chat: ChatFormat, messages: Sequence[Message]) -> Segment:
   return Segment(tuple(chat.prompt(messages)), Origin.PROMPT)
 
 
+def with_hint(prompt: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
+  if not hint or not prompt:
+    return prompt
+  return (*prompt[:-1], Message(prompt[-1].role, f"{prompt[-1].content}\n{hint}"))
+
+
 class EpisodeBuilder:
   def __init__(
-    self, chat: ChatFormat, budgets: Budgets, task: Task, prompt: tuple[Message, ...], root: Segment
+    self,
+    chat: ChatFormat,
+    budgets: Budgets,
+    task: Task,
+    prompt: tuple[Message, ...],
+    root: Segment,
+    hint: str = "",
   ) -> None:
+    """`root` is the prompt's, with the hint. Each later context gets that too."""
+    self._hint, self._unhinted = hint, {root: prompt}
     self._chat, self._budgets, self._task, self._prompt = chat, budgets, task, prompt
     self.turns: list[Turn] = []
     self.context = root  # What the next action continues.
@@ -65,6 +80,8 @@ class EpisodeBuilder:
       self.stop = StopReason.MAX_TURN_TOKENS if self.room else StopReason.MAX_TOKENS
     elif feedback.done:
       self.stop = StopReason.MAX_TURNS if feedback.truncated else StopReason.DONE
+    elif self._budgets.ends_when_void and turn.void:
+      self.stop = StopReason.VOID_TURN
     elif len(self.turns) == self._budgets.max_turns:
       self.stop = StopReason.MAX_TURNS
     else:
@@ -74,7 +91,9 @@ class EpisodeBuilder:
   def _observe(self, action: Segment, feedback: Feedback, *, closed: bool) -> None:
     chat, text = self._chat, feedback.observation
     if feedback.context is not None:
-      self.context, self._length = prompt_segment(chat, self._within_limits(feedback.context)), 0
+      messages = tuple(self._within_limits(feedback.context))
+      self.context, self._length = prompt_segment(chat, with_hint(messages, self._hint)), 0
+      self._unhinted[self.context] = messages
     elif feedback.inline:
       self.context = Segment(tuple(chat.tokenizer.encode(text)), Origin.OBSERVATION, action)
     else:
@@ -91,6 +110,14 @@ class EpisodeBuilder:
 
   def _shortened(self, text: str) -> str:
     return shorten.to_tokens(text, self._budgets.max_observation_tokens, self._chat.tokenizer)
+
+  def turns_without_hint(self) -> tuple[Turn, ...]:
+    """As if no hint had been shown. The log-probabilities were of other contexts, so they go."""
+    moved = {root: prompt_segment(self._chat, plain) for root, plain in self._unhinted.items()}
+    for segment in (segment for turn in self.turns for segment in turn.action.path()):
+      if segment.parent and segment not in moved:
+        moved[segment] = dataclasses.replace(segment, parent=moved[segment.parent], logprobs=())
+    return tuple(dataclasses.replace(turn, action=moved[turn.action]) for turn in self.turns)
 
   def build(self, stop: StopReason) -> Episode:
     return Episode(self._task, self._prompt, tuple(self.turns), stop)

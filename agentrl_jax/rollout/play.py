@@ -3,16 +3,15 @@
 import contextlib
 import copy
 import dataclasses
-import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.errors import InputError, describe
-from agentrl_jax.records import Episode, Message, Segment, StopReason, Task, Turn
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder
+from agentrl_jax.records import Episode, Message, Segment, Source, StopReason, Task, Turn
+from agentrl_jax.rewards.terms import finite
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, with_hint
 from agentrl_jax.seeding import Address, rng_at
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.tools import ToolUnavailableError
@@ -36,8 +35,11 @@ class Play:
 
   builder: EpisodeBuilder  # Once the environment has been reset.
 
-  def __init__(self, rules: Rules, task: Task, address: Address) -> None:
+  def __init__(
+    self, rules: Rules, task: Task, address: Address, source: Source = Source.OWN, hint: str = ""
+  ) -> None:
     self._rules, self._task, self.address = rules, task, address
+    self.source, self._hint, self.inherited = source, hint, 0
     self._is_open, self._error, self._failure = False, "", StopReason.ERROR
     self._pictures: list[str] = []
     self.episode: Episode | None = None  # Once it is over.
@@ -50,7 +52,8 @@ class Play:
     with self._catching_errors():
       self._state, messages = checked.reset(rules.env, self._task)
       self._is_open = True
-      self.builder = EpisodeBuilder(rules.chat, rules.budgets, self._task, messages, root(messages))
+      first, hint = root(with_hint(messages, self._hint)), self._hint
+      self.builder = EpisodeBuilder(rules.chat, rules.budgets, self._task, messages, first, hint)
       self._take_picture()
     if self._error:
       self.close()
@@ -64,7 +67,7 @@ class Play:
       rng = rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
       self._state, feedback = checked.step(self._rules.env, self._state, text, rng)
-      feedback = dataclasses.replace(feedback, reward=_finite(feedback.reward_parts))
+      feedback = dataclasses.replace(feedback, reward=finite(feedback.reward_parts))
       won = feedback.done and feedback.success and feedback.answer is not None
       progressed = None if before is None else bool(won or self._progress() > before)
       self.builder.add_turn(Turn(action, text, feedback, progressed), cut=cut)
@@ -76,6 +79,7 @@ class Play:
     """Between turns: a twin that goes on with luck of its own, and that must be closed too."""
     twin = copy.copy(self)
     twin.address, twin.builder, twin._pictures = address, self.builder.copy(), list(self._pictures)
+    twin.inherited = len(self.builder.turns)
     with checked.stopping_on_faults():
       twin._state = self._rules.env.fork(self._state)
     return twin
@@ -103,10 +107,18 @@ class Play:
   def _finish(self) -> None:
     self.close()
     episode = self.builder.build(self.builder.stop or self._failure)
-    episode = dataclasses.replace(episode, pictures=tuple(self._pictures))
+    guided = self.source is Source.GUIDED
+    episode = dataclasses.replace(
+      episode,
+      turns=self.builder.turns_without_hint() if guided else episode.turns,
+      pictures=tuple(self._pictures),
+      source=self.source,
+      hint=self._hint,
+      inherited=self.inherited,
+    )
     if not episode.failed:
       with self._catching_errors():
-        rewards = _finite({name: term(episode) for name, term in self._rules.reward_terms.items()})
+        rewards = finite({name: term(episode) for name, term in self._rules.reward_terms.items()})
         episode = dataclasses.replace(episode, final_rewards=rewards)
     if self._error:
       episode = dataclasses.replace(episode, stop=self._failure, error=self._error)
@@ -123,11 +135,3 @@ class Play:
       self._error = self._error or describe(error)
       if isinstance(error, ToolUnavailableError):
         self._failure = StopReason.UNAVAILABLE
-
-
-def _finite(rewards: Mapping[str, Any]) -> dict[str, float]:
-  for name, value in rewards.items():
-    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_number or not math.isfinite(value):
-      raise ValueError(f"the reward {name!r} is {value!r}, not a finite number")
-  return {name: float(value) for name, value in rewards.items()}

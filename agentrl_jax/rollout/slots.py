@@ -41,6 +41,7 @@ class Slots:
     self._seated = np.full((sampler.prompt_rows, sampler.seats), -1, np.int32)
     self._prompts: list[tuple[int, ...]] = [()] * sampler.prompt_rows
     self._unread: list[tuple[int, int, Sequence[int]]] = []  # Slot, position and tokens.
+    self._forks: list[tuple[int, int]] = []  # Slots to copy, from and to, once that is read.
     self._samples: dict[int, Sample] = {}  # Of the slots that are in a turn.
 
   @property
@@ -58,11 +59,24 @@ class Slots:
         known = len(prompt) - 1
       else:
         self._prompts[row] = prompt
-      member = int(self._seated[row].argmin())
-      self._seated[row, member] = slot
-      self._shared[slot], self._seat[slot] = len(prompt) - 1, row * self._sampler.seats + member
+      self._take_seat(slot, row, len(prompt) - 1)
     self._turns.position[slot], self._turns.newest[slot] = known, prompt[known]
     self.extend(slot, prompt[known + 1 :])
+
+  def fork(self, parent: int, slot: int) -> bool:
+    """Gives a free slot the text of one that is in a turn and has not yet sampled in it.
+
+    Nothing is read again. False if their prompt's row has no seat left.
+    """
+    if shared := int(self._shared[parent]):
+      row = int(self._seat[parent]) // self._sampler.seats
+      if self._seated[row].min() >= 0:
+        return False
+      self._take_seat(slot, row, shared)
+    turns = self._turns
+    turns.position[slot], turns.newest[slot] = turns.position[parent], turns.newest[parent]
+    self._forks.append((parent, slot))
+    return True
 
   def release(self, slot: int) -> None:
     if self._seated.size and self._seated.flat[self._seat[slot]] == slot:
@@ -85,6 +99,8 @@ class Slots:
   def decode(self, waiting: int, patience: float) -> dict[int, Sample]:
     """Samples for a while (see `decoding.decode`). Returns the turns that ended, by slot."""
     self._read()
+    while self._forks:
+      self._cache = decoding.copy_slot(self._sampler.decoder, self._cache, *self._forks.pop())
     self._cache, *results = decoding.decode(
       self._sampler.decoder,
       DECODE_STEPS,
@@ -105,6 +121,11 @@ class Slots:
       sample.entropies += sampled.entropies[slot, : counts[slot]].tolist()
       sample.stopped = bool(turns.automaton_state[slot] == STOPPED)
     return {slot: self._samples.pop(slot) for slot in sorted(self._samples) if not live[slot]}
+
+  def _take_seat(self, slot: int, row: int, shared: int) -> None:
+    member = int(self._seated[row].argmin())
+    self._seated[row, member] = slot
+    self._shared[slot], self._seat[slot] = shared, row * self._sampler.seats + member
 
   def _holds(self, row: int, prompt: tuple[int, ...]) -> bool:
     return self._prompts[row][: len(prompt)] == prompt

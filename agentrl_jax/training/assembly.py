@@ -1,6 +1,7 @@
 """Builds the loop from a resolved config."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,19 +16,23 @@ from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.prm.reader import LIKELIHOOD, Reader
+from agentrl_jax.records import Episode, Task
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
-from agentrl_jax.training import prms
-from agentrl_jax.training.curriculum import choose_curriculum
+from agentrl_jax.training import hosts, prms
+from agentrl_jax.training.coaching import choose_coaches
+from agentrl_jax.training.curation import choose_filters, choose_scoring
 from agentrl_jax.training.loop import Loop
-from agentrl_jax.training.parts import Parts, choose_loss
+from agentrl_jax.training.parts import Parts, choose_loss, choose_refinements
+from agentrl_jax.training.planning import choose_plan, most_episodes
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.rollouts import Rollouts
 from agentrl_jax.training.supervision import Supervisor
+from agentrl_jax.training.teacher import choose_expert
 
 
 def assemble(
@@ -43,11 +48,8 @@ def assemble(
   rollouts = Rollouts(
     Driver(rules, sampler, rollout.workers, rollout.wait_for_tools),
     learner.sampling,
-    choose_curriculum(config.curriculum, parts.env),
+    choose_plan(config, rules),
     prms.choose_labeller(config),
-    seed=config.seed,
-    tasks=rollout.tasks,
-    group_size=rollout.group_size,
     staleness=rollout.staleness,
     last_step=config.steps,
     check_signals=check_signals,
@@ -59,7 +61,22 @@ def assemble(
     config.prm.learning_rate,
     config.prm.updates,
   )
-  return Loop(config.seed, rollouts, supervisor, parts.estimator, learner, parts.schedule)
+  oracle = choose_expert(rules, config.seed)
+
+  def expert(task: Task) -> Episode:
+    return hosts.on_first(lambda: rollouts.call(functools.partial(oracle, task)))
+
+  return Loop(
+    rollouts,
+    choose_scoring(config, rules, expert),
+    choose_filters(config, rules),
+    supervisor,
+    parts.estimator,
+    choose_refinements(config),
+    learner,
+    choose_coaches(config, learner, rules, rollouts.call),
+    parts.schedule,
+  )
 
 
 def automaton_for(decoder: Decoder, chat: ChatFormat, stop_strings: Sequence[str]) -> np.ndarray:
@@ -67,9 +84,11 @@ def automaton_for(decoder: Decoder, chat: ChatFormat, stop_strings: Sequence[str
   return stop_automaton(pieces, stop_strings, chat.end_tokens)
 
 
-def sampler_for(config: ConfigDict, decoder: Decoder, automaton: np.ndarray, hosts: int) -> Sampler:
+def sampler_for(
+  config: ConfigDict, decoder: Decoder, automaton: np.ndarray, host_count: int
+) -> Sampler:
   rollout = config.rollout
-  tasks, size = -(-rollout.tasks // hosts), rollout.group_size
+  tasks, size = -(-rollout.tasks // host_count), rollout.group_size * config.filter.oversample
   slots = rollout.slots or tasks * size
   prompt_rows = prompt_rows_for(tasks, size, slots)
   return Sampler(decoder, automaton, rollout.max_tokens, slots, prompt_rows, min(size, slots))
@@ -83,6 +102,7 @@ def learner_for(config: ConfigDict, decoder: Decoder) -> Learner:
     aggregation=AGGREGATIONS[config.loss.aggregation],
     epochs=config.learner.epochs,
     minibatches=config.learner.minibatches,
+    resets_optimizer=config.learner.reset_optimizer,
   )
 
 
@@ -97,12 +117,16 @@ def _learner(config: ConfigDict, decoder: Decoder, loss: Loss, sampling: Samplin
     decoder=decoder,
     optimizer=Optimizer(adam.b1, adam.b2, adam.weight_decay, adam.max_grad_norm),
     loss=loss,
-    aggregation=lambda mask: mask,
+    aggregation=lambda mask, turn: mask,
     sampling=sampling,
-    batch_size=rollout.tasks * rollout.group_size,
+    batch_size=most_episodes(config),
     max_policy_tokens=budgets_for(rollout).max_policy_tokens,
     micro_batch_tokens=config.learner.micro_batch_tokens,
   )
+
+
+def eval_sampling(config: ConfigDict) -> Sampling:
+  return Sampling(config.eval.temperature, config.eval.top_k, config.eval.top_p)
 
 
 def budgets_for(rollout: ConfigDict) -> Budgets:

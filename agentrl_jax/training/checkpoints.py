@@ -10,7 +10,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,40 +23,41 @@ from jax.experimental import multihost_utils
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.step import to_json
 from agentrl_jax.training import hosts
 
 _log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-  """Keeps the newest `keep` steps, and step 0, whose weights are the KL reference.
+  """Keeps the newest `keep` steps, and step 0, whose weights are the KL reference."""
 
-  `host_state` gives the plain values that are saved beside the arrays.
-  """
-
-  def __init__(self, folder: Path, keep: int, host_state: Callable[[], Any] = dict) -> None:
-    self._folder, self._keep, self._host_state = folder.resolve(), keep, host_state
+  def __init__(self, folder: Path, keep: int) -> None:
+    self._folder, self._keep = folder.resolve(), keep
 
   def steps(self) -> list[int]:
     names = hosts.on_first(lambda: [path.name for path in self._folder.glob("*")])
     return sorted(int(name) for name in names if name.isdecimal())
 
-  def save(self, step: int, state: TrainState) -> None:
-    self.save_items(step, _items(state), state.frozen)
+  def save(self, step: int, state: TrainState, memory: Mapping[str, Any] = {}) -> None:
+    """`memory` is a `Step`'s."""
+    self.save_items(step, _items(state), state.frozen, memory)
 
-  def save_items(self, step: int, items: Mapping[str, Any], frozen: Params) -> None:
+  def save_items(
+    self, step: int, items: Mapping[str, Any], frozen: Params, memory: Mapping[str, Any] = {}
+  ) -> None:
     """Returns once the checkpoint is whole. Until then it has another name."""
     if step in (steps := self.steps()):
       return
     partial = self._folder / "partial"
-    manifest = {"frozen": _description(frozen), "host": self._host_state()}
+    manifest: dict[str, Any] = {"frozen": _description(frozen), "memory": memory}
 
     def begin() -> None:
       shutil.rmtree(partial, ignore_errors=True)
       partial.mkdir(parents=True)
 
     def end() -> None:
-      (partial / "manifest.json").write_text(json.dumps(manifest))
+      (partial / "manifest.json").write_text(to_json(manifest))
       partial.rename(self._folder / str(step))
       for old in filter(None, sorted([*steps, step])[: -self._keep]):
         (self._folder / str(old)).rename(partial)  # A kill must not leave half a checkpoint.
@@ -101,8 +102,8 @@ class Checkpoints:
     except Exception as error:
       raise self._unreadable(step, error) from error
 
-  def host_state(self, step: int) -> Any:
-    return self._manifest(step)["host"]
+  def memory(self, step: int) -> dict[str, Any]:
+    return self._manifest(step).get("memory", {})
 
   def check_frozen(self, step: int, frozen: Params) -> None:
     if frozen and self._manifest(step)["frozen"] != _description(frozen):

@@ -51,6 +51,20 @@ def shared(
   return state.policy
 
 
+def supervised(learner: Learner, batch_size: int, budgets: Budgets) -> Learner:
+  return dataclasses.replace(
+    learner,
+    loss=Loss(negative_log_likelihood),
+    aggregation=token_mean,
+    sampling=Sampling(),
+    batch_size=batch_size,
+    max_policy_tokens=budgets.sampled_limit,
+    epochs=1,
+    minibatches=1,
+    resets_optimizer=False,
+  )
+
+
 def cold_start(
   config: ConfigDict,
   policy: Policy,
@@ -64,16 +78,7 @@ def cold_start(
   steps, size = config.cold_start.steps, config.cold_start.batch_size
   if not steps:
     return policy.initial_params()
-  learner = dataclasses.replace(
-    learner,
-    loss=Loss(negative_log_likelihood),
-    aggregation=token_mean,
-    sampling=Sampling(),
-    batch_size=size,
-    max_policy_tokens=rules.budgets.sampled_limit,
-    epochs=1,
-    minibatches=1,
-  )
+  learner = supervised(learner, size, rules.budgets)
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
   schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
   done, state = policy.resume(STAGE.unfinished(workdir), learner.optimizer) or (

@@ -6,7 +6,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.envs import Environment
-from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Group, Task
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.play import Rules
@@ -39,7 +38,7 @@ def play_out(
   """`tasks` are by their place in the split, which gives them the luck that a run's own have."""
   total, driver = len(tasks) * samples, driver_for(config, env, policy, len(tasks), samples)
   addressed: dict[Address, Task] = {(config.seed, "eval", i): task for i, task in tasks.items()}
-  sampling = Sampling(config.eval.temperature, config.eval.top_k, config.eval.top_p)
+  sampling = assembly.eval_sampling(config)
   weights, show = driver.sampler.weights(policy.params), config.log.progress
   with progress_bar("evaluation", 0, total, show=show, unit="episode") as bar:
     return driver.roll_out(

@@ -1,6 +1,8 @@
 """Turns a run's checkpoint into a Hugging Face folder, or into a folder of its PRM."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -13,22 +15,32 @@ from agentrl_jax.training import saved, saved_prms
 def export(workdir: Path, out: Path, step: int | None, dtype: str, *, prm: bool = False) -> int:
   """Returns the step that was written, by default the newest. It works in the host's memory."""
   step = saved.step_of(workdir, step)
+  with new_folder(out) as folder:
+    if prm:
+      saved_prms.write(workdir, step, folder)
+    else:
+      write_policy(folder, saved.load_policy(workdir, step, saved.host_mesh()), dtype)
+  return step
+
+
+def write_policy(folder: Path, policy: saved.SavedPolicy, dtype: str) -> None:
+  origin = None if policy.source == "scratch" else policy.source
+  write_model(folder, policy.decoder, jax.device_get(policy.params), policy.chat, origin, dtype)
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+  """One to write in, which becomes `out` once it is whole."""
   if out.exists() and (out.is_file() or any(out.iterdir())):
     raise InputError(f"{out} is not an empty folder. Give another --out.")
   out = out.resolve()
-  partial = out.with_name(f".{out.name}.partial")  # A kill must not leave half a model.
+  partial = out.with_name(f".{out.name}.partial")
   try:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    if prm:
-      saved_prms.write(workdir, step, partial)
-    else:
-      source, decoder, params, chat = saved.load_policy(workdir, step, "cpu")
-      origin = None if source == "scratch" else source
-      write_model(partial, decoder, jax.device_get(params), chat, origin, dtype)
+    yield partial
     partial.replace(out)
   except OSError as error:
     raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
   finally:
     shutil.rmtree(partial, ignore_errors=True)
-  return step

@@ -1,63 +1,70 @@
-"""The one loop: sample tasks, roll out and score, estimate advantages, update."""
+"""The one loop: sample, score, filter, estimate advantages, update."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import numpy as np
-
-from agentrl_jax.algos.advantages import Estimator
+from agentrl_jax.algos.experience import Estimator
+from agentrl_jax.algos.refinements import Refinement, refine
+from agentrl_jax.learner.lessons import Coach, Lesson
 from agentrl_jax.learner.optimizer import TrainState
-from agentrl_jax.learner.update import Learner
+from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.records import Group
 from agentrl_jax.seeding import seed_at
-from agentrl_jax.training.metrics import episodes_of
+from agentrl_jax.step import Stage, Step
 from agentrl_jax.training.parts import Schedule
 from agentrl_jax.training.rollouts import Rollouts
 from agentrl_jax.training.supervision import Supervisor
 
+Value = TypeVar("Value")
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-  groups: Sequence[Group]
-  advantages: np.ndarray  # [E, L], of the episodes that did not fail.
-  statistics: dict[str, float]
+  scored: Sequence[Group]  # All that were sampled or replayed.
+  trained: Sequence[Group]  # Those that the filters left, with a PRM's scores.
+  batch: Batch
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-  seed: int
   rollouts: Rollouts
+  scoring: Sequence[Stage]  # Replay, and reward terms.
+  filters: Sequence[Stage]
   supervisor: Supervisor
   estimator: Estimator
+  refinements: Sequence[Refinement]
   learner: Learner
+  coaches: Sequence[Coach]
   schedule: Schedule
 
-  def step(self, step: int, state: TrainState, start: Params | None) -> tuple[TrainState, Outcome]:
-    """Step `step`, counted from 1. It consumes `state`, unless the rollout is interrupted.
-
-    `start` is the policy before RL, if any part reads it.
-    """
-    learning_rate, seed = float(self.schedule(step - 1)), seed_at(self.seed, "train", step)
-
+  def step(self, step: Step, state: TrainState, start: Params | None) -> tuple[TrainState, Outcome]:
+    """`start` is the policy before RL, if any part reads it."""
     started = time.perf_counter()
     groups = self.rollouts.for_step(step, state.policy, start)
     sampled = time.perf_counter()
-    review = self.supervisor.review(state, start, groups)
-    estimator = self.supervisor.estimator(self.estimator, step)
-    batch = self.learner.estimate(state.policy, start, review.groups, estimator)
-    state, of_prm = self.supervisor.learn(state, start, review, step)
-    state, statistics = self.learner.update(state, batch, learning_rate, seed)
-    statistics |= of_prm | self.rollouts.curriculum.observe(groups)
-    finished = time.perf_counter()
 
-    actions = [turn.action for episode in episodes_of(groups) for turn in episode.turns]
-    statistics |= {
-      "learning_rate": learning_rate,
-      "staleness": max((step - 1 - action.version for action in actions), default=0),
-      "time/rollout": sampled - started,
-      "time/update": finished - sampled,
-      "tokens_per_second": sum(len(action.tokens) for action in actions) / (finished - started),
-    }
-    return state, Outcome(review.groups, np.asarray(batch.targets.advantages), statistics)
+    scored = _through(self.scoring, groups, step)
+    review = self.supervisor.review(state, start, _through(self.filters, scored, step))
+    estimator = self.supervisor.estimator(self.estimator, step.number)
+    refined = functools.partial(refine, self.refinements, step)
+    batch = self.learner.estimate(state.policy, start, review.groups, estimator, refined)
+    lesson = Lesson(self.learner, batch, float(self.schedule(step.number - 1)))
+    lesson = _through(self.coaches, lesson, state.policy, step)
+
+    # From here on `state` is consumed, so nothing may interrupt.
+    state, of_prm = self.supervisor.learn(state, start, review, step.number)
+    state, of_policy = lesson.learn(state, seed_at(step.seed, "train", step.number))
+
+    times = {"time/rollout": sampled - started, "time/update": time.perf_counter() - sampled}
+    step.metrics.update(of_policy | of_prm | times, learning_rate=lesson.learning_rate)
+    return state, Outcome(scored, review.groups, lesson.batch)
+
+
+def _through(parts: Sequence[Callable[..., Value]], value: Value, *context: object) -> Value:
+  for part in parts:
+    value = part(value, *context)
+  return value

@@ -3,8 +3,11 @@
 import collections
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from agentrl_jax.analysis.step_scores import prm_metrics
-from agentrl_jax.records import CallStatus, Episode, Group, StopReason, Task
+from agentrl_jax.records import CallStatus, Episode, Group, Source, StopReason, Task
+from agentrl_jax.step import Step
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
@@ -51,22 +54,47 @@ def names() -> list[str]:
   return list(of_groups([Group(Task(""), (Episode(Task(""), (), (), StopReason.DONE, worth=0),))]))
 
 
+def of_step(
+  scored: Sequence[Group], trained: Sequence[Group], mask: np.ndarray | None, step: Step
+) -> dict[str, float]:
+  """Success and the like are of the policy's own episodes, before any filter."""
+  episodes = episodes_of(scored)
+  row = episode_metrics([e for e in episodes if e.source is Source.OWN]) | prm_metrics(trained)
+  for source in sorted({episode.source for episode in episodes} - {Source.OWN}):
+    outcomes = [episode.success for episode in episodes if episode.source is source]
+    row |= {f"{source}/episodes": len(outcomes), f"{source}/success": _mean(outcomes)}
+  row |= {"tied_groups": tied_groups(scored), **spent(scored), **step.metrics}
+  if mask is not None:
+    row |= {"trained/episodes": int(mask.any(-1).sum()), "trained/tokens": int(mask.sum())}
+  fresh = (turn.action for e in episodes if e.source is not Source.REPLAY for turn in e.turns)
+  row["staleness"] = max((step.number - 1 - action.version for action in fresh), default=0)
+  return row | {
+    "tokens_per_second": row["spent/tokens"] / (row["time/rollout"] + row["time/update"])
+  }
+
+
 def spent(groups: Sequence[Group]) -> dict[str, float]:
-  """Totals, with those of failed episodes, and apart from them those of labelling."""
-  episodes, labelling = episodes_of(groups), collections.Counter[str]()
+  """Totals, with those of failed episodes, and apart from them those of labelling.
+
+  Turns that forks share count once.
+  """
+  episodes = [episode for episode in episodes_of(groups) if episode.source is not Source.REPLAY]
+  turns = [turn for episode in episodes for turn in episode.turns[episode.inherited :]]
+  labelling = collections.Counter[str]()
   for group in groups:
     labelling.update(group.labelling)
   return {
     "spent/episodes": len(episodes),
-    "spent/tokens": sum(episode.policy_tokens for episode in episodes),
-    "spent/tool_calls": sum(episode.tool_calls for episode in episodes),
+    "spent/forks": sum(episode.inherited > 0 for episode in episodes),
+    "spent/tokens": sum(len(turn.action.tokens) for turn in turns),
+    "spent/tool_calls": sum(len(turn.feedback.calls) for turn in turns),
     **{f"spent/labelling_{cost}": total for cost, total in labelling.items()},
   }
 
 
 def tied_groups(groups: Sequence[Group]) -> float:
   """Of groups with several episodes, the share whose equal rewards teach GRPO nothing."""
-  rewards = ([e.reward for e in group.episodes if not e.failed] for group in groups)
+  rewards = ([episode.reward for episode in group.scored] for group in groups)
   return _mean(len(set(group)) == 1 for group in rewards if len(group) > 1)
 
 

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Episode, Group
+from agentrl_jax.step import Step
 from agentrl_jax.training import hosts, metrics, transcripts
+from agentrl_jax.training.assembly import eval_sampling
 from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
 from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
 from agentrl_jax.training.loop import Loop, Outcome
@@ -38,14 +40,15 @@ class Monitor(contextlib.ExitStack):
     self._bar = self.enter_context(progress_bar("RL", step, config.steps, show=config.log.progress))
     self._failing_steps, self._warned = 0, False
 
-  def record(self, step: int, outcome: Outcome) -> None:
-    groups, episodes = outcome.groups, metrics.episodes_of(outcome.groups)
-    row = metrics.of_groups(groups) | {"tied_groups": metrics.tied_groups(groups)}
-    row |= metrics.spent(groups) | outcome.statistics
-    self._metrics.write(step, row)
-    self._track("metrics", step, row)
-    if _is_due(step, self._config.log.episodes_every):
-      self._save_transcripts("train", step, groups, outcome.advantages)
+  def record(self, step: Step, outcome: Outcome) -> None:
+    episodes, number = metrics.episodes_of(outcome.scored), step.number
+    row = metrics.of_step(outcome.scored, outcome.trained, outcome.batch.trained, step)
+    self._metrics.write(number, row)
+    self._track("metrics", number, row)
+    if _is_due(number, self._config.log.episodes_every):
+      # Where the filters left nothing, what they dropped shows why.
+      shown = outcome.trained or outcome.scored
+      self._save_transcripts("train", number, shown, np.asarray(outcome.batch.targets.advantages))
     self._bar.set_postfix(success=f"{row['success']:.0%}", refresh=False)
     self._bar.update()
 
@@ -55,14 +58,14 @@ class Monitor(contextlib.ExitStack):
     if self._failing_steps == _FAILING_STEPS_ALLOWED:
       raise InputError(f"Stopped after {self._failing_steps} steps in which {reason}")
 
-  def attend_to(self, step: int, state: TrainState, start: Params | None) -> None:
+  def attend_to(self, done: Step, state: TrainState, start: Params | None) -> None:
     """Saves and evaluates if either is due and not yet done."""
-    config = self._config
+    config, step = self._config, done.number
     at_an_end = step in (0, config.steps)
     if at_an_end or _is_due(step, config.checkpoint.every):
-      self._checkpoints.save(step, state)
+      self._checkpoints.save(step, state, done.memory)
     if (at_an_end or _is_due(step, config.eval.every)) and step not in self._evals.by_step:
-      self._evaluate(step, state, start)
+      self._evaluate(done, state, start)
 
   def summary(self, params: Params) -> dict[str, Any]:
     steps, evaluations = self._config.steps, self._evals.by_step
@@ -75,13 +78,12 @@ class Monitor(contextlib.ExitStack):
       "params_sha256": params_sha256(params),
     }
 
-  def _evaluate(self, step: int, state: TrainState, start: Params | None) -> None:
-    config, settings = self._config, self._config.eval
-    sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+  def _evaluate(self, done: Step, state: TrainState, start: Params | None) -> None:
+    config, step, sampling = self._config, done.number, eval_sampling(self._config)
     count = len(hosts.own(len(self._tasks)))
     with progress_bar("evaluation", 0, count, show=config.log.progress, unit="task") as bar:
       groups = self._rollouts.held_out(
-        state.policy, self._tasks, sampling, step, lambda n: bar.update(n - bar.n)
+        state.policy, self._tasks, sampling, done, lambda n: bar.update(n - bar.n)
       )
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):

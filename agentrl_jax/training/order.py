@@ -9,13 +9,13 @@ import numpy as np
 from agentrl_jax.seeding import Address, rng_at, seed_at
 
 Item = TypeVar("Item")
-_MAX_SHUFFLED = 1 << 24  # A larger collection is sampled with replacement.
+MAX_SHUFFLED = 1 << 24  # A larger collection is sampled with replacement.
 
 
 def batch_at(items: Sequence[Item], step: int, size: int, address: Address) -> list[Item]:
   """The batch of a step counted from 1. Each pass over `items` has a new order."""
   count = len(items)
-  if count > _MAX_SHUFFLED:
+  if count > MAX_SHUFFLED:
     rng = rng_at(*address, step)
     return [items[rng.randrange(count)] for _ in range(size)]
   places = (divmod(position, count) for position in range((step - 1) * size, step * size))

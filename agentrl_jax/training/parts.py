@@ -1,4 +1,4 @@
-"""Turns the names in a resolved config into the parts that the loop runs."""
+"""Turns the names in a resolved config into its environment, estimator, loss and schedules."""
 
 import dataclasses
 import functools
@@ -9,7 +9,8 @@ import optax
 from ml_collections import ConfigDict
 
 from agentrl_jax import plugins
-from agentrl_jax.algos import advantages, losses
+from agentrl_jax.algos import advantages, critics, losses, refinements
+from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.envs import Environment
 from agentrl_jax.learner.gradients import Loss
@@ -22,34 +23,73 @@ Schedule = Callable[[int], Any]  # The learning rate after this many steps.
 class Parts:
   env: Environment[Any]
   reward_terms: Mapping[str, RewardTerm]
-  estimator: advantages.Estimator
+  estimator: Estimator
   schedule: Schedule
   prm_weight: Callable[[int], float]
 
 
 def choose_parts(config: ConfigDict) -> Parts:
-  advantage, prm, fading = config.advantage, config.prm, config.prm.schedule == "linear"
-  discounts = {key: advantage[key] for key in ("gamma", "lam", "boundary_gamma")}
-  estimators = {
-    "grpo": advantages.grpo,
-    "rloo": advantages.rloo,
-    "gae": functools.partial(advantages.gae, **discounts),
-    "turn_gae": functools.partial(advantages.turn_gae, **discounts),
-  }
+  prm, fading = config.prm, config.prm.schedule == "linear"
   return Parts(
     reward_terms={
       name: plugins.resolve_function(f"reward.terms.{name}", term, {})
       for name, term in config.reward.terms.items()
     },
-    estimator=plugins.resolve_function("advantage.name", advantage.name, estimators),
-    schedule=_schedule(config.optimizer, _last_step(config)),
-    prm_weight=lambda step: prm.weight * max(1 - fading * step / _last_step(config), 0),
+    estimator=plugins.resolve_function(
+      "advantage.name", config.advantage.name, estimator_table(config.advantage)
+    ),
+    schedule=_schedule(config.optimizer, last_step(config)),
+    prm_weight=lambda step: prm.weight * max(1 - fading * step / last_step(config), 0),
     env=choose_environment(config),
   )
 
 
+def estimator_table(settings: ConfigDict) -> Mapping[str, Estimator]:
+  bound, gamma, by_turn = functools.partial, settings.gamma, settings.turn_rows
+  discounts = {key: settings[key] for key in ("gamma", "lam", "boundary_gamma")}
+  strata = {"alpha": settings.strata_weight, "by_tool_calls": settings.strata == "tool_calls"}
+  return {
+    "grpo": bound(advantages.grpo, by_turn=by_turn),
+    "dr_grpo": advantages.dr_grpo,
+    "rloo": advantages.rloo,
+    "reinforce_pp_baseline": advantages.reinforce_pp_baseline,
+    "lite_ppo": advantages.lite_ppo,
+    "bn_gspo": advantages.bn_gspo,
+    "dgrpo": advantages.dgrpo,
+    "stratified": bound(advantages.stratified, **strata),
+    "gigpo": bound(advantages.gigpo, gamma=gamma, omega=settings.step_weight, by_turn=by_turn),
+    "reinforce": advantages.reinforce,
+    "reinforce_pp": bound(advantages.reinforce_pp, gamma=gamma),
+    "none": advantages.none,
+    "gae": bound(critics.gae, **discounts),
+    "turn_gae": bound(critics.turn_gae, **discounts),
+    "vl_dac": bound(critics.vl_dac, **discounts),
+  }
+
+
+def choose_refinements(config: ConfigDict) -> list[refinements.Refinement]:
+  loss, scale, bound = config.loss, config.advantage.entropy_weight, functools.partial
+  parts: list[tuple[Any, refinements.Refinement]] = [
+    (scale, bound(refinements.scale_by_entropy, scale)),
+    (loss.min_advantage, bound(refinements.drop_small, loss.min_advantage)),
+    (loss.entropy_turns < 1, bound(refinements.top_entropy_turns, loss.entropy_turns)),
+    (loss.entropy_tokens < 1, bound(refinements.top_entropy_tokens, loss.entropy_tokens)),
+    (loss.cov == "clip", bound(refinements.clip_cov, loss.cov_share, loss.cov_low, loss.cov_high)),
+    (loss.cov == "kl", bound(refinements.kl_cov, loss.cov_share, loss.cov_coef)),
+  ]
+  return [part for wanted, part in parts if wanted]
+
+
 def choose_loss(loss: ConfigDict) -> Loss:
-  objectives = {"clip": losses.ClippedSurrogate(loss.clip_low, loss.clip_high, loss.dual_clip)}
+  clips = loss.clip_low, loss.clip_high, loss.dual_clip
+  objectives = {
+    "clip": losses.ClippedSurrogate(*clips),
+    "unclipped": losses.Surrogate(),
+    "gspo": losses.Gspo(*clips),
+    "cispo": losses.Cispo(*clips),
+    "aepo": losses.Aepo(*clips),
+    "mirror_descent": losses.MirrorDescent(loss.tau),
+  }
   return Loss(
     objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
     kl_estimator=loss.kl_estimator,
@@ -57,6 +97,7 @@ def choose_loss(loss: ConfigDict) -> Loss:
     entropy_coef=loss.entropy_coef or None,
     value_coef=loss.value_coef or None,
     value_clip=loss.value_clip,
+    value_detach=loss.value_detach,
     importance=loss.importance,
     importance_cap=loss.importance_cap,
   )
@@ -66,7 +107,8 @@ def with_warmup(schedule: Schedule, steps: int) -> Schedule:
   return lambda step: schedule(step) * min(1, (step + 1) / max(steps, 1))
 
 
-def _last_step(config: ConfigDict) -> int:
+def last_step(config: ConfigDict) -> int:
+  """Of every schedule."""
   return config.optimizer.decay_steps or max(config.steps, 1)
 
 

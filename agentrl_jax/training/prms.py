@@ -98,7 +98,7 @@ def choose_labeller(config: ConfigDict) -> Labeller | None:
   prm = config.prm
   if not prm.rollouts or not prm.learning_rate:  # A frozen PRM would not read its labels.
     return None
-  episodes = prm.forked_episodes or config.rollout.group_size
+  episodes = prm.forked_episodes or config.rollout.group_size * config.filter.oversample
   return Labeller(prm.rollouts, episodes, prm.hard_labels, prm.prover == "start")
 
 

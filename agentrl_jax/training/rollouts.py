@@ -1,9 +1,11 @@
 """Gets each step's and evaluation's episodes from all hosts, ahead of time if asked."""
 
+import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Self, TypeVar
 
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.distribution import Sampling
@@ -12,10 +14,16 @@ from agentrl_jax.records import Group, Task
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.decoding import Weights
 from agentrl_jax.rollout.driver import Driver
+from agentrl_jax.rollout.field import Field, as_groups
+from agentrl_jax.rollout.filters import is_informative
+from agentrl_jax.rollout.orders import Order
 from agentrl_jax.seeding import Address
+from agentrl_jax.step import Step
 from agentrl_jax.training import hosts
-from agentrl_jax.training.curriculum import Curriculum
-from agentrl_jax.training.order import batch_at
+from agentrl_jax.training.planning import Plan
+
+Result = TypeVar("Result")
+_log = logging.getLogger(__name__)
 
 
 class _AbandonedError(Exception):
@@ -32,23 +40,19 @@ class Rollouts:
     self,
     driver: Driver,
     sampling: Sampling,
-    curriculum: Curriculum,
+    plan: Plan,
     labeller: Labeller | None,
     *,
-    seed: int,
-    tasks: int,
-    group_size: int,
     staleness: int,
     last_step: int,
     check_signals: Callable[[], None],
   ) -> None:
     self.driver, self._sampling, self._check_signals = driver, sampling, check_signals
-    self.curriculum, self._labeller = curriculum, labeller
-    self._seed, self._tasks, self._group_size = seed, tasks, group_size
+    self._plan, self._labeller = plan, labeller
     self._staleness, self._last_step = staleness, last_step
     self._thread = threads.executor(min(staleness, 1), "rollout")
     self._started: dict[int, Future[list[Group]]] = {}
-    self._closed = False
+    self._closed = self._warned = False
 
   def __enter__(self) -> Self:
     return self
@@ -57,31 +61,43 @@ class Rollouts:
     self._closed = True
     self._thread.shutdown(cancel_futures=True)
 
-  def for_step(self, step: int, params: Params, start: Params | None) -> list[Group]:
-    """`params` are the weights after `step - 1` steps, and `start` those before RL."""
-    ahead = range(step, max(min(step + self._staleness, self._last_step), step) + 1)
-    due = [n for n in ahead if n not in self._started]
-    sampler, lasting = self.driver.sampler, self._staleness > 0
-    jobs = dict.fromkeys(due, sampler.weights(params, lasting=lasting)) if due else {}
-    prover = (
-      sampler.weights(start) if start and self._labeller and self._labeller.by_start else None
+  def call(self, work: Callable[[], Result]) -> Result:
+    """On the sampling thread, so that an environment is never called from two at once."""
+    return self._thread.submit(work).result()
+
+  def for_step(self, step: Step, params: Params, start: Params | None) -> Sequence[Group]:
+    """`params` are the weights before this step, and `start` those before RL."""
+    plan, sampler, now = self._plan, self.driver.sampler, step.number
+    weights = sampler.weights(params, lasting=self._staleness > 0)
+    by_start = self._labeller and self._labeller.by_start
+    play = functools.partial(
+      self._play, weights, sampler.weights(start) if start and by_start else weights, now - 1
     )
 
-    def own_groups() -> list[Group]:
+    def first_round() -> list[Group]:
       self._check_signals()
-      for n, weights in jobs.items():
-        tasks = batch_at(self.curriculum.tasks, n, self._tasks, (self._seed, "tasks"))
-        self._started[n] = self._thread.submit(self._train, weights, prover, tasks, n, step - 1)
-      return self._started.pop(step).result()
+      for n in range(now, max(min(now + self._staleness, self._last_step), now) + 1):
+        if n not in self._started:
+          orders = plan.orders(dataclasses.replace(step, number=n))
+          self._started[n] = self._thread.submit(play, orders)
+      return self._started.pop(now).result()
 
-    return hosts.joined(own_groups)
+    groups, rounds = hosts.joined(first_round), 1
+    while rounds < plan.rounds and sum(map(is_informative, groups)) < plan.tasks:
+      work = functools.partial(play, plan.orders(step, rounds))
+      groups, rounds = groups + hosts.joined(functools.partial(self.call, work)), rounds + 1
+    if plan.rounds:
+      step.metrics["sampling_rounds"] = rounds
+      self._warn_if_short(sum(map(is_informative, groups)), now)
+    plan.curriculum.observe(groups, step)
+    return groups
 
   def held_out(
     self,
     params: Params,
     tasks: Sequence[Task],
     sampling: Sampling,
-    version: int,
+    step: Step,
     progress: Callable[[int], None],
   ) -> list[Group]:
     """One episode of each task. `progress` is told how many of this host's are done."""
@@ -90,25 +106,31 @@ class Rollouts:
       self._attend(finished)
       progress(finished)
 
-    weights, own = self.driver.sampler.weights(params), _own(tasks, (self._seed, "eval"))
-    play = functools.partial(self.driver.roll_out, weights, own, 1, sampling, version, attend)
-    # On the sampling thread, so that an environment is never called from two at once.
-    return hosts.joined(lambda: self._thread.submit(play).result())
+    own: dict[Address, Task] = {(step.seed, "eval", i): tasks[i] for i in hosts.own(len(tasks))}
+    weights = self.driver.sampler.weights(params)
+    play = functools.partial(self.driver.roll_out, weights, own, 1, sampling, step.number, attend)
+    return hosts.joined(lambda: self.call(play))
 
-  def _train(
-    self, weights: Weights, prover: Weights | None, tasks: Sequence[Task], step: int, version: int
+  def _play(
+    self, weights: Weights, prover: Weights, version: int, orders: Sequence[Order]
   ) -> list[Group]:
-    own = _own(tasks, (self._seed, "train", step))
-    job = own, self._group_size, self._sampling, version, self._attend
-    if self._labeller:
-      return self._labeller.roll_out(self.driver, weights, prover or weights, *job)
-    return self.driver.roll_out(weights, *job)
+    """This host's share."""
+    own, strategy = [orders[index] for index in hosts.own(len(orders))], self._plan.strategy
+    with Field(self.driver, weights, self._sampling, version, self._attend) as field:
+      if self._labeller:
+        return self._labeller.roll_out(field, strategy, own, prover)
+      return as_groups(own, strategy(field, own))
 
   def _attend(self, finished: int) -> None:
     self._check_signals()
     if self._closed:
       raise _AbandonedError
 
-
-def _own(tasks: Sequence[Task], address: Address) -> dict[Address, Task]:
-  return {(*address, index): tasks[index] for index in hosts.own(len(tasks))}
+  def _warn_if_short(self, found: int, step: int) -> None:
+    if found < self._plan.tasks and not self._warned:
+      self._warned = True
+      _log.warning(
+        f"At step {step}, filter.rounds={self._plan.rounds} found only {found} of "
+        f"{self._plan.tasks} groups with both a success and a failure: the tasks are too easy or "
+        "too hard. Such steps train on what there is, which the metric trained/episodes shows."
+      )

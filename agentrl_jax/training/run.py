@@ -16,14 +16,17 @@ from agentrl_jax.envs import Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.learner.optimizer import TrainState, abstract_trained
 from agentrl_jax.models import lora
+from agentrl_jax.step import Step
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import cold_start, directory, hosts, offline, prms, searching, transcripts
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.curriculum import tasks_recur
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.parts import choose_parts
+from agentrl_jax.training.needs import check_parts_suit
+from agentrl_jax.training.parts import choose_parts, last_step
 from agentrl_jax.training.policy import Policy, choose_policy
 from agentrl_jax.training.supervision import models_of
 from agentrl_jax.training.teacher import choose_teacher, task_text
@@ -54,8 +57,7 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
   with deferred_signals() as check_signals:
     loop = assemble(config, parts, policy, check_signals)
     with directory.locked(workdir), loop.rollouts:
-      curriculum = loop.rollouts.curriculum
-      checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep, curriculum.state)
+      checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
         raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
       learner, rules = loop.learner, loop.rollouts.driver.rules
@@ -78,14 +80,7 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
         checkpoints.save(*resumed)
         cold_start.STAGE.unfinished(workdir).delete()
         offline.STAGE.unfinished(workdir).delete()
-      curriculum.restore(checkpoints.host_state(resumed[0]))
       return _reinforce(config, workdir, checkpoints, loop, check_signals, *resumed)
-
-
-def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
-  prms.check_suits(config, env)
-  searching.check_suits(config, env)
-  searching.check_own_guide(config)
 
 
 def _check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
@@ -115,16 +110,17 @@ def _reinforce(
   path = workdir / "summary.json"
   hosts.on_first(lambda: path.unlink(missing_ok=True))  # Only a finished run has one.
   hosts.on_first(lambda: (workdir / "search.jsonl").unlink(missing_ok=True))
+  recur = tasks_recur(config.curriculum, loop.rollouts.driver.rules.env)
+  done = Step(step, last_step(config), config.seed, checkpoints.memory(step), tasks_recur=recur)
   with Monitor(config, workdir, checkpoints, loop, step) as monitor:
     try:
-      monitor.attend_to(step, state, start)
-      while step < config.steps:
-        state, outcome = loop.step(step + 1, state, start)
-        step += 1
-        monitor.record(step, outcome)
-        monitor.attend_to(step, state, start)
+      monitor.attend_to(done, state, start)
+      while done.number < config.steps:
+        state, outcome = loop.step(current := done.next(), state, start)
+        monitor.record(done := current, outcome)
+        monitor.attend_to(done, state, start)
     except (Interrupted, InputError):  # Neither comes in mid-update.
-      checkpoints.save(step, state)
+      checkpoints.save(done.number, state, done.memory)
       _write_report(workdir)
       raise
   if config.eval.search.method != "none":
@@ -134,7 +130,7 @@ def _reinforce(
   hosts.on_first(lambda: storage.write_json(path, summary))
   _write_report(workdir)
   if config.log.progress and hosts.is_first():
-    print(_closing_words(summary, monitor.episodes.read("eval", step)))
+    print(_closing_words(summary, monitor.episodes.read("eval", done.number)))
     _print_prm_figures(config, workdir)
   return summary
 

@@ -1,9 +1,10 @@
-"""The policy in a run directory, or a pretrained one, loaded on one device."""
+"""The policy in a run directory, or a pretrained one, by default on one device."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from agentrl_jax.errors import InputError
@@ -11,7 +12,7 @@ from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
-from agentrl_jax.models.sharding import make_mesh
+from agentrl_jax.models.sharding import check_divides, make_mesh
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import directory
 from agentrl_jax.training.checkpoints import Checkpoints
@@ -43,10 +44,34 @@ def load_pretrained(config: ConfigDict) -> SavedPolicy:
   return SavedPolicy(source, decoder, reading.load_params(source, decoder), chat)
 
 
-def load_policy(workdir: Path, step: int, platform: str | None = None) -> SavedPolicy:
+def load_named(name: str, mesh: Mesh) -> SavedPolicy:
+  """A run's newest checkpoint, or RUN@STEP, or a Hugging Face name or folder."""
+  if run := run_and_step(name):
+    return load_policy(*run, mesh)
+  architecture, chat = reading.describe(name)
+  check_divides(mesh, architecture)
+  decoder = Decoder(architecture, "float32", mesh)
+  return SavedPolicy(name, decoder, reading.load_params(name, decoder), chat)
+
+
+def run_and_step(name: str) -> tuple[Path, int] | None:
+  """None if the name is not of a run."""
+  folder, _, step = name.rpartition("@")
+  path, number = (folder, int(step)) if folder and step.isdecimal() else (name, None)
+  workdir = Path(path).expanduser()
+  is_run = any((workdir / each).exists() for each in ("checkpoints", "study.json"))
+  return (workdir, step_of(workdir, number)) if is_run else None
+
+
+def host_mesh() -> Mesh:
+  return make_mesh(devices=jax.devices("cpu"))
+
+
+def load_policy(workdir: Path, step: int, mesh: Mesh | None = None) -> SavedPolicy:
   config, checkpoints = directory.read_config(workdir), Checkpoints(workdir / "checkpoints", keep=1)
   architecture, chat = describe(config.model, directory.saved_tokenizer(workdir))
-  decoder = decoder_for(config, architecture, make_mesh(devices=jax.devices(platform)))
+  decoder = decoder_for(config, architecture, mesh or make_mesh())
+  check_divides(decoder.mesh, architecture)
   frozen = frozen_params(config.model.source, decoder)
   checkpoints.check_frozen(step, frozen)
   params = lora.join(checkpoints.restore_params(step, abstract_trained(decoder)), frozen)

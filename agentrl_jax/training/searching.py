@@ -100,7 +100,7 @@ class Searcher:
 
   @property
   def _sampling(self) -> Sampling:
-    return Sampling(self.config.eval.temperature, self.config.eval.top_k, self.config.eval.top_p)
+    return assembly.eval_sampling(self.config)
 
   def _attend(self, finished: int) -> None:
     self.check_signals()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agentrl_jax.algos.advantages import Estimator
+from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.algos.step_credit import StepCredit
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models import lora

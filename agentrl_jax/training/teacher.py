@@ -1,16 +1,23 @@
 """Where demonstrations come from: a chat-format file, or the environment."""
 
+import dataclasses
 import functools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from agentrl_jax.data.conversations import Conversation, read_conversations
+from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, players
 from agentrl_jax.errors import InputError
+from agentrl_jax.records import Episode, Task
+from agentrl_jax.rewards.terms import finite
 from agentrl_jax.rollout import threads
-from agentrl_jax.rollout.demonstrations import demonstrate
+from agentrl_jax.rollout.demonstrations import demonstrate, tokenize
+from agentrl_jax.rollout.orders import hint_of
+from agentrl_jax.rollout.play import Rules
 from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.training import hosts
@@ -22,7 +29,10 @@ Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
 _TOKENIZER_EPISODES = 1000
 
 
-def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
+def choose_teacher(
+  config: ConfigDict, env: Environment[Any], *, during_rl: bool = False
+) -> Teacher:
+  """During RL it gives the file's demonstrations, or else the oracle's alone."""
   cold_start, address = config.cold_start, (config.seed, "cold start")
   limit = cold_start.demonstrations
   if cold_start.data:
@@ -38,8 +48,9 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
     chosen = batch_at(conversations, 1, limit, address) if limit else conversations
     return lambda step, size: batch_at(chosen, step, size, address)
 
-  rate, known = cold_start.expert_rate, players(env)
-  for method, needed in (("oracle", rate > 0), ("random_action", rate < 1)):
+  rate, hinted = (1, 0) if during_rl else (cold_start.expert_rate, cold_start.hint_rate)
+  known = players(env)
+  for method, needed in (("oracle", rate + hinted > 0), ("random_action", rate + hinted < 1)):
     if cold_start.steps and needed and not env.supports(method):
       raise InputError(
         f"The cold start needs the environment's `{method}` method at cold_start.expert_rate="
@@ -52,14 +63,40 @@ def choose_teacher(config: ConfigDict, env: Environment[Any]) -> Teacher:
 
     def play(index: int) -> Conversation:
       rng = rng_at(*address, "luck", step, index)
-      player = known["oracle" if rng.random() < rate else "random"]
-      return demonstrate(env, tasks[index], player, rng, turns)
+      draw = rng.random()
+      hint = _some_hints(env, tasks[index], rng) if rate <= draw < rate + hinted else ""
+      player = known["oracle" if draw < rate + hinted else "random"]
+      return demonstrate(env, tasks[index], player, rng, turns, hint)
 
     with threads.executor(config.rollout.workers, "teacher") as pool:
       return hosts.joined(lambda: list(pool.map(play, hosts.own(size))))
 
   fixed = functools.cache(lambda: teach(1, limit))
   return (lambda step, size: batch_at(fixed(), step, size, address)) if limit else teach
+
+
+def choose_expert(rules: Rules, seed: int) -> Callable[[Task], Episode]:
+  """The oracle's episode of a task."""
+  env, budgets = rules.env, rules.budgets
+
+  def expert(task: Task) -> Episode:
+    rng = rng_at(seed, "expert", task.id)
+    shown = demonstrate(env, task, players(env)["oracle"], rng, budgets.max_turns)
+    episode = dataclasses.replace(tokenize(shown, rules.chat, budgets, env.stop_strings), task=task)
+    if episode.policy_tokens > budgets.max_policy_tokens:
+      raise InputError(
+        f"The oracle's turns on task {task.id} need a higher rollout.max_turn_tokens."
+      )
+    with checked.stopping_on_faults():
+      terms = finite({name: term(episode) for name, term in rules.reward_terms.items()})
+    return dataclasses.replace(episode, final_rewards=terms)
+
+  return expert
+
+
+def _some_hints(env: Environment[Any], task: Task, rng: random.Random) -> str:
+  criteria = env.rubric(task)
+  return hint_of([criterion for criterion in criteria if rng.random() < 0.75])
 
 
 def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> Iterator[str]:
@@ -72,7 +109,8 @@ def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> It
   tasks = env.tasks("train")[:_TOKENIZER_EPISODES]
   with progress_bar("tokenizer text", 0, len(tasks), show=config.log.progress, unit="task") as bar:
     for index, task in enumerate(tasks):
-      conversations.append(demonstrate(env, task, cast[index % len(cast)], rng, turns))
+      hint = _some_hints(env, task, rng) if config.cold_start.hint_rate else ""
+      conversations.append(demonstrate(env, task, cast[index % len(cast)], rng, turns, hint))
       bar.update()
   for conversation in conversations:
     yield from (message.content for message in conversation.prompt)

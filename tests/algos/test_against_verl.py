@@ -7,46 +7,51 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import Experience, Tokens, advantages, losses
+from agentrl_jax.algos import Tokens, advantages, critics, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS
+from tests import support
 
 VERL = json.loads((Path(__file__).parents[1] / "fixtures" / "verl_reference.json").read_text())
 X = {name: np.float32(value) for name, value in VERL["inputs"].items()}
 MASK = X["mask"] > 0
-EXPERIENCE = Experience(
+EXPERIENCE = support.experience(
   MASK,
-  X["token_reward"],
-  X["episode_reward"],
-  np.int32(X["group"]),
-  MASK * 0,
-  MASK & False,
-  X["old_values"],
+  rewards=X["token_reward"],
+  returns=X["episode_reward"],
+  group=X["group"],
+  values=X["old_values"],
 )
+OBJECTIVES = {"clip": losses.ClippedSurrogate, "gspo": losses.Gspo, "cispo": losses.Cispo}
 
 
 def close(actual, expected):
   np.testing.assert_allclose(actual, expected, atol=3e-6)
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo"])
+@pytest.mark.parametrize("name", VERL["episode_advantages"])
 def test_group_baselines(name):
   expected = np.array(VERL["episode_advantages"][name])[:, None] * MASK
   close(getattr(advantages, name)(EXPERIENCE).advantages, expected)
 
 
 def test_gae():
-  credit = advantages.gae(EXPERIENCE, VERL["gae"]["gamma"], VERL["gae"]["lam"])
+  credit = critics.gae(EXPERIENCE, VERL["gae"]["gamma"], VERL["gae"]["lam"])
   close(credit.advantages, VERL["gae"]["whitened_advantages"])
   close(credit.value_targets, VERL["gae"]["targets"])
 
 
-@pytest.mark.parametrize("case", VERL["objectives"], ids=lambda case: case["aggregation"])
+@pytest.mark.parametrize("case", VERL["objectives"], ids=lambda case: case["objective"])
 def test_clipped_loss_and_gradient(case):
-  objective = losses.ClippedSurrogate(case["clip_low"], case["clip_high"], case["dual_clip"])
-  weights, advantage = AGGREGATIONS[case["aggregation"]](MASK), X["episode_advantage"][:, None]
+  objective = OBJECTIVES[case["objective"]](
+    case["clip_low"], case["clip_high"], case.get("dual_clip", 0)
+  )
+  weights, advantage = (
+    AGGREGATIONS[case["aggregation"]](MASK, None),
+    X["episode_advantage"][:, None],
+  )
   loss, gradient = jax.value_and_grad(
     lambda logprobs: (
-      objective(Tokens(MASK, logprobs, X["old_logprobs"], advantage)) * weights
+      objective(Tokens(MASK, logprobs * MASK, X["old_logprobs"] * MASK, advantage)) * weights
     ).sum()
   )(X["logprobs"])
   close(loss, case["loss"])
@@ -56,7 +61,7 @@ def test_clipped_loss_and_gradient(case):
 def test_value_loss():
   case = VERL["value_loss"]
   loss = losses.clipped_value_loss(X["values"], X["old_values"], X["value_targets"], case["clip"])
-  close((loss * AGGREGATIONS[case["aggregation"]](MASK)).sum(), case["loss"])
+  close((loss * AGGREGATIONS[case["aggregation"]](MASK, None)).sum(), case["loss"])
 
 
 @pytest.mark.parametrize("name", ["k1", "k2", "k3"])

@@ -3,14 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import Experience, Tokens, advantages, losses
+from agentrl_jax.algos import Tokens, critics, losses, normalization
 from agentrl_jax.algos.aggregation import AGGREGATIONS
+from tests import support
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit])
 def test_grpo_by_hand_with_a_tied_group_and_a_group_of_one(wrap):
   returns = np.float32([1, 0, 0, 0] + [0.35] * 7 + [5])
-  result = wrap(advantages.group_normalized)(returns, np.int32([0] * 4 + [1] * 7 + [2]))
+  result = wrap(normalization.group_normalized)(returns, np.int32([0] * 4 + [1] * 7 + [2]))
   np.testing.assert_allclose(result[:4], [1.5, -0.5, -0.5, -0.5], atol=1e-5)
   assert result[4:].tolist() == [0] * 8
 
@@ -18,8 +19,8 @@ def test_grpo_by_hand_with_a_tied_group_and_a_group_of_one(wrap):
 def test_gae_by_hand_ignores_the_observation():
   rewards, values = np.float32([0, 0, 1]), np.float32([0.5, np.nan, 0.8])
   mask = np.array([True, False, True])
-  with_observation = advantages.discounted_advantages(rewards, values, mask, 1.0, 0.5)
-  without = advantages.discounted_advantages(rewards[mask], values[mask], mask[mask], 1.0, 0.5)
+  with_observation = critics.discounted_advantages(rewards, values, mask, 1.0, 0.5)
+  without = critics.discounted_advantages(rewards[mask], values[mask], mask[mask], 1.0, 0.5)
   np.testing.assert_allclose(with_observation, [0.4, 0, 0.2], atol=1e-6)
   np.testing.assert_array_equal(without, with_observation[mask])
 
@@ -27,17 +28,11 @@ def test_gae_by_hand_ignores_the_observation():
 @pytest.mark.parametrize("count", [0, 1])
 def test_nothing_or_one_token_stays_finite(count):
   mask = (np.arange(4) < count).reshape(2, 2)
-  assert not advantages.whiten(np.full((2, 2), 3.0), mask).any()
-  assert [weights(mask).sum() for weights in AGGREGATIONS.values()] == [count] * 3
-
-
-def test_clipping_by_hand():
-  advantage, ratio = np.float32([1, 1, 1, -1, -1, -1]), np.float32([1.1, 1.5, 0.5, 0.5, 2, 4])
-  objective = losses.ClippedSurrogate(0.2, 0.2, 3.0)
-  slope = jax.grad(lambda logprobs: objective(Tokens(True, logprobs, 0, advantage)).sum())(
-    np.log(ratio)
-  )
-  np.testing.assert_allclose(slope, [-1.1, 0, -0.5, 0, 2, 0], atol=1e-6)
+  assert not normalization.whiten(np.full((2, 2), 3.0), mask).any()
+  assert [weights(mask, mask * 0).sum() for weights in AGGREGATIONS.values()] == [count] * 3 + [
+    count / 2,
+    count,
+  ]
 
 
 def test_huge_log_ratios_give_finite_gradients():
@@ -50,7 +45,7 @@ def test_huge_log_ratios_give_finite_gradients():
 
 def test_leave_one_out_by_hand():
   returns = np.float32([1, 0, 0, 0] + [0.35] * 7 + [5] + [0.35] * 7 + [1.05])
-  result = advantages.leave_one_out(returns, np.int32([0] * 4 + [1] * 7 + [2] + [3] * 8))
+  result = normalization.leave_one_out(returns, np.int32([0] * 4 + [1] * 7 + [2] + [3] * 8))
   np.testing.assert_allclose(result[:4], [1, -1 / 3, -1 / 3, -1 / 3], atol=1e-6)
   assert result[4:12].tolist() == [0] * 8
   np.testing.assert_allclose(result[12:], [-0.1] * 7 + [0.7], atol=1e-6)
@@ -61,19 +56,19 @@ def experience(turn, rewards, values, boundary):
   turn, rewards, values, boundary = (np.array([[*x, 0]]) for x in (turn, rewards, values, boundary))
   mask = np.arange(turn.size)[None] < turn.size - 1
   values = np.where(mask, values, np.nan)
-  return Experience(mask, rewards * 1.0, rewards.sum(1), np.zeros(1), turn, boundary > 0, values)
+  return support.experience(mask, rewards=rewards, turn=turn, boundary=boundary, values=values)
 
 
 def test_turn_gae_by_hand():
   batch = experience([0, 0, 1, 2, 2], [0, 0, 1, 0, 2], [0.5, 9, 1, 1.5, 9], [0, 0, 1, 0, 1])
   # A_2 = 2 - 1.5;  A_1 = 1 + 0.75 - 1 + 0.25 A_2 = 0.875;  A_0 = 0.5 - 0.5 + 0.25 A_1 = 0.21875
-  credit = advantages.turn_gae(batch, gamma=0.5, lam=0.5)
+  credit = critics.turn_gae(batch, gamma=0.5, lam=0.5)
   np.testing.assert_allclose(credit.value_targets, [[0.71875, 0.71875, 1.875, 2, 2, 0]])
   raw = np.array([0.21875, 0.21875, 0.875, 0.5, 0.5])
   np.testing.assert_allclose(credit.advantages[0, :5], (raw - raw.mean()) / raw.std(ddof=1), 1e-5)
 
 
-@pytest.mark.parametrize("estimator", [advantages.gae, advantages.turn_gae])
+@pytest.mark.parametrize("estimator", [critics.gae, critics.turn_gae])
 @pytest.mark.parametrize(("boundary_gamma", "first"), [(1, 3), (0.5, 2), (0, 1)])
 def test_credit_is_discounted_between_the_episodes_of_a_block(estimator, boundary_gamma, first):
   batch = experience([0, 0, 1, 2, 2], [0, 0, 1, 0, 2], [0.5, 9, 1, 1.5, 9], [0, 0, 1, 0, 1])
@@ -84,5 +79,5 @@ def test_credit_is_discounted_between_the_episodes_of_a_block(estimator, boundar
 def test_with_one_token_a_turn_the_two_gaes_agree():
   rng = np.random.default_rng(0)
   batch = experience(range(9), *rng.normal(size=(2, 9)), rng.integers(2, size=9))
-  by_token, by_turn = (f(batch, 0.9, 0.7, 0.5) for f in (advantages.gae, advantages.turn_gae))
+  by_token, by_turn = (f(batch, 0.9, 0.7, 0.5) for f in (critics.gae, critics.turn_gae))
   np.testing.assert_allclose(jax.tree.leaves(by_turn), jax.tree.leaves(by_token), atol=1e-6)

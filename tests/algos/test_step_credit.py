@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from agentrl_jax.algos import advantages, prm_losses
+from agentrl_jax.algos import advantages, critics, prm_losses
 from agentrl_jax.algos.step_credit import STEP_CREDITS
 from agentrl_jax.learner import batches
 from tests import support
@@ -53,14 +53,14 @@ def test_step_rewards_can_join_the_outcome_before_the_estimator():
   # Returns of 1 + 6/4 against 9/4, and of 3/4 + 6/4 against 9/4.
   assert estimate("reward", advantages.rloo).advantages[:, 0].tolist() == [0.25, -0.25]
   assert not estimate("blend", advantages.rloo).advantages.any()
-  gae = functools.partial(advantages.gae, gamma=1.0, lam=1.0, boundary_gamma=1.0)
+  gae = functools.partial(critics.gae, gamma=1.0, lam=1.0, boundary_gamma=1.0)
   targets = estimate("reward", gae).value_targets
   np.testing.assert_allclose(targets[0], [2.5, 2.5, 2.25, 1.75])
 
 
 @pytest.mark.parametrize("name", STEP_CREDITS)
 def test_at_weight_zero_each_is_its_estimator(name):
-  gae = functools.partial(advantages.gae, gamma=0.9, lam=0.8, boundary_gamma=1.0)
+  gae = functools.partial(critics.gae, gamma=0.9, lam=0.8, boundary_gamma=1.0)
   for estimator in (advantages.grpo, advantages.rloo, gae):
     batch = experience(STEPS)
     found = STEP_CREDITS[name](estimator, 0.0, batch)

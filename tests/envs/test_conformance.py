@@ -27,6 +27,8 @@ SIMULATORS = [
   ("dark_room", "env.block.context=episode env.block.same_task=false"),
   ("key_to_door", "env.key_to_door.reward=dense"),
   ("sat", ""),
+  ("trivia", "env.trivia.answers=2 env.trivia.failure_rate=0.1 rollout.max_turns=9"),
+  ("trivia", "env.trivia.famous=16 env.trivia.self_search=true env.trivia.answers=2"),
   ("searchgym", "env.searchgym.hops=3 env.searchgym.parallel=0.5 rollout.max_turns=13"),
   ("sql", "env.sql.joins=true env.sql.conditions=2 env.sql.match=partial"),
   ("support", "env.support.requests=3 rollout.max_turns=11 env.syntax=llama"),

@@ -9,7 +9,7 @@ import pytest
 from agentrl_jax.algos import Credit, Tokens, advantages, losses
 from agentrl_jax.algos.aggregation import AGGREGATIONS, token_mean
 from agentrl_jax.errors import InputError
-from agentrl_jax.learner import gradients, packing
+from agentrl_jax.learner import batches, gradients, packing
 from agentrl_jax.learner.gradients import Loss, Targets
 from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
 from agentrl_jax.learner.update import Batch, Learner
@@ -83,7 +83,8 @@ def test_tree_packed_loss_and_gradient_equal_flat_ones(params, batch, aggregatio
     whole = support.context_of(episode.turns[-1]) + list(episode.turns[-1].action.tokens)
     spans = [len(support.context_of(t)) + np.arange(len(t.action.tokens)) for t in episode.turns]
     tokens[row, : len(whole)], places[row, : episode.policy_tokens] = whole, np.concatenate(spans)
-  loss, expected = flat_loss(params, tokens, places, batch.targets, aggregation(places > 0))
+  weights = aggregation(places > 0, batches.turn_indices(batch.episodes, (E, L)))
+  loss, expected = flat_loss(params, tokens, places, batch.targets, weights)
   gradient, statistics = make_learner(aggregation=aggregation).gradient(params, batch, EVERYTHING)
   assert statistics["loss"] == pytest.approx(float(loss), rel=1e-5)
   assert 0.1 < statistics["clip_fraction"] < 0.9

@@ -17,6 +17,8 @@ from agentrl_jax.prm.labelling import Labeller
 from agentrl_jax.records import Episode, StopReason, Turn
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.field import Field, independent
+from agentrl_jax.rollout.orders import Member, Order
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.text.stops import stop_automaton
@@ -74,8 +76,10 @@ def on_track(episode, turns=TURNS):
 
 def label(policy, labeller, tasks=4):
   driver, weights = policy
-  some = dict(list(TASKS.items())[:tasks])
-  return labeller.roll_out(driver, weights, weights, some, 4, HOT, 0, lambda _: None)
+  members = (Member(driver.rules.budgets),) * 4
+  orders = [Order(address, task, members) for address, task in TASKS.items()][:tasks]
+  with Field(driver, weights, HOT, 0, lambda _: None) as field:
+    return labeller.roll_out(field, independent, orders, weights)
 
 
 def test_labels_are_the_forks_chances_and_their_cost_is_counted(policy):

@@ -129,6 +129,22 @@ def test_two_hosts_share_the_work_of_a_prm(prm, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_hosts_agree_on_a_mixture_of_parts(tmp_path):
+  mixture = "method=dart branching.roots=0.5 filter.rounds=2 imitation.name=amft"
+  settings = f"{MESH} steps=2 {mixture} reward.weights.spo=1 reward.weights.trace=1"
+  processes = launch(tmp_path, settings)
+  try:
+    agentrl_jax.train(support.smoke(settings), tmp_path / "alone")
+  finally:
+    assert [status for _, status in finish(processes)] == [0, 0]
+  together, alone = (
+    support.read_rows(tmp_path / run / "metrics.jsonl") for run in ("run", "alone")
+  )
+  names = [n for n in alone[-1] if n.startswith(("reward", "spent/", "trained/", "grad_norm"))]
+  assert [together[-1][n] for n in names] == pytest.approx([alone[-1][n] for n in names], rel=1e-2)
+
+
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_and_stops_both_and_they_resume(tmp_path):
   settings = f"{MESH} rollout.staleness=1"
   processes, log = launch(tmp_path, f"{settings} steps=1000"), tmp_path / "run/metrics.jsonl"

@@ -10,7 +10,7 @@ from agentrl_jax.envs import Environment, Feedback, Task, check_environment
 from agentrl_jax.envs.levels import LEVEL
 from agentrl_jax.records import Episode, Group, StopReason, Turn
 from agentrl_jax.training import directory
-from agentrl_jax.training.curriculum import EasyToHard, choose_curriculum
+from agentrl_jax.training.curriculum import Curriculum, choose_curriculum
 from agentrl_jax.training.run import run
 from agentrl_jax.training.teacher import choose_teacher
 from tests import support
@@ -70,13 +70,16 @@ def test_mistakes(overrides, message):
 
 def test_easy_to_hard_by_hand():
   env, _ = support.environment("sat", "curriculum.levels.clauses=[2,5,8]")
-  curriculum, levels = EasyToHard(env, threshold=0.75, window=2), []
+  curriculum = Curriculum([env.tasks_at([n]) for n in range(3)], threshold=0.75, window=2)
+  step, levels = agentrl_jax.Step(), []
   # The fourth batch was sampled ahead, at the level before.
   for level, wins in [(0, 1), (0, 4), (0, 2), (0, 4), (1, 4), (1, 4), (2, 4), (2, 4)]:
     task = Task("", data={LEVEL: level})
     turns = [(Turn(None, "", Feedback(success=n < wins)),) for n in range(4)]
-    curriculum.observe([Group(task, tuple(Episode(task, (), t, StopReason.DONE) for t in turns))])
-    levels.append(curriculum.tasks[0].data[LEVEL])
+    curriculum.observe(
+      [Group(task, tuple(Episode(task, (), t, StopReason.DONE) for t in turns))], step
+    )
+    levels.append(curriculum.draw(step := step.next(), 1)[0].data[LEVEL])
   assert levels == [0, 0, 1, 1, 1, 2, 2, 2]
 
 

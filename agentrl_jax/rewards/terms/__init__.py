@@ -1,0 +1,76 @@
+"""Reward terms that see a whole group and the step, and how their values join an episode's reward.
+
+A built-in term is its paper's reward minus the environment's. So terms add up, and one with the
+weight 0 changes nothing.
+"""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from agentrl_jax.errors import InputError, describe
+from agentrl_jax.records import Episode, Group, StopReason
+from agentrl_jax.step import Step
+
+GroupTerm = Callable[[Group, Step], Sequence[float]]  # A value for each episode.
+NOISE = "verifier_noise"
+
+
+def outcome(episode: Episode) -> float:
+  """The environment's reward, as a noisy verifier reports it if there is one."""
+  rewards = (value for turn in episode.turns for value in turn.feedback.reward_parts.values())
+  return sum(rewards) + episode.final_rewards.get(NOISE, 0)
+
+
+def is_well_formed(episode: Episode) -> bool:
+  return episode.stop is StopReason.DONE and not any(turn.void for turn in episode.turns)
+
+
+def each(term: Callable[..., float], *settings: Any) -> GroupTerm:
+  """From a function of any settings and one episode."""
+  return lambda group, step: list(map(functools.partial(term, *settings), group.episodes))
+
+
+def finite(rewards: Mapping[str, Any]) -> dict[str, float]:
+  for name, value in rewards.items():
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or not math.isfinite(value):
+      raise ValueError(f"the reward {name!r} is {value!r}, not a finite number")
+  return {name: float(value) for name, value in rewards.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+  """A stage. Each term sees the values of those before it, and no episode that failed."""
+
+  terms: Mapping[str, GroupTerm]
+  weights: Mapping[str, float]  # Also of the `final_rewards` that episodes come with. By default 1.
+
+  def __call__(self, groups: Sequence[Group], step: Step) -> list[Group]:
+    return [self._shaped(group, step) if group.scored else group for group in groups]
+
+  def _shaped(self, group: Group, step: Step) -> Group:
+    episodes = [self._with(e, "final_rewards", e.final_rewards) for e in group.scored]
+    try:
+      for name, term in self.terms.items():
+        values = term(Group(group.task, tuple(episodes)), step)
+        if not hasattr(values, "__len__") or len(values) != len(episodes):
+          raise InputError(f"reward.group_terms.{name} must return a number for each episode.")
+        kind = "final_rewards" if name == NOISE else "shaping"  # A PRM hears the noise too.
+        episodes = [self._with(e, kind, {name: x}) for e, x in zip(episodes, values, strict=True)]
+    except InputError:
+      raise
+    except Exception as error:  # It costs this group, not the run.
+      fault: dict[str, Any] = {"stop": StopReason.ERROR, "error": describe(error)}
+      episodes = [dataclasses.replace(episode, **fault) for episode in episodes]
+    shaped = iter(episodes)
+    in_order = (episode if episode.failed else next(shaped) for episode in group.episodes)
+    return dataclasses.replace(group, episodes=tuple(in_order))
+
+  def _with(self, episode: Episode, kind: str, values: Mapping[str, float]) -> Episode:
+    weighted = {name: self.weights.get(name, 1) * x for name, x in finite(values).items()}
+    changes: dict[str, Any] = {kind: {**getattr(episode, kind), **weighted}}
+    return dataclasses.replace(episode, **changes)

@@ -1,0 +1,73 @@
+"""What to sample for a task, and the rules that change it: turn limits, group sizes and hints."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from agentrl_jax.records import Criterion, Rubric, Source, Task
+from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.seeding import Address
+from agentrl_jax.step import Step
+
+_FADE_RATE = 125  # Of RuscaRL's sigmoid, as it is launched.
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+  budgets: Budgets
+  source: Source = Source.OWN
+  hint: str = ""
+
+  def with_turns(self, turns: int) -> "Member":
+    """A limit can only fall."""
+    budgets = dataclasses.replace(self.budgets, max_turns=min(turns, self.budgets.max_turns))
+    return dataclasses.replace(self, budgets=budgets)
+
+  def guided(self, hint: str) -> "Member":
+    return Member(self.budgets, Source.GUIDED, hint) if hint else self
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+  address: Address
+  task: Task
+  members: tuple[Member, ...]
+
+  def of(self, members: Iterable[Member]) -> "Order":
+    return Order(self.address, self.task, tuple(members))
+
+
+Rule = Callable[[Order, Step], Order]
+
+
+def hint_of(criteria: Sequence[Criterion]) -> str:
+  lines = [c.text if c.points > 0 else f"avoid: {c.text}" for c in criteria]
+  return f"hints: {' ; '.join(lines)}" if lines else ""
+
+
+def growing_horizon(limits: Sequence[int], order: Order, step: Step) -> Order:
+  """Each turn limit holds for an equal share of the run (ScalingInter-RL, Xi et al. 2025)."""
+  stage = min((step.number - 1) * len(limits) // step.total, len(limits) - 1)
+  return order.of(member.with_turns(limits[stage]) for member in order.members)
+
+
+def scaffolded(rubric: Rubric, midpoint: float, order: Order, step: Step) -> Order:
+  """Member i of G sees (G - 1 - i) / (G - 1) of the rubric, until that fades (RuscaRL)."""
+  strength, last = (
+    1 / (1 + math.exp(_FADE_RATE * (step.progress - midpoint))),
+    len(order.members) - 1,
+  )
+  criteria, rng = rubric(order.task), step.rng("scaffold", *order.address)
+
+  def hint(index: int) -> str:
+    count = round(strength * (last - index) / last * len(criteria))
+    return hint_of([criteria[i] for i in sorted(rng.sample(range(len(criteria)), count))])
+
+  return order.of(member.guided(hint(index)) for index, member in enumerate(order.members))
+
+
+def half_closed_book(text: str, order: Order, step: Step) -> Order:
+  """The later half of the group must answer at once (SAAS)."""
+  half = -(-len(order.members) // 2)
+  closed = [Member(m.with_turns(1).budgets, Source.CLOSED_BOOK, text) for m in order.members[half:]]
+  return order.of([*order.members[:half], *closed])

@@ -1,0 +1,63 @@
+"""What a method's parts know of the RL step under way, and all that they keep between steps."""
+
+import dataclasses
+import json
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentrl_jax.records import Group, Task
+from agentrl_jax.seeding import rng_at
+
+MAX_TASKS = 100_000  # That one part keeps notes on.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+  """Parts hold no state of their own, so one checkpoint of `memory` resumes them all."""
+
+  number: int = 1  # Counted from 1.
+  total: int = 1  # The step at which schedules end.
+  seed: int = 0  # The run's.
+  memory: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON values.
+  metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # For this step's row.
+  tasks_recur: bool = True  # If not, a note on one would never be read.
+
+  @property
+  def progress(self) -> float:
+    """The share of the run that came before, from 0 to 1."""
+    return min((self.number - 1) / self.total, 1)
+
+  def rng(self, *name: int | str) -> random.Random:
+    """The same for the same run, step and name."""
+    return rng_at(self.seed, "parts", self.number, *name)
+
+  def recall(self, name: str, task: Task, default: Any = None) -> Any:
+    return self.memory.get(name, {}).get(str(task.id), default)
+
+  def note(self, name: str, task: Task, value: Any, limit: int = MAX_TASKS) -> None:
+    """Past `limit` tasks, the one that was noted longest ago is forgotten."""
+    if not self.tasks_recur:
+      return
+    notes = self.memory.setdefault(name, {})
+    notes.pop(str(task.id), None)
+    notes[str(task.id)] = value
+    if len(notes) > limit:
+      del notes[next(iter(notes))]
+
+  def next(self) -> "Step":
+    """Its memory is a copy, read back as a resumed run would read it."""
+    memory = json.loads(to_json(self.memory))
+    return dataclasses.replace(self, number=self.number + 1, memory=memory, metrics={})
+
+
+Stage = Callable[[Sequence[Group], Step], Sequence[Group]]
+
+
+def to_json(value: Any) -> str:
+  def plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's or JAX's.
+      return value.tolist()
+    raise TypeError(f"Step.memory takes only JSON values, not a {type(value).__name__}")
+
+  return json.dumps(value, default=plain)

@@ -1,0 +1,108 @@
+"""Turns a resolved config into the stages between sampling and the estimator."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import plugins
+from agentrl_jax.config.reward_settings import built_in_terms
+from agentrl_jax.errors import InputError, describe
+from agentrl_jax.records import Episode, Group, Task
+from agentrl_jax.rewards.terms import GroupTerm, Terms, costs, each, graded, shaping, verifiers
+from agentrl_jax.rollout import filters
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.rollout.replay import ReplaySuccesses
+from agentrl_jax.step import Stage, Step
+from agentrl_jax.training import hosts
+from agentrl_jax.training.planning import most_episodes
+
+Result = TypeVar("Result")
+Expert = Callable[[Task], Episode]
+
+
+def choose_scoring(config: ConfigDict, rules: Rules, expert: Expert) -> list[Stage]:
+  """Replay comes first, so that its episodes are scored like the rest of their group."""
+  reward, replay, stages = config.reward, config.replay, list[Stage]()
+  if replay.per_task:
+    stages.append(
+      ReplaySuccesses(replay.per_task, replay.capacity, expert if replay.oracle else None)
+    )
+  built_in = term_table(reward, rules, expert)
+  terms = {name: built_in[name] for name in built_in_terms(reward)}
+  for name, term in reward.group_terms.items():
+    terms[name] = _agreed(plugins.resolve_function(f"reward.group_terms.{name}", term, {}))
+  return [*stages, Terms(terms, reward.weights)] if terms or reward.weights else stages
+
+
+def term_table(reward: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str, GroupTerm]:
+  env, budgets, bound = rules.env, rules.budgets, functools.partial
+  limits = budgets.max_policy_tokens, budgets.max_tokens
+  errors = reward.false_positive, reward.false_negative
+  preferences = {"outcome": verifiers.by_outcome}
+  prefer = plugins.resolve_function("reward.preference", reward.preference, preferences)
+  return {
+    "verifier_noise": bound(verifiers.noise, *errors),
+    "backward_correction": each(verifiers.backward, *errors),
+    "forward_correction": each(verifiers.forward, reward.false_negative),
+    "overlong": each(shaping.overlong, *limits, reward.overlong_share),
+    "tool_rounds": each(shaping.tool_rounds),
+    "relative_length": bound(shaping.relative_length, reward.penalty_start),
+    "tool_bonus": bound(shaping.fading_tool_bonus, reward.bonus_end),
+    "otc": bound(costs.otc, budgets.max_turns),
+    "ikea": each(costs.ikea),
+    "saas": bound(costs.saas, reward.penalty_start),
+    "hc_grpo": each(costs.priced, reward.prices, reward.price_growth),
+    "trace": bound(costs.trace, expert if env.supports("oracle") else None),
+    "router_r1": bound(costs.router_r1, reward.prices),
+    "toolrl": bound(graded.toolrl, expert),
+    "tool_star": each(graded.tool_star, env.gold),
+    "ans_f1": each(graded.answer_f1, env.gold),
+    "ssrl": each(shaping.self_search_format),
+    "rubric": bound(graded.rubric_score, env.rubric),
+    "c_grpo": bound(graded.c_grpo, env.rubric),
+    "spo": _agreed(bound(verifiers.win_rate, prefer)),
+    "format": each(shaping.bad_format),
+  }
+
+
+def choose_filters(config: ConfigDict, rules: Rules) -> list[Stage]:
+  settings, rollout, bound = config.filter, config.rollout, functools.partial
+  custom = settings.custom and plugins.resolve_function("filter.custom", settings.custom, {})
+  stages: list[tuple[Any, Stage]] = [
+    (settings.rounds, bound(filters.informative, rollout.tasks)),
+    (settings.oversample > 1, bound(filters.tidiest_successes, rollout.group_size)),
+    (settings.top_groups < 1, bound(filters.most_varied, settings.top_groups)),
+    (config.guidance.closed_book, filters.apart_by_prompt),
+    (settings.contexts, bound(filters.some_contexts, settings.contexts)),
+    (settings.void, bound(filters.mask_episodes, filters.has_void_turn)),
+    (settings.truncated, bound(filters.mask_episodes, filters.ran_out_of_tokens)),
+    (settings.own_results, bound(filters.mask_own_results, rules.chat.tokenizer.pieces)),
+    (custom, _agreed(bound(_checked, custom, most_episodes(config)))),
+  ]
+  return [stage for wanted, stage in stages if wanted]
+
+
+def _agreed(part: Callable[[Any, Step], Result]) -> Callable[[Any, Step], Result]:
+  """The user's code may ask a model, or fail by chance, so only the first host runs it.
+
+  That host's `Step.memory` is also the one that is saved.
+  """
+
+  def agreed(value: Any, step: Step) -> Result:
+    return hosts.on_first(lambda: part(value, step))
+
+  return agreed
+
+
+def _checked(custom: Stage, limit: int, groups: Sequence[Group], step: Step) -> Sequence[Group]:
+  try:
+    kept = custom(groups, step)
+  except Exception as error:
+    raise InputError(f"filter.custom failed with {describe(error)}") from error
+  if not isinstance(kept, Sequence) or not all(isinstance(group, Group) for group in kept):
+    raise InputError(f"filter.custom must return a list of Group, not {kept!r:.80}.")
+  if sum(len(group.episodes) for group in kept) > limit:
+    raise InputError(f"filter.custom returned more than the {limit} episodes that a step can hold.")
+  return kept

@@ -1,0 +1,52 @@
+"""Refuses parts that the environment cannot serve, before anything is trained."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import plugins
+from agentrl_jax.config.reward_settings import built_in_terms
+from agentrl_jax.config.sampling_settings import branches
+from agentrl_jax.envs import Environment
+from agentrl_jax.errors import InputError
+from agentrl_jax.training import prms, searching
+from agentrl_jax.training.curriculum import tasks_recur
+
+_OF_TERMS = {"toolrl": "oracle", "tool_star": "gold", "ans_f1": "gold"}
+_OF_TERMS |= {"rubric": "rubric", "c_grpo": "rubric"}
+
+
+def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
+  prms.check_suits(config, env)
+  searching.check_suits(config, env)
+  searching.check_own_guide(config)
+  guidance, curriculum, world = config.guidance, config.curriculum, plugins.name_of(env)
+  imitates = config.imitation.name != "none" and not config.cold_start.data
+  needs = [
+    (branches(config), "branching", "fork"),
+    (guidance.scaffold, "guidance.scaffold", "rubric"),
+    (guidance.retries and guidance.teacher == "rubric", "guidance.teacher=rubric", "rubric"),
+    (config.cold_start.hint_rate, "cold_start.hint_rate", "rubric"),
+    (config.replay.oracle, "replay.oracle", "oracle"),
+    (imitates, "imitation.name without cold_start.data", "oracle"),
+    *(
+      (t in _OF_TERMS, f"The term {t}", _OF_TERMS.get(t, "")) for t in built_in_terms(config.reward)
+    ),
+  ]
+  for used, part, method in needs:
+    if used and not env.supports(method):
+      raise InputError(
+        f"{part} needs the environment's `{method}` method, and {world} has none. Write one, or "
+        "turn that part off."
+      )
+  by_task = {
+    "replay.per_task": config.replay.per_task and not config.replay.oracle,
+    "curriculum.priority": curriculum.priority != "none",
+    "curriculum.adaptive": curriculum.adaptive,
+  }
+  for part, used in by_task.items():
+    if used and not tasks_recur(curriculum, env):
+      raise InputError(
+        f"{part} learns from a task's earlier groups, and those of {world} never recur. Set "
+        "curriculum.pool, to 256 say."
+      )

@@ -1,0 +1,80 @@
+"""Turns a resolved config into a plan of what each step samples."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import plugins
+from agentrl_jax.config.sampling_settings import branches
+from agentrl_jax.envs import Environment
+from agentrl_jax.rollout import orders
+from agentrl_jax.rollout.branching import Branching
+from agentrl_jax.rollout.field import Strategy, independent
+from agentrl_jax.rollout.orders import Member, Order
+from agentrl_jax.rollout.play import Rules
+from agentrl_jax.rollout.retries import GuidedRetries, missed_criteria
+from agentrl_jax.step import Step
+from agentrl_jax.training.curriculum import Curriculum, by_record, choose_curriculum
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  curriculum: Curriculum
+  tasks: int
+  members: tuple[Member, ...]
+  rules: Sequence[orders.Rule]
+  strategy: Strategy
+  rounds: int  # The most that a step draws, until it has `tasks` informative groups.
+
+  def orders(self, step: Step, *attempt: int) -> list[Order]:
+    """Each round after a step's first has its `attempt`."""
+    planned = []
+    for index, task in enumerate(self.curriculum.draw(step, self.tasks, *attempt)):
+      order = Order((step.seed, "train", step.number, *attempt, index), task, self.members)
+      planned.append(functools.reduce(lambda order, rule: rule(order, step), self.rules, order))
+    return planned
+
+
+def choose_plan(config: ConfigDict, rules: Rules) -> Plan:
+  member = Member(dataclasses.replace(rules.budgets, ends_when_void=config.filter.void))
+  return Plan(
+    choose_curriculum(config.curriculum, rules.env),
+    config.rollout.tasks,
+    (member,) * (config.rollout.group_size * config.filter.oversample),
+    _rules(config, rules.env),
+    _strategy(config, rules),
+    config.filter.rounds,
+  )
+
+
+def most_episodes(config: ConfigDict) -> int:
+  """That a step trains on."""
+  added = config.guidance.retries + bool(config.replay.per_task)
+  return config.rollout.tasks * (config.rollout.group_size + added)
+
+
+def _rules(config: ConfigDict, env: Environment[Any]) -> list[orders.Rule]:
+  guidance, most = config.guidance, config.rollout.max_turns
+  limits = [max(math.ceil(x * most - 1e-9), env.turns_needed) for x in config.curriculum.horizon]
+  rules: list[tuple[Any, orders.Rule]] = [
+    (limits, functools.partial(orders.growing_horizon, limits)),
+    (config.curriculum.adaptive, by_record),
+    (guidance.scaffold, functools.partial(orders.scaffolded, env.rubric, guidance.scaffold)),
+    (guidance.closed_book, functools.partial(orders.half_closed_book, guidance.closed_book_text)),
+  ]
+  return [rule for wanted, rule in rules if wanted]
+
+
+def _strategy(config: ConfigDict, rules: Rules) -> Strategy:
+  strategy: Strategy = independent
+  if branches(config):
+    strategy = Branching(**config.branching, vocabulary=len(rules.chat.tokenizer.pieces))
+  if config.guidance.retries:
+    built_in = {"rubric": functools.partial(missed_criteria, rules.env.rubric)}
+    guide = plugins.resolve_function("guidance.teacher", config.guidance.teacher, built_in)
+    strategy = GuidedRetries(strategy, guide, config.guidance.retries)
+  return strategy

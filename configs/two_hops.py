@@ -1,0 +1,16 @@
+"""The quickstart's task in a fraction of its time. The studies of methods use it."""
+
+from ml_collections import ConfigDict
+
+from agentrl_jax import load_config
+
+
+def get_config() -> ConfigDict:
+  config = load_config("quickstart")
+  config.steps = 60
+  config.model.layers = 2
+  config.cold_start.expert_rate = 0.3
+  config.rollout.tasks = 8
+  config.optimizer.warmup_steps = 5
+  config.eval.tasks = 256
+  return config

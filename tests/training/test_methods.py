@@ -1,0 +1,321 @@
+"""Every method through the real loop: its mechanism fires, turns off, combines and resumes."""
+
+import dataclasses
+import functools
+import json
+import os
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import InputError, Step, cli
+from agentrl_jax.config import reward_settings, update_settings
+from agentrl_jax.config.validation import resolve
+from agentrl_jax.config.world import choose_environment
+from agentrl_jax.envs import GraphSearch
+from agentrl_jax.learner.optimizer import init_state
+from agentrl_jax.methods import METHODS, PRMS
+from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.training import directory, metrics, saved
+from agentrl_jax.training.assembly import assemble
+from agentrl_jax.training.curation import term_table
+from agentrl_jax.training.needs import check_parts_suit
+from agentrl_jax.training.parts import choose_loss, choose_parts, estimator_table
+from agentrl_jax.training.policy import choose_policy
+from agentrl_jax.training.run import run
+from tests import support
+
+# So hot that episodes differ in their calls, and that some turns are void.
+COMMON = "rollout.temperature=1.5 optimizer.learning_rate=3e-3 optimizer.decay_steps=4"
+RECUR = "curriculum.pool=4"
+WINDOW = "env.block.context=window env.block.window=1"
+DEAR = f"env.name={__name__}:Lenient"
+NOISY = "reward.false_negative=0.3 reward.weights.verifier_noise=1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lenient(GraphSearch):
+  """Any answer is right, so successes differ in their calls."""
+
+  hops: int = 1
+  instructions: bool = False
+
+  def is_correct(self, task, answer):
+    return True
+
+  def rubric(self, task):
+    return super().rubric(task)[:1]
+
+
+def briefer(first, second):
+  return float(first.policy_tokens < second.policy_tokens)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+  """Runs share their cold start."""
+  root = tmp_path_factory.mktemp("cold")
+
+  def train(overrides, workdir):
+    return run(resolve(support.smoke(f"{COMMON} {overrides}")), workdir, root)["params_sha256"]
+
+  return train
+
+
+@pytest.fixture(scope="module")
+def trained(train, tmp_path_factory):
+  train("", workdir := tmp_path_factory.mktemp("grpo"))
+  return workdir
+
+
+@pytest.fixture(scope="module")
+def steps(trained):
+  """The metrics of three steps of the loop, without a run's files."""
+  policy = choose_policy(resolve(support.smoke()), directory.saved_tokenizer(trained), ())
+  start = saved.load_policy(trained, 0).params
+
+  @functools.cache
+  def steps(overrides):
+    config = resolve(support.smoke(f"{COMMON} {overrides.replace('TEACHER', str(trained))}"))
+    check_parts_suit(config, (parts := choose_parts(config)).env)
+    loop, step, rows = assemble(config, parts, policy), Step(0, 4), []
+    state = init_state(
+      loop.learner.decoder, loop.learner.optimizer, jax.tree.map(jax.numpy.copy, start)
+    )
+    for _ in range(3):
+      state, outcome = loop.step(step := step.next(), state, start)
+      rows.append(metrics.of_step(outcome.scored, outcome.trained, outcome.batch.trained, step))
+    assert not any(row["failed_episodes"] or row["skipped_updates"] for row in rows)
+    return rows
+
+  return steps
+
+
+def norms(rows):
+  return [row.get("grad_norm", 0) for row in rows]
+
+
+# A method, what it needs here, settings that change its mechanism, and a metric that shows it.
+MECHANISMS = [
+  *((name, "", "advantage.name=grpo", "") for name in ("dr_grpo", "reinforce_pp", "lite_ppo")),
+  *((name, "", "advantage.name=grpo", "") for name in ("bn_gspo", "stratified_grpo", "gigpo")),
+  ("dgrpo", "", "advantage.name=grpo", "kl"),
+  ("dapo", "", "filter.rounds=0", "sampling_rounds"),
+  ("dapo", "reward.overlong_share=1", "reward.weights.overlong=0", "reward/overlong"),
+  ("grpo_tcr", "", "reward.weights.tool_rounds=0", "reward/tool_rounds"),
+  ("gspo", "", "loss.objective=clip loss.clip_low=0.2 loss.clip_high=0.2", "clip_fraction"),
+  ("cispo", "", "loss.objective=clip loss.clip_low=0.2", ""),
+  ("loop", "", "loss.min_advantage=0", "clip_fraction"),
+  ("kimi_k15", "", "learner.reset_optimizer=false", "reward/relative_length"),
+  ("flow_grpo", WINDOW, "loss.aggregation=seq-mean-token-mean", "kl"),
+  ("dcpo", f"{WINDOW} filter.contexts=1", "filter.contexts=0", ""),
+  ("turn_ppo", "", "advantage.name=gae", "loss/value"),
+  ("vl_dac", "", "advantage.name=turn_gae", "loss/value"),
+  ("simpletir", "", "filter.void=false", "stop/void_turn"),
+  ("grpo_roc", "", "filter.oversample=1", ""),
+  ("starpo_s", "", "filter.top_groups=1", ""),
+  ("arpo", "", "branching.roots=1", "spent/forks"),
+  ("aepo", "", "advantage.entropy_weight=0", "spent/forks"),
+  ("replay_grpo", RECUR, "replay.per_task=0", "replay/episodes"),
+  ("spear", "", "replay.self_imitation=0", "self_imitation/episodes"),
+  ("dart", RECUR, "curriculum.adaptive=false", "replay/episodes"),
+  ("scaling_inter", "curriculum.horizon=[0.1,1]", "curriculum.horizon=[]", "stop/max_turns"),
+  ("prioritized", RECUR, "curriculum.priority=variance", ""),
+  ("ruscarl", "", "guidance.scaffold=0", "guided/episodes"),
+  ("agent_rlvr", "", "guidance.retries=0", "guided/episodes"),
+  ("sasr", "imitation.gamma=0.2", "imitation.name=none", "imitation/updates"),
+  ("amft", "", "imitation.name=none", "imitation/weight"),
+  ("distill", "distill.teacher=TEACHER", "distill.weight=2", "teacher_kl"),
+  ("saas", "", "reward.weights.saas=0 guidance.closed_book=false", "closed_book/episodes"),
+  ("ssrl", f"{DEAR} rollout.temperature=2.2", "filter.own_results=false", "reward/ssrl"),
+  *((name, DEAR, f"reward.weights.{name}=0", f"reward/{name}") for name in ("otc", "router_r1")),
+  ("c_grpo", DEAR, "reward.weights.c_grpo=0", "reward/c_grpo"),
+  ("spo", f"reward.preference={__name__}:briefer", "reward.weights.spo=0", "reward/spo"),
+  ("tool_star", "", "reward.weights.format=0", "reward/format"),
+  *(
+    (name, NOISY * name.endswith("correction"), f"reward.weights.{name}=0", f"reward/{name}")
+    for name in "toolrl ikea hc_grpo trace ans_f1".split()
+    + "backward_correction forward_correction".split()
+  ),
+  ("grpo", "loss.entropy_tokens=0.2", "loss.entropy_tokens=1", ""),
+  ("grpo", "loss.cov=clip loss.cov_share=0.1 loss.cov_low=0", "loss.cov=none", "cov_tokens"),
+  ("dapo", "loss.cov=kl loss.cov_share=0.5", "loss.cov=none", "cov_tokens"),
+  ("dgrpo", "loss.kl_target=9 loss.kl_horizon=1", "loss.kl_target=0", "kl_coef"),
+]
+
+
+def test_every_method_has_a_case_and_every_name_a_part():
+  assert {case[0] for case in MECHANISMS} == set(METHODS) - {*PRMS, "ppo", "rloo"}
+  config = resolve(support.smoke())
+  assert tuple(estimator_table(config.advantage)) == update_settings.ESTIMATORS
+  objectives = (resolve(support.smoke(f"loss.objective={n}")) for n in update_settings.OBJECTIVES)
+  assert len({type(choose_loss(each.loss).objective) for each in objectives}) == 6
+  rules = dataclasses.make_dataclass("Rules", ["env", "budgets"])(
+    choose_environment(config), Budgets(1, 1, 1, 1)
+  )
+  assert tuple(term_table(config.reward, rules, None)) == reward_settings.TERMS
+
+
+@pytest.mark.parametrize(("name", "given", "without", "metric"), MECHANISMS)
+def test_its_mechanism_fires_and_changes_the_update(name, given, without, metric, steps):
+  rows = steps(f"method={name} {given}")
+  assert not metric or any(row.get(metric) for row in rows)
+  assert norms(rows) != pytest.approx(norms(steps(f"method={name} {given} {without}")), rel=1e-5)
+
+
+def no_hint(failure):
+  return ""
+
+
+ONE_UPDATE = "learner.minibatches=1 loss.aggregation=seq-mean-token-mean"
+
+
+@pytest.mark.parametrize(
+  "neutral",
+  [
+    f"gspo {ONE_UPDATE}",
+    f"cispo {ONE_UPDATE}",
+    f"dapo {ONE_UPDATE} filter.rounds=0 reward.weights.overlong=0",
+    f"kimi_k15 {ONE_UPDATE} advantage.name=grpo learner.reset_optimizer=0 reward.penalty_start=1",
+    "stratified_grpo advantage.strata_weight=0",
+    "gigpo advantage.step_weight=0",
+    "dcpo",
+    "arpo branching.chance=0 branching.entropy_weight=0",
+    f"aepo {ONE_UPDATE} branching.chance=0 branching.entropy_weight=0 advantage.entropy_weight=0",
+    "replay_grpo curriculum.pool=1000000000",
+    "scaling_inter curriculum.horizon=[1]",
+    f"agent_rlvr guidance.teacher={__name__}:no_hint",
+    "sasr imitation.gamma=1e30",
+    "amft imitation.weight=0 imitation.entropy_rate=0",
+    "hc_grpo reward.prices={'search':0,'move':0}",
+    "otc reward.weights.otc=0",
+  ],
+)
+def test_at_its_neutral_setting_it_is_grpo(neutral, steps):
+  assert norms(steps(f"method={neutral}")) == pytest.approx(norms(steps("method=grpo")), rel=2e-3)
+
+
+def test_a_teacher_that_is_the_student_teaches_nothing(steps):
+  first = steps("method=distill distill.teacher=TEACHER@0")[0]
+  assert abs(first["teacher_kl"]) < 1e-5 and first["grad_norm"] < 1e-4
+
+
+def count_steps(group, step):
+  step.memory["seen"] = seen = step.memory.get("seen", 0) + np.int64(1)
+  return [seen * episode.tool_calls / 100 for episode in group.episodes]
+
+
+def interrupt_once(episode):
+  if episode.turns[0].action.version == 2 and os.environ.pop("INTERRUPT", None):
+    os.kill(os.getpid(), signal.SIGINT)
+  return 0
+
+
+OWN = f"reward.group_terms.mine={__name__}:count_steps reward.terms.stop={__name__}:interrupt_once"
+
+
+@pytest.mark.parametrize(
+  ("mixture", "kept"),
+  [
+    (
+      f"method=dart {RECUR} curriculum.priority=failure loss.kl_target=1e-3 imitation.name=amft "
+      "reward.weights={'otc':1,'trace':1,'router_r1':0.5} branching.roots=0.5 filter.rounds=2",
+      "seen record replay otc trace router_r1 kl_coef amft first_entropy",
+    ),
+    (
+      "method=spear imitation.name=sasr prm.name=oprl guidance.retries=2 advantage.name=gigpo",
+      "seen wins group_means first_norm",
+    ),
+  ],
+  ids=["dart", "spear"],
+)
+def test_parts_combine_and_resume_exactly(mixture, kept, train, tmp_path, monkeypatch):
+  settings, whole, broken = f"{mixture} {OWN} steps=4", tmp_path / "whole", tmp_path / "broken"
+  weights = train(settings, whole)
+  monkeypatch.setenv("INTERRUPT", "1")
+  with pytest.raises(KeyboardInterrupt):
+    train(settings, broken)
+  assert (broken / "checkpoints/2").exists() and train(settings, broken) == weights
+  manifests = [json.loads((d / "checkpoints/4/manifest.json").read_text()) for d in (whole, broken)]
+  assert manifests[0] == manifests[1] and set(manifests[0]["memory"]) == set(kept.split())
+
+
+def drop_all(groups, step):
+  return []
+
+
+def test_a_step_with_nothing_left_makes_no_update(steps, caplog):
+  for method in ("aepo", "spear", "vl_dac", "distill distill.teacher=TEACHER"):
+    rows = steps(f"method={method} filter.custom={__name__}:drop_all")
+    assert all("grad_norm" not in row and row["trained/episodes"] == 0 for row in rows)
+  assert all(norms(steps(f"method=amft filter.custom={__name__}:drop_all")))  # It still imitates.
+  rows = steps("method=dapo filter.rounds=3 rollout.temperature=1e-4")
+  assert [row["spent/episodes"] for row in rows] == [3 * 16] * 3
+  assert caplog.text.count("found only 0 of 4 groups") == 1
+
+
+@pytest.mark.parametrize(
+  ("overrides", "reason"),
+  [
+    ("method=gigpo rollout.group_size=1", "compares a group"),
+    ("method=ppo filter.rounds=2 rollout.group_size=1", "filter.rounds works on a group"),
+    ("method=lite_ppo loss.value_coef=1", "trains no critic"),
+    ("loss.value_warmup=2", "need a critic"),
+    ("loss.cov=kl", "first update"),
+    ("loss.kl_target=0.1", "first value above 0"),
+    ("method=dapo loss.objective=cispo", "no dual clip"),
+    ("method=backward_correction advantage.name=grpo", "cancels"),
+    ("method=forward_correction reward.weights.backward_correction=1", "both corrections"),
+    ("reward.false_positive=0.5 reward.false_negative=0.5", "less than 1"),
+    ("method=ikea reward.weights.toolrl=1", "each replace the reward"),
+    ("reward.false_positive=0.1", "only read by"),
+    ("method=ppo loss.entropy_tokens=0.2", "critic untrained"),
+    ("reward.weights.otk=1", "no term 'otk'"),
+    ("reward.weights.otc=much", "a dict of numbers"),
+    ("reward.weights.saas=1", "guidance.closed_book"),
+    ("method=arpo guidance.scaffold=0.2", "Choose one"),
+    ("method=distill", "needs distill.teacher"),
+    ("advantage.name=none", "learns nothing"),
+    ("curriculum.horizon=[1,0.5]", "a rising list"),
+    ("replay.per_task=4", "never recur"),
+    ("method=ruscarl env.name=gridworld", "`rubric` method"),
+    ("method=tool_star env.name=gridworld", "`gold` method"),
+  ],
+)
+def test_senseless_combinations_are_refused_with_the_reason(overrides, reason):
+  with pytest.raises(InputError, match=reason):
+    config = resolve(support.smoke(overrides))
+    check_parts_suit(config, choose_environment(config))
+
+
+def test_a_teacher_needs_the_same_tokenizer(steps, tmp_path):
+  support.write_llama(tmp_path)
+  with pytest.raises(InputError, match="another tokenizer"):
+    steps(f"method=distill distill.teacher={tmp_path}")
+
+
+def test_merging_checkpoints(trained, tmp_path, capsys):
+  def merged(name, *arguments):
+    assert cli.main(["merge", *map(str, arguments), f"--out={tmp_path / name}"]) == 0
+    return saved.load_named(str(tmp_path / name), saved.host_mesh()).params["layers"]["up"]
+
+  first, last = (saved.load_policy(trained, step).params["layers"]["up"] for step in (0, 3))
+  np.testing.assert_allclose(merged("mean", f"{trained}@0", trained), (first + last) / 2, atol=1e-7)
+  np.testing.assert_allclose(
+    merged("ram", f"{trained}@0", trained, "--method=ram"), last, atol=2e-5
+  )
+  assert "@0 changed 0.0% of the weights" in capsys.readouterr().out
+  folders = tmp_path / "mean", tmp_path / "ram"
+  np.testing.assert_allclose(merged("again", *folders), first / 4 + 3 * last / 4, atol=2e-5)
+  (other := tmp_path / "other").mkdir()
+  support.write_llama(other)
+  for arguments, reason in [
+    ([trained], "two or more"),
+    ([trained, f"{trained}@7"], "no checkpoint of step 7"),
+    ([*folders, "--method=ram"], "needs --base"),
+    ([trained, other], "another architecture"),
+  ]:
+    assert cli.main(["merge", *map(str, arguments), f"--out={tmp_path / 'bad'}"]) == 2
+    assert reason in capsys.readouterr().err and not (tmp_path / "bad").exists()
