@@ -1,16 +1,22 @@
-"""python -m experiments.document: rewrites the studies in docs/results.md from their results."""
+"""python -m experiments.document: rewrites what the docs show of recorded runs."""
 
+import argparse
 import json
 import re
 import textwrap
 from pathlib import Path
 
+from agentrl_jax import storage
 from agentrl_jax.analysis import figures, tables
-from agentrl_jax.analysis.results import Json
+from agentrl_jax.analysis.results import Json, to_bytes
 from agentrl_jax.analysis.runs import AXES, LABELLED
+from agentrl_jax.methods import METHODS
+from experiments import survey
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
+METHODS_PAGE = ROOT / "docs" / "methods.md"
+SURVEY = ROOT / "experiments" / "survey.json"
 _GENERATED = re.compile(r"(?<=<!-- studies -->\n).*(?=<!-- end of studies -->)", re.DOTALL)
 
 
@@ -23,6 +29,8 @@ def figures_of(name: str, results: Json) -> dict[str, str]:
   """The axis of each file."""
   axes = figures.axes_of(results)
   files = {f"{name}.svg": "episodes" if "episodes" in axes else axes[0]}
+  if budget := results["design"].get("budget"):
+    files = {f"{name}.svg": budget[0]}
   if results["design"]["threshold"] is not None:
     files[f"{name}{LABELLED}.svg"] = f"episodes{LABELLED}"
   return {file: axis for file, axis in files.items() if axis in axes}
@@ -55,7 +63,38 @@ def page() -> str:
   return _GENERATED.sub(lambda _: sections + "\n", PAGE.read_text("utf-8"))
 
 
+def methods_page() -> str:
+  """The departures and the formulas' sources are kept as they are written there."""
+  scores = json.loads(SURVEY.read_bytes())
+
+  def row(match: re.Match[str]) -> str:
+    name, method = match[1], METHODS[match[1]]
+    settings = {
+      f"reward.weights.{k}": v for k, v in method.settings.get("reward.weights", {}).items()
+    }
+    settings = {k: v for k, v in method.settings.items() if k != "reward.weights"} | settings
+    parts = ", ".join(f"`{key}={value}`" for key, value in settings.items())
+    run = "{}: {:.0%} to {:.0%}".format(survey.task_of(name)[0], *scores[name])
+    return f"| `{name}` | {method.paper} | {parts} |{match[2]}| {run} |"
+
+  cells = r"^\| `(\w+)` \|[^|]*\|[^|]*\|([^|]*\|[^|]*)\|[^|]*\|$"
+  return re.sub(cells, row, METHODS_PAGE.read_text("utf-8"), flags=re.MULTILINE)
+
+
+def record_survey(workdir: Path) -> None:
+  results = json.loads((workdir / "results.json").read_bytes())
+  if results["unfinished"]:
+    raise SystemExit(f"The survey in {workdir} has unfinished runs.")
+  curves = {name: runs[0]["values"] for name, runs in results["tasks"][""]["curves"].items()}
+  storage.write_whole(SURVEY, to_bytes({name: [x[0], x[-1]] for name, x in curves.items()}))
+
+
 def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--survey", type=Path, help="first record a run of experiments/survey.py")
+  if workdir := parser.parse_args().survey:
+    record_survey(workdir)
+  METHODS_PAGE.write_text(methods_page(), "utf-8")
   PAGE.write_text(page(), "utf-8")
   (folder := PAGE.parent / "figures").mkdir(exist_ok=True)
   for name, results in all_results().items():

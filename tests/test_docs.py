@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import agentrl_jax
-from agentrl_jax.config import reference
+from agentrl_jax import cli
+from agentrl_jax.config import loading, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +38,20 @@ def test_the_other_examples_learn_to_use_their_tool(name, tmp_path):
   config.cold_start.steps, config.cold_start.learning_rate = 40, 2e-2
   agentrl_jax.train(config, tmp_path)
   assert json.loads((tmp_path / "metrics.jsonl").read_text())["tool_calls/ok"] > 0.3
+
+
+def test_the_guide_to_your_own_method_is_its_example_and_that_study_runs(tmp_path):
+  example = ROOT / "examples" / "own_method.py"
+  code = example.read_text().partition("\n\n")[2]
+  assert code in (ROOT / "docs" / "own_method.md").read_text() and code.count("\n") < 30
+  smoke = loading.flatten(agentrl_jax.load_config("smoke"))
+  own = loading.flatten(agentrl_jax.load_config("two_hops"))
+  small = [f"--config.{key}={value}" for key, value in smoke.items() if value != own[key]]
+  flags = [f"--study={example}", f"--workdir={tmp_path}", "--seeds=1", "--workers=1"]
+  assert cli.main(["ablate", *flags, *small]) == 0
+  assert list(json.loads((tmp_path / "results.json").read_text())["arms"]) == ["GRPO", "median"]
+  summaries = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*/*/summary.json")]
+  assert len({summary["params_sha256"] for summary in summaries}) == 2
 
 
 def test_the_examples_are_short():

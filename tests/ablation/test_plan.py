@@ -1,13 +1,16 @@
 import json
+import re
 
 import numpy as np
 import pytest
 
 from agentrl_jax import InputError, cli, load_config
-from agentrl_jax.ablation import Higher, Reference, Study, grid
+from agentrl_jax.ablation import Higher, Reference, Study, grid, tuning
 from agentrl_jax.ablation.plan import STUDIES, Job, Plan, config_of_run
 from agentrl_jax.analysis import collecting, results, tables
+from agentrl_jax.analysis.runs import Run
 from agentrl_jax.config.loading import bundled
+from agentrl_jax.methods import METHODS
 from experiments import document
 from tests import stand_in, support
 
@@ -35,6 +38,31 @@ def test_a_grid():
   for values in ({"method": "ppo"}, {"steps": [1, 1]}):
     with pytest.raises(InputError, match="grid"):
       grid(values)
+
+
+def test_tuning_tries_every_arm_alike_on_other_seeds():
+  study = Study(base=load_config("smoke"), arms=ARMS, comparisons=[Higher("a", than="b")])
+  tuned = tuning(study, {"steps": [1, 2]}, [7])
+  assert list(tuned.arms) == ["a, steps=1", "a, steps=2", "b, steps=1", "b, steps=2"]
+  assert tuned.arms["b, steps=2"] == {"method": "ppo", "steps": 2} and not tuned.comparisons
+  with pytest.raises(InputError, match="Tune on others"):
+    tuning(study, {"steps": [1]}, [4, 5])
+
+
+@pytest.mark.parametrize(
+  ("score", "budget", "expected"), [("final", 20, 0.6), ("area", 20, 0.35), ("final", 31, None)]
+)
+def test_a_budget_cuts_each_curve_at_one_cost(score, budget, expected, tmp_path):
+  (folder := tmp_path / "run").mkdir()
+  (folder / "summary.json").touch()
+  spent = [{"step": n, "spent/tool_calls": 10 * n} for n in (1, 2)]
+  seen = [{"step": n, "success": 0.4 * n, "turns": 5 - n} for n in (0, 1, 2)]
+  support.write_rows(folder / "metrics.jsonl", spent)
+  support.write_rows(folder / "evaluations.jsonl", seen)
+  stated = f"score={score!r}, budget=('tool_calls', {budget}), also=['turns'], seeds=[0]"
+  design = plan_of(tmp_path, f"arms={{'a': {{}}}}, {stated}").design()
+  summary = results.summarize(design, {"": {"a": [Run(folder)]}})
+  assert summary["arms"] == {"a": [expected]} and tables.of_scores(summary).rows[0][-1] == "3.000"
 
 
 @pytest.mark.parametrize(
@@ -152,6 +180,14 @@ def test_each_recorded_result_is_of_the_study_as_it_stands(name):
   del design["runs"]
   assert recorded["design"] == json.loads(results.to_bytes(results.rounded(design)))
   assert all(len(scores) >= 5 and None not in scores for scores in recorded["arms"].values())
+
+
+def test_the_table_of_methods_is_current_and_each_has_learnt():
+  page, scores = document.methods_page(), json.loads(document.SURVEY.read_text())
+  assert page == document.METHODS_PAGE.read_text()
+  assert re.findall(r"^\| `(\w+)`", page, re.MULTILINE) == list(METHODS) == list(scores)
+  assert all(after > before + 0.1 for before, after in scores.values())
+  assert len(Plan(document.SURVEY.with_suffix(".py")).design()["settings"][""]) == len(METHODS)
 
 
 def test_the_docs_show_the_recorded_results():

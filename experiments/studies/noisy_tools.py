@@ -1,0 +1,37 @@
+"""Do filters help when calls fail and turns come out void?"""
+
+from agentrl_jax import load_config
+from agentrl_jax.ablation import Higher, Study
+
+_RATE = "optimizer.learning_rate"  # Each arm's best in experiments/tuning/noisy_tools.py.
+
+
+def get_study() -> Study:
+  base = load_config("trivia")
+  base.steps = 40
+  base.env.trivia.famous = 0
+  base.env.trivia.failure_rate = 0.3
+  base.rollout.temperature = 1.7
+  base.eval.every = 5
+  return Study(
+    paper="SimpleTIR (Xue et al. 2025) and rStar2-Agent (Shang et al. 2025)",
+    claim="For the same episodes, SimpleTIR and GRPO-RoC each learn faster than GRPO.",
+    base=base,
+    arms={
+      "GRPO": {"method": "grpo", _RATE: 1e-3},
+      "SimpleTIR": {"method": "simpletir", _RATE: 1e-3},
+      "GRPO-RoC": {"method": "grpo_roc", _RATE: 1e-3},
+    },
+    seeds=range(8),
+    score="area",
+    budget=("episodes", 40 * 64),
+    margin=0.02,
+    also=["success", "tool_calls/failed"],
+    comparisons=[Higher("SimpleTIR", than="GRPO"), Higher("GRPO-RoC", than="GRPO")],
+    differences="The papers train large models with a Python tool, where SimpleTIR prevents a "
+    "collapse and GRPO-RoC lowers tool errors. Here a two-layer policy from scratch looks up one "
+    "fact. One of its two tools fails 30% of the time, and training samples at temperature 1.7, "
+    "which makes void turns; evaluation is at 1. GRPO-RoC samples twice the episodes, so it spends "
+    "the budget in half the steps; the final columns are after all 40. Each arm's learning rate is "
+    "the best of the same three on two other seeds (`--study=experiments/tuning/noisy_tools.py`).",
+  )

@@ -1,0 +1,69 @@
+"""Trains every method once, on a task that suits it. `experiments.document` records the results.
+
+There is one seed, and no tuning: it shows that each learns, and ranks none.
+"""
+
+from typing import Any
+
+from agentrl_jax import load_config
+from agentrl_jax.ablation import Study
+from agentrl_jax.methods import METHODS
+from agentrl_jax.records import Episode
+
+_HINTS = {"cold_start.expert_rate": 0.15, "cold_start.hint_rate": 0.25}
+_GRID = {"env.name": "gridworld", "env.gridworld.walls": 0, "rollout.max_turns": 7}
+_GRID |= {"rollout.max_turn_tokens": 4, "optimizer.learning_rate": 1e-3, "steps": 100}
+_MEMORY = {"env.name": "memory", "env.memory.events": 3, "env.memory.notes": 2, "steps": 150}
+_MEMORY |= {"model.layers": 3, "cold_start.steps": 600}
+_WINDOW = {"env.block.context": "window", "env.block.window": 1}
+_TRIVIA = {"env.name": "trivia", "rollout.max_turns": 5}
+_NOISE = {"reward.false_positive": 0.1, "reward.false_negative": 0.2}
+_NOISE |= {"reward.weights": {"verifier_noise": 1.0}}  # type: ignore[dict-item]
+
+# A task's name in the table, its settings, and its methods. The others have two-hop search.
+TASKS: dict[str, tuple[dict[str, Any], str]] = {
+  "gridworld": (_GRID, "gigpo turn_ppo vl_dac scaling_inter"),
+  "gridworld, a window of one turn": ({**_GRID, **_WINDOW}, "flow_grpo"),
+  "memory": (_MEMORY, "dcpo"),
+  "search, with hints": (_HINTS, "ruscarl agent_rlvr"),
+  "search, noisy verifier": (_NOISE, "backward_correction forward_correction"),
+  "trivia": (_TRIVIA, "otc ikea saas hc_grpo trace router_r1 tool_star stratified_grpo"),
+  "trivia, failing calls": ({**_TRIVIA, "env.trivia.failure_rate": 0.3}, "simpletir grpo_roc"),
+  "trivia, two answers": ({**_TRIVIA, "env.trivia.answers": 2}, "ans_f1"),
+  "trivia, no tools": (
+    {**_TRIVIA, "env.trivia.self_search": True, "env.trivia.famous": 16}
+    | {"rollout.max_turn_tokens": 24},
+    "ssrl",
+  ),
+}
+
+
+def true_progress(episode: Episode) -> list[float]:
+  return [float(bool(turn.progressed)) for turn in episode.turns]
+
+
+# What a method cannot run or learn without.
+_GIVEN: dict[str, dict[str, Any]] = {
+  "ppr": {"prm.judge": true_progress},
+  "atom_searcher": {"prm.judge": true_progress},
+  "spa_rl": {"prm.valid_bonus": 0.0, "prm.weight": 0.3},  # With its own, success falls to 0,
+  "cooper": {"prm.weight": 0.3},  # and here below chance.
+  "math_shepherd": {"prm.forked_episodes": 1},
+  "pav": {"prm.forked_episodes": 1},
+  "saas": {"guidance.closed_book_text": "?"},  # A policy from scratch knows no other words.
+  "router_r1": {"reward.prices": {"ask": 0.1}},
+  "hc_grpo": {"reward.prices": {"ask": 0.1}, "reward.price_growth": {"ask": 0.5}},
+  "distill": {"distill.teacher": "runs/survey/runs/grpo/seed-100"},
+}
+
+
+def task_of(method: str) -> tuple[str, dict[str, Any]]:
+  suited = ((name, settings) for name, (settings, own) in TASKS.items() if method in own.split())
+  return next(suited, ("search", {}))
+
+
+def get_study() -> Study:
+  base = load_config("two_hops")
+  base.log.episodes_every = 0
+  arms = {name: {"method": name, **task_of(name)[1], **_GIVEN.get(name, {})} for name in METHODS}
+  return Study(base=base, arms=arms, seeds=[100])
