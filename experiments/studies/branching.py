@@ -16,8 +16,8 @@ def get_study() -> Study:
     base=base,
     arms={
       "GRPO": {"method": "grpo", _RATE: 1e-3},
-      "random forks": {"method": "arpo", "branching.entropy_weight": 0.0, _RATE: 1e-3},
-      "ARPO": {"method": "arpo", _RATE: 1e-3},
+      "random forks": {"method": "arpo", "branching.entropy_weight": 0.0, _RATE: 2e-3},
+      "ARPO": {"method": "arpo", _RATE: 2e-3},
     },
     seeds=range(8),
     score="area",
@@ -29,5 +29,6 @@ def get_study() -> Study:
     "questions. Half of a group of eight start anew, and calls that forks share count once. With "
     "the authors' constants, entropy moves the chance of a fork by a few points, so ARPO and "
     "random forks differ in few decisions. Each arm's learning rate is the best of the same three "
-    "on two other seeds (`--study=experiments/tuning/branching.py`).",
+    "on two other seeds, which with forks is the highest "
+    "(`--study=experiments/tuning/branching.py`).",
   )
