@@ -1,8 +1,9 @@
 """Turns a config value into a part: a built-in name, "module:attribute", or the object itself."""
 
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.errors import InputError
@@ -24,10 +25,20 @@ def resolve(key: str, value: Any, built_in: Mapping[str, Any]) -> Any:
     ) from error
 
 
-def resolve_function(key: str, value: Any, built_in: Mapping[str, Any]) -> Any:
+def resolve_function(
+  key: str, value: Any, built_in: Mapping[str, Any], takes: Sequence[str] = ()
+) -> Any:
+  """`takes` names the arguments that it will be given, if those are fixed."""
   function = resolve(key, value, built_in)
   if not callable(function):
     raise InputError(f"{key}: {value!r} is not a function.")
+  try:
+    if takes:
+      inspect.signature(function).bind(*takes)
+  except TypeError as error:
+    raise InputError(f"{key} must be a function of ({', '.join(takes)}): {error}.") from None
+  except ValueError:  # Some built-in functions have no signature.
+    pass
   return function
 
 

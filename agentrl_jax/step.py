@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import numbers
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agentrl_jax.errors import InputError
 from agentrl_jax.records import Group, Task
 from agentrl_jax.seeding import rng_at
 
@@ -45,6 +47,18 @@ class Step:
     if len(notes) > limit:
       del notes[next(iter(notes))]
 
+  def check(self) -> None:
+    """Refuses what a user's part has stored, if a checkpoint or the log would change it."""
+    for name, value in self.memory.items():
+      if not isinstance(name, str) or not _is_json(value):
+        raise InputError(
+          f"step.memory[{name!r}] must be JSON: numbers, text, lists, and dicts with text as keys."
+        )
+    for name, value in self.metrics.items():
+      if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+        raise InputError(f"step.metrics[{name!r}] must be one number, not {value!r:.80}.")
+      self.metrics[name] = float(value)
+
   def next(self) -> "Step":
     """Its memory is a copy, read back as a resumed run would read it."""
     memory = json.loads(to_json(self.memory))
@@ -54,10 +68,14 @@ class Step:
 Stage = Callable[[Sequence[Group], Step], Sequence[Group]]
 
 
-def to_json(value: Any) -> str:
-  def plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's or JAX's.
-      return value.tolist()
-    raise TypeError(f"Step.memory takes only JSON values, not a {type(value).__name__}")
+def _is_json(value: Any) -> bool:
+  if isinstance(value, dict):
+    return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+  if isinstance(value, list | tuple):
+    return all(map(_is_json, value))
+  return isinstance(value, str | int | float | None) or hasattr(value, "tolist")
 
-  return json.dumps(value, default=plain)
+
+def to_json(value: Any) -> str:
+  """NumPy's and JAX's arrays become lists."""
+  return json.dumps(value, default=lambda array: array.tolist())

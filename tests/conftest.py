@@ -3,6 +3,7 @@ import http.server
 import json
 import os
 import shutil
+import tempfile
 import threading
 from unittest import mock
 
@@ -22,6 +23,17 @@ else:
   jax.config.update("jax_num_cpu_devices", 8)
   # The models here are so small that compiling takes far longer than running.
   jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_configure(config):
+  """Workers and subprocesses compile the same small functions, so they share a new cache."""
+  if not hasattr(config, "workerinput"):
+    folder = tempfile.TemporaryDirectory(prefix="jax-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+  jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+  jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -86,6 +86,8 @@ def reward_conflicts(config: ConfigDict) -> Iterator[str]:
     yield f"The term {replacing[0]} replaces the reward, and verifier_noise with it. Choose one."
   if (reward.false_positive or reward.false_negative) and not {*used} & {*TERMS[:3]}:
     yield f"The verifier's error rates are only read by the terms {', '.join(TERMS[:3])}."
+  if "verifier_noise" in used and not reward.false_positive + reward.false_negative:
+    yield "The term verifier_noise needs reward.false_positive or reward.false_negative above 0."
   if reward.false_positive + reward.false_negative >= 1:
     yield "reward.false_positive and reward.false_negative must add up to less than 1."
   if set(_CORRECTIONS) <= set(used):

@@ -72,10 +72,7 @@ class Learner:
     anchor = None if self.loss.kl_coef is None else reference
     values = np.asarray(old.values) if old and critic else None
     credit = estimator(experience := batches.experience(episodes, ids, length, values))
-    if not isinstance(credit, Credit) or np.shape(credit.advantages) != experience.mask.shape:
-      raise InputError("advantage.name must return a Credit with advantages shaped like the mask.")
-    if critic and credit.value_targets is None:
-      raise InputError("advantage.name gives no value targets. Set loss.value_coef=0.")
+    _check(credit, np.asarray(experience.mask), critic=critic)
     trained = batches.unmasked(episodes, length)
     trained &= np.asarray(credit.trained is None or credit.trained, bool)
     credit = refine(experience, dataclasses.replace(credit, trained=trained))
@@ -163,3 +160,19 @@ class Learner:
   def pack(self, episodes: Sequence[Episode], shape: tuple[int, int]) -> list[packing.MicroBatch]:
     rows = shard_count(self.decoder.mesh, "batch")
     return packing.pack(episodes, shape, rows, self.micro_batch_tokens)
+
+
+def _check(credit: Credit, mask: np.ndarray, *, critic: bool) -> None:
+  found = np.shape(credit.advantages) if isinstance(credit, Credit) else type(credit).__name__
+  if found != mask.shape:
+    raise InputError(
+      f"advantage.name must return a Credit with advantages shaped like the mask, {mask.shape}, "
+      f"not {found}. For one an episode, give advantages[:, None] * experience.mask."
+    )
+  if not np.isfinite(np.asarray(credit.advantages)[mask]).all():
+    raise InputError(
+      "advantage.name gave advantages that are not finite. Does it divide by a tied group's "
+      "spread, or read the NaN log-probabilities of a replayed episode?"
+    )
+  if critic and credit.value_targets is None:
+    raise InputError("advantage.name gives no value targets. Set loss.value_coef=0.")

@@ -24,7 +24,7 @@ class Reader:
   So a loss can compare episodes that never share a micro-batch.
   """
 
-  learner: Learner  # With the loss LIKELIHOOD, summed over tokens, in one minibatch.
+  learner: Learner  # Not public. It has the loss LIKELIHOOD, summed over tokens, in one minibatch.
 
   def logprobs(self, params: Params, episodes: Sequence[Episode]) -> np.ndarray:
     """[E, L]"""

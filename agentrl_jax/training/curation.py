@@ -32,7 +32,8 @@ def choose_scoring(config: ConfigDict, rules: Rules, expert: Expert) -> list[Sta
   built_in = term_table(reward, rules, expert)
   terms = {name: built_in[name] for name in built_in_terms(reward)}
   for name, term in reward.group_terms.items():
-    terms[name] = _agreed(plugins.resolve_function(f"reward.group_terms.{name}", term, {}))
+    own = plugins.resolve_function(f"reward.group_terms.{name}", term, {}, ["group", "step"])
+    terms[name] = _agreed(own)
   return [*stages, Terms(terms, reward.weights)] if terms or reward.weights else stages
 
 
@@ -41,7 +42,9 @@ def term_table(reward: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str,
   limits = budgets.max_policy_tokens, budgets.max_tokens
   errors = reward.false_positive, reward.false_negative
   preferences = {"outcome": verifiers.by_outcome}
-  prefer = plugins.resolve_function("reward.preference", reward.preference, preferences)
+  prefer = plugins.resolve_function(
+    "reward.preference", reward.preference, preferences, ["episode", "other"]
+  )
   return {
     "verifier_noise": bound(verifiers.noise, *errors),
     "backward_correction": each(verifiers.backward, *errors),
@@ -69,7 +72,9 @@ def term_table(reward: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str,
 
 def choose_filters(config: ConfigDict, rules: Rules) -> list[Stage]:
   settings, rollout, bound = config.filter, config.rollout, functools.partial
-  custom = settings.custom and plugins.resolve_function("filter.custom", settings.custom, {})
+  custom = settings.custom and plugins.resolve_function(
+    "filter.custom", settings.custom, {}, ["groups", "step"]
+  )
   stages: list[tuple[Any, Stage]] = [
     (settings.rounds, bound(filters.informative, rollout.tasks)),
     (settings.oversample > 1, bound(filters.tidiest_successes, rollout.group_size)),
@@ -80,6 +85,7 @@ def choose_filters(config: ConfigDict, rules: Rules) -> list[Stage]:
     (settings.truncated, bound(filters.mask_episodes, filters.ran_out_of_tokens)),
     (settings.own_results, bound(filters.mask_own_results, rules.chat.tokenizer.pieces)),
     (custom, _agreed(bound(_checked, custom, most_episodes(config)))),
+    (custom or config.reward.group_terms, _check_notes),
   ]
   return [stage for wanted, stage in stages if wanted]
 
@@ -94,6 +100,11 @@ def _agreed(part: Callable[[Any, Step], Result]) -> Callable[[Any, Step], Result
     return hosts.on_first(lambda: part(value, step))
 
   return agreed
+
+
+def _check_notes(groups: Sequence[Group], step: Step) -> Sequence[Group]:
+  hosts.each(step.check)
+  return groups
 
 
 def _checked(custom: Stage, limit: int, groups: Sequence[Group], step: Step) -> Sequence[Group]:

@@ -10,7 +10,7 @@ from flax.traverse_util import unflatten_dict
 from agentrl_jax.errors import InputError
 from agentrl_jax.models import lora, merging
 from agentrl_jax.models.huggingface import families
-from agentrl_jax.training import exporting, saved
+from agentrl_jax.training import directory, exporting, saved
 
 
 def merge(
@@ -27,7 +27,7 @@ def merge(
     first = _load(names[0])
     models = [_dense(first), *(_like(first, name) for name in names[1:])]
     if method == "mean":
-      merged, report = merging.average(models), ""
+      merged, report = merging.average(models), _warning(names)
     else:
       origin = _like(first, base) if base else _common_start(first, names)
       merged, report = merging.ram(origin, models, rescale), _sparsity(names, origin, models)
@@ -59,10 +59,13 @@ def _dense(policy: saved.SavedPolicy) -> merging.Flat:
 
 def _like(first: saved.SavedPolicy, name: str) -> merging.Flat:
   other = _load(name)
-  if other.decoder.architecture != first.decoder.architecture:
-    raise InputError(f"{name} has another architecture than the first. Give models of one base.")
   if list(other.chat.tokenizer.pieces) != list(first.chat.tokenizer.pieces):
     raise InputError(f"{name} has another tokenizer than the first. Give models of one base.")
+  own, theirs = vars(first.decoder.architecture), vars(other.decoder.architecture)
+  if differences := [
+    f"{key} is {theirs[key]}, not {x}" for key, x in own.items() if x != theirs[key]
+  ]:
+    raise InputError(f"{name} is unlike the first: {differences[0]}. Give models of one base.")
   return _dense(other)
 
 
@@ -75,6 +78,13 @@ def _common_start(first: saved.SavedPolicy, names: Sequence[str]) -> merging.Fla
   if any(not np.array_equal(start[name], other[name]) for other in starts for name in start):
     raise InputError("These runs began RL from different weights. Give RAM their common --base.")
   return start
+
+
+def _warning(names: Sequence[str]) -> str:
+  configs = [directory.read_config(run[0]) for run in map(saved.run_and_step, names) if run]
+  if len({config.seed for config in configs if config.model.source == "scratch"}) > 1:
+    return "Warning: these began from different random weights, so their mean is of little use.\n"
+  return ""
 
 
 def _sparsity(names: Sequence[str], base: merging.Flat, models: Sequence[merging.Flat]) -> str:

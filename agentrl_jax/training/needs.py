@@ -1,5 +1,7 @@
 """Refuses parts that the environment cannot serve, before anything is trained."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -7,11 +9,12 @@ from ml_collections import ConfigDict
 from agentrl_jax import plugins
 from agentrl_jax.config.reward_settings import built_in_terms
 from agentrl_jax.config.sampling_settings import branches
-from agentrl_jax.envs import Environment
+from agentrl_jax.envs import Criterion, Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.training import prms, searching
 from agentrl_jax.training.curriculum import tasks_recur
 
+_log = logging.getLogger(__name__)
 _OF_TERMS = {"toolrl": "oracle", "tool_star": "gold", "ans_f1": "gold"}
 _OF_TERMS |= {"rubric": "rubric", "c_grpo": "rubric"}
 
@@ -27,6 +30,7 @@ def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
     (guidance.scaffold, "guidance.scaffold", "rubric"),
     (guidance.retries and guidance.teacher == "rubric", "guidance.teacher=rubric", "rubric"),
     (config.cold_start.hint_rate, "cold_start.hint_rate", "rubric"),
+    (config.cold_start.hint_rate, "cold_start.hint_rate", "oracle"),
     (config.replay.oracle, "replay.oracle", "oracle"),
     (imitates, "imitation.name without cold_start.data", "oracle"),
     *(
@@ -39,6 +43,13 @@ def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
         f"{part} needs the environment's `{method}` method, and {world} has none. Write one, or "
         "turn that part off."
       )
+  if any(used and method == "rubric" for used, _, method in needs):
+    _check_rubric(env)
+  unprepared = config.model.source == "scratch" and not config.cold_start.data
+  if (guidance.scaffold or guidance.retries) and unprepared and not config.cold_start.hint_rate:
+    _log.warning(
+      "A policy from scratch cannot read hints unless cold_start.hint_rate shows it some."
+    )
   by_task = {
     "replay.per_task": config.replay.per_task and not config.replay.oracle,
     "curriculum.priority": curriculum.priority != "none",
@@ -50,3 +61,12 @@ def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
         f"{part} learns from a task's earlier groups, and those of {world} never recur. Set "
         "curriculum.pool, to 256 say."
       )
+
+
+def _check_rubric(env: Environment[Any]) -> None:
+  with checked.stopping_on_faults():
+    lines = env.rubric(env.tasks("train")[0])
+  if not isinstance(lines, Sequence) or not all(isinstance(line, Criterion) for line in lines):
+    raise InputError(
+      f"`rubric` must return a list of agentrl_jax.envs.Criterion, not {lines!r:.80}."
+    )

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import optax
 from ml_collections import ConfigDict
 
@@ -13,6 +14,7 @@ from agentrl_jax.algos import advantages, critics, losses, refinements
 from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.envs import Environment
+from agentrl_jax.errors import InputError, describe
 from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.rollout.play import RewardTerm
 
@@ -32,11 +34,11 @@ def choose_parts(config: ConfigDict) -> Parts:
   prm, fading = config.prm, config.prm.schedule == "linear"
   return Parts(
     reward_terms={
-      name: plugins.resolve_function(f"reward.terms.{name}", term, {})
+      name: plugins.resolve_function(f"reward.terms.{name}", term, {}, ["episode"])
       for name, term in config.reward.terms.items()
     },
     estimator=plugins.resolve_function(
-      "advantage.name", config.advantage.name, estimator_table(config.advantage)
+      "advantage.name", config.advantage.name, estimator_table(config.advantage), ["experience"]
     ),
     schedule=_schedule(config.optimizer, last_step(config)),
     prm_weight=lambda step: prm.weight * max(1 - fading * step / last_step(config), 0),
@@ -90,8 +92,10 @@ def choose_loss(loss: ConfigDict) -> Loss:
     "aepo": losses.Aepo(*clips),
     "mirror_descent": losses.MirrorDescent(loss.tau),
   }
+  objective = plugins.resolve_function("loss.objective", loss.objective, objectives, ["tokens"])
+  _check_objective(objective)
   return Loss(
-    objective=plugins.resolve_function("loss.objective", loss.objective, objectives),
+    objective=objective,
     kl_estimator=loss.kl_estimator,
     kl_coef=loss.kl_coef or None,
     entropy_coef=loss.entropy_coef or None,
@@ -101,6 +105,22 @@ def choose_loss(loss: ConfigDict) -> Loss:
     importance=loss.importance,
     importance_cap=loss.importance_cap,
   )
+
+
+def _check_objective(objective: losses.Objective) -> None:
+  mask, numbers = (jax.ShapeDtypeStruct((4, 8), kind) for kind in (bool, "float32"))
+  tokens: Any = mask, numbers, numbers, numbers
+  try:
+    result = jax.eval_shape(lambda tokens: objective(tokens), losses.Tokens(*tokens))
+  except Exception as error:
+    raise InputError(
+      f"loss.objective is compiled, so write it with jax.numpy. It failed with {describe(error)}"
+    ) from error
+  if (shape := getattr(result, "shape", None)) not in (mask.shape, (mask.shape[0], 1)):
+    raise InputError(
+      f"loss.objective must give a loss for each token, but for arrays of {mask.shape} it gave "
+      f"{shape}. Leave the sum to loss.aggregation."
+    )
 
 
 def with_warmup(schedule: Schedule, steps: int) -> Schedule:

@@ -75,6 +75,8 @@ def _strategy(config: ConfigDict, rules: Rules) -> Strategy:
     strategy = Branching(**config.branching, vocabulary=len(rules.chat.tokenizer.pieces))
   if config.guidance.retries:
     built_in = {"rubric": functools.partial(missed_criteria, rules.env.rubric)}
-    guide = plugins.resolve_function("guidance.teacher", config.guidance.teacher, built_in)
+    guide = plugins.resolve_function(
+      "guidance.teacher", config.guidance.teacher, built_in, ["episode"]
+    )
     strategy = GuidedRetries(strategy, guide, config.guidance.retries)
   return strategy

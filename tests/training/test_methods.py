@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax import InputError, Step, cli
+from agentrl_jax.algos import Credit
 from agentrl_jax.config import reward_settings, update_settings
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.config.world import choose_environment
@@ -272,6 +273,7 @@ def test_a_step_with_nothing_left_makes_no_update(steps, caplog):
     ("method=ikea reward.weights.toolrl=1", "each replace the reward"),
     ("reward.false_positive=0.1", "only read by"),
     ("method=ppo loss.entropy_tokens=0.2", "critic untrained"),
+    ("reward.weights.verifier_noise=1", "above 0"),
     ("reward.weights.otk=1", "no term 'otk'"),
     ("reward.weights.otc=much", "a dict of numbers"),
     ("reward.weights.saas=1", "guidance.closed_book"),
@@ -288,6 +290,46 @@ def test_senseless_combinations_are_refused_with_the_reason(overrides, reason):
   with pytest.raises(InputError, match=reason):
     config = resolve(support.smoke(overrides))
     check_parts_suit(config, choose_environment(config))
+
+
+def undefined(experience):
+  return Credit(np.full(experience.mask.shape, np.nan))
+
+
+def summed(tokens):
+  return tokens.logprobs.sum()
+
+
+def on_the_host(tokens):
+  return np.exp(tokens.logprobs)
+
+
+def by_number(groups, step):
+  step.memory["mine"] = [{4: 1}]
+  return groups
+
+
+def many_metrics(groups, step):
+  step.metrics["mine"] = np.zeros(2)
+  return groups
+
+
+@pytest.mark.parametrize(
+  ("key", "part", "reason"),
+  [
+    ("advantage.name", "undefined", "not finite"),
+    ("advantage.name", "drop_all", r"a function of \(experience\)"),
+    ("reward.terms.mine", "count_steps", r"a function of \(episode\)"),
+    ("loss.objective", "summed", "a loss for each token"),
+    ("loss.objective", "on_the_host", "jax.numpy"),
+    ("filter.custom", "by_number", r"memory\['mine'\] must be JSON"),
+    ("filter.custom", "many_metrics", r"metrics\['mine'\] must be one number"),
+    ("filter.custom", "count_steps", "filter.custom failed with AttributeError"),
+  ],
+)
+def test_mistakes_in_parts_of_your_own(key, part, reason, steps):
+  with pytest.raises(InputError, match=reason):
+    steps(f"{key}={__name__}:{part}")
 
 
 def test_a_teacher_needs_the_same_tokenizer(steps, tmp_path):
@@ -315,7 +357,7 @@ def test_merging_checkpoints(trained, tmp_path, capsys):
     ([trained], "two or more"),
     ([trained, f"{trained}@7"], "no checkpoint of step 7"),
     ([*folders, "--method=ram"], "needs --base"),
-    ([trained, other], "another architecture"),
+    ([trained, other], "another tokenizer"),
   ]:
     assert cli.main(["merge", *map(str, arguments), f"--out={tmp_path / 'bad'}"]) == 2
     assert reason in capsys.readouterr().err and not (tmp_path / "bad").exists()
