@@ -25,6 +25,8 @@ def test_links_resolve_and_python_snippets_run(page, tmp_path, monkeypatch):
     exec(snippet, {})
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_example_environment_runs(tmp_path):
   config = agentrl_jax.load_config(ROOT / "examples" / "own_environment.py")
   config.steps, config.model.layers, config.rollout.tasks, config.eval.tasks = 1, 1, 8, 64
@@ -32,6 +34,8 @@ def test_the_example_environment_runs(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["own_tool", "own_dataset"])
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_other_examples_learn_to_use_their_tool(name, tmp_path):
   config = agentrl_jax.load_config(ROOT / "examples" / f"{name}.py")
   config.steps, config.model.layers, config.rollout.tasks, config.eval.tasks = 1, 1, 4, 16
@@ -40,7 +44,9 @@ def test_the_other_examples_learn_to_use_their_tool(name, tmp_path):
   assert json.loads((tmp_path / "metrics.jsonl").read_text())["tool_calls/ok"] > 0.3
 
 
-def test_the_guide_to_your_own_method_is_its_example_and_that_study_runs(tmp_path):
+def test_the_guide_to_your_own_method_is_its_example_and_that_study_runs(tmp_path, monkeypatch):
+  monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For the worker, as in conftest.py.
+  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
   example = ROOT / "examples" / "own_method.py"
   code = example.read_text().partition("\n\n")[2]
   assert code in (ROOT / "docs" / "own_method.md").read_text() and code.count("\n") < 30

@@ -18,9 +18,9 @@ def get_study() -> Study:
     claim="For the same episodes, SimpleTIR and GRPO-RoC each learn faster than GRPO.",
     base=base,
     arms={
-      "GRPO": {"method": "grpo", _RATE: 1e-3},
-      "SimpleTIR": {"method": "simpletir", _RATE: 1e-3},
-      "GRPO-RoC": {"method": "grpo_roc", _RATE: 1e-3},
+      "GRPO": {"method": "grpo", _RATE: 2e-3},
+      "SimpleTIR": {"method": "simpletir", _RATE: 2e-3},
+      "GRPO-RoC": {"method": "grpo_roc", _RATE: 4e-3},
     },
     seeds=range(8),
     score="area",
@@ -33,5 +33,5 @@ def get_study() -> Study:
     "fact. One of its two tools fails 30% of the time, and training samples at temperature 1.7, "
     "which makes void turns; evaluation is at 1. GRPO-RoC samples twice the episodes, so it spends "
     "the budget in half the steps; the final columns are after all 40. Each arm's learning rate is "
-    "the best of the same three on two other seeds (`--study=experiments/tuning/noisy_tools.py`).",
+    "the best of the same four on two other seeds (`--study=experiments/tuning/noisy_tools.py`).",
   )

@@ -18,7 +18,7 @@ def get_study() -> Study:
     comparisons=[Higher("GRPO", than="OTC")],
     differences="The paper reports up to 73% fewer calls at like accuracy, with models of billions "
     "of parameters on search and code. Here a two-layer policy from scratch answers one-hop "
-    "questions. Half are about people whose facts it can learn, so the fewest calls for all "
-    "are 0.5 a question. Both arms have the `trivia` config's settings, and neither was tuned. The "
-    "verdict is on calls; accuracy is shown and not tested.",
+    "questions. Over half of the held-out ones are about people whose facts it can learn, and each "
+    "of the others needs one call. Both arms have the `trivia` config's settings, and neither was "
+    "tuned. The verdict is on calls; accuracy is shown and not tested.",
   )

@@ -8,4 +8,4 @@ from agentrl_jax.ablation import Study, tuning
 
 def get_study() -> Study:
   study = runpy.run_path(str(Path(__file__).parents[1] / "studies/noisy_tools.py"))["get_study"]()
-  return tuning(study, {"optimizer.learning_rate": [5e-4, 1e-3, 2e-3]}, seeds=[100, 101])
+  return tuning(study, {"optimizer.learning_rate": [5e-4, 1e-3, 2e-3, 4e-3]}, seeds=[100, 101])

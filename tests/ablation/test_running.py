@@ -135,6 +135,7 @@ def get_study():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_study_ends_with_the_results_of_an_unbroken_one(tmp_path, monkeypatch):
   monkeypatch.setenv("JAX_PLATFORMS", "cpu")
   monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

@@ -35,6 +35,7 @@ def test_the_least_work_by_hand():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_accelerator_benchmark_runs_at_a_tiny_size(capsys, monkeypatch):
   monkeypatch.setattr(limits, "measure", lambda dtype: limits.Limits(1e12, 1e12))
   accelerator.main(["--tiny", "--steps=1", "--micro-batch-tokens=128"])

@@ -29,7 +29,7 @@ LEARNED = ["oprl", "prime", "spa_rl", "step_values", "cooper"]
 
 
 def reader_on(mesh=(1, 1, 1), **settings):
-  parts = support.decoder(mesh, **settings), Optimizer(), LIKELIHOOD, lambda mask: mask
+  parts = support.decoder(mesh, **settings), Optimizer(), LIKELIHOOD, lambda mask, turn: mask
   return Reader(Learner(*parts, Sampling(TEMPERATURE), E, L, 256))
 
 

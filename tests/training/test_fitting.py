@@ -15,6 +15,8 @@ from agentrl_jax.training.topology import tpu_slice
 from tests import support
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_sums_by_hand_from_a_config_file_alone(tmp_path):
   support.write_llama(tmp_path)
   for name in ("model.safetensors", "tokenizer.json"):

@@ -88,6 +88,7 @@ def final_params(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
   processes = launch(tmp_path, MESH)
   try:

@@ -27,7 +27,8 @@ def test_levels_train_and_the_configured_environment_is_held_out():
   assert len(check_environment(env, turns)) == 5
   for schedule, expected in [("easy_to_hard", {2}), ("mixture", {2, 5}), ("hardest", {5})]:
     settings = smoke(f"curriculum.schedule={schedule}").curriculum
-    assert set(clauses(choose_curriculum(settings, env).tasks)) == expected
+    settings.priority = "none"
+    assert set(clauses(choose_curriculum(settings, env).levels[0])) == expected
 
 
 class Counting(Environment):
@@ -48,7 +49,12 @@ def test_a_users_class_whose_tasks_depend_on_the_level():
   config = smoke("curriculum.levels.most=[1,2]")
   config.env.name = Counting
   tasks = choose_environment(resolve(config)).tasks("train")
-  assert [task.id[6:] for task in tasks] == ["0-of-1", "0-of-2", "0-of-1", "1-of-2"]
+  assert [task.id[6:].partition("@")[0] for task in tasks] == [
+    "0-of-1",
+    "0-of-2",
+    "0-of-1",
+    "1-of-2",
+  ]
 
 
 @pytest.mark.parametrize(

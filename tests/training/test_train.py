@@ -167,6 +167,8 @@ def test_mistakes_are_found_before_weights_load(tmp_path, monkeypatch, change, m
   assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_pretrained_model_in_bfloat16_on_a_mesh_with_chat_demonstrations(tmp_path):
   support.write_llama(tmp_path)
   tasks = support.write_rows(
@@ -221,6 +223,8 @@ def own_parts(**options):
   return config
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_users_own_parts_learn(tmp_path):
   summary = agentrl_jax.train(own_parts(), tmp_path)
   assert summary["success_before"] < 0.2 and summary["success_after"] > 0.9
