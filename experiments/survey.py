@@ -1,6 +1,6 @@
 """Trains every method once, on a task that suits it. `experiments.document` records the results.
 
-There is one seed, and no tuning: it shows that each learns, and ranks none.
+There is one seed: it shows that each learns, and ranks none.
 """
 
 from typing import Any
