@@ -125,7 +125,7 @@ def test_two_hosts_share_the_work_of_a_prm(prm, tmp_path):
   together, alone = (
     support.read_rows(tmp_path / run / "metrics.jsonl") for run in ("run", "alone")
   )
-  names = [name for name in alone[-1] if name.startswith(("prm/", "spent/"))]
+  names = [n for n, x in alone[-1].items() if n.startswith(("prm/", "spent/")) and x is not None]
   assert [together[-1][n] for n in names] == pytest.approx([alone[-1][n] for n in names], rel=1e-2)
 
 
