@@ -171,6 +171,10 @@ class Episode:
     return dataclasses.replace(self, shaping={}).reward if self.shaping else self.reward
 
   @property
+  def has_void_turn(self) -> bool:
+    return any(turn.void for turn in self.turns)
+
+  @property
   def ran_out_of_tokens(self) -> bool:
     return self.stop in (StopReason.MAX_TOKENS, StopReason.MAX_TURN_TOKENS)
 

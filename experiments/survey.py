@@ -8,7 +8,7 @@ from typing import Any
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Study
 from agentrl_jax.methods import METHODS
-from agentrl_jax.records import Episode
+from experiments.studies.process_rewards import true_progress
 
 _HINTS = {"cold_start.expert_rate": 0.15, "cold_start.hint_rate": 0.25}
 _GRID = {"env.name": "gridworld", "env.gridworld.walls": 0, "rollout.max_turns": 7}
@@ -36,10 +36,6 @@ TASKS: dict[str, tuple[dict[str, Any], str]] = {
     "ssrl",
   ),
 }
-
-
-def true_progress(episode: Episode) -> list[float]:
-  return [float(bool(turn.progressed)) for turn in episode.turns]
 
 
 # What a method cannot run or learn without.

@@ -25,7 +25,7 @@ class Experience:
   tool_calls: jax.Array  # [E] int32
   truncated: jax.Array  # [E] bool, true if a limit ended it.
   logprobs: jax.Array  # [E, L] float32, when sampled. NaN in a replayed or guided episode.
-  entropies: jax.Array  # [E, L] float32, likewise.
+  entropies: jax.Array  # [E, L] float32, when sampled. NaN in a replayed episode.
   process_rewards: jax.Array  # [E, L] float32, a PRM's; 0 without one.
   values: jax.Array | None = None  # [E, L] float32, before each token; None without a critic.
 

@@ -1,7 +1,7 @@
 """Changes to any estimator's credit that take statistics of the whole batch.
 
 They run on the host, before the batch is split. Entropies and log-probabilities are the sampler's,
-so a replayed or guided episode, which has none, is left as it is.
+so a replayed or guided episode, which has no log-probabilities, is left as it is.
 """
 
 import dataclasses
@@ -57,9 +57,8 @@ def top_entropy_turns(share: float, experience: Experience, credit: Credit, step
   """Likewise for whole turns, by their mean entropy (DART, Li et al. 2025)."""
   entropies, turn = np.asarray(experience.entropies), np.asarray(experience.turn)
   known = _sampled(experience, credit)
-  turns = np.unique((turn + turn.shape[1] * np.indices(turn.shape)[0])[known], return_inverse=True)[
-    1
-  ]
+  rows = np.arange(len(turn))[:, None]
+  _, turns = np.unique((rows * turn.shape[1] + turn)[known], return_inverse=True)
   means, dropped = np.bincount(turns, entropies[known]) / np.bincount(turns), np.zeros_like(known)
   dropped[known] = means[turns] < np.quantile(means, 1 - share)
   return _without(dropped, credit)
@@ -69,10 +68,9 @@ def _covariances(experience: Experience, credit: Credit, share: float) -> tuple[
   """(A - mean A)(log p - mean log p) [E L], -inf where there is no token, and how many to take."""
   known = _sampled(experience, credit)
   covariances = np.full(known.shape, -np.inf)
-  if known.any():
-    a, logprobs = (np.asarray(x)[known] for x in (credit.advantages, experience.logprobs))
-    covariances[known] = (a - a.mean()) * (logprobs - logprobs.mean())
-  return covariances.ravel(), max(int(share * known.sum()), int(known.any()))
+  a, logprobs = (np.asarray(x)[known] for x in (credit.advantages, experience.logprobs))
+  covariances[known] = (a - a.mean()) * (logprobs - logprobs.mean())
+  return covariances.ravel(), max(int(share * known.sum()), 1)
 
 
 def clip_cov(

@@ -87,5 +87,5 @@ def elected(attempts: Sequence[Episode], weights: Sequence[float]) -> Episode | 
 
 
 def _answer_of(episode: Episode) -> str:
-  answer = episode.turns[-1].feedback.answer if episode.turns and not episode.failed else None
+  answer = None if episode.failed else episode.answer
   return canonical(str(answer)) if answer is not None else ""

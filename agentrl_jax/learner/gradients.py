@@ -114,7 +114,8 @@ def _micro_batch_loss(
     total += loss.value_coef * statistics["loss/value"]
 
   if targets.sampler_logprobs is not None:
-    tokens, counted = jnp.maximum((weights != 0).sum(), 1), weights != 0
+    counted = weights != 0
+    tokens = jnp.maximum(counted.sum(), 1)
     # Whatever the objective, a token is clipped if it has an advantage and yet no gradient.
     clipped = (jax.grad(policy_loss)(current) == 0) & (advantages != 0) & counted
     statistics["clip_fraction"] = clipped.sum() / tokens

@@ -95,7 +95,7 @@ def apply_gradient(
   decoder: Decoder, optimizer: Optimizer, state: TrainState, gradient: Params, learning_rate: float
 ) -> tuple[TrainState, float]:
   """Consumes `state`. Returns the next one, and the gradient's norm before clipping."""
-  norm = float(_norm(gradient))
+  norm = float(global_norm(gradient))
   if not math.isfinite(norm):
     return dataclasses.replace(state, skipped=state.skipped + 1), norm
   clip = optimizer.max_grad_norm / norm if 0 < optimizer.max_grad_norm < norm else 1.0
@@ -106,7 +106,7 @@ def apply_gradient(
   return dataclasses.replace(state, params=params, optimizer_state=moments), norm
 
 
-_norm = jax.jit(optax.tree.norm)
+global_norm = jax.jit(optax.tree.norm)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)

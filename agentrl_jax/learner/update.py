@@ -167,7 +167,7 @@ def _check(credit: Credit, mask: np.ndarray, *, critic: bool) -> None:
   if found != mask.shape:
     raise InputError(
       f"advantage.name must return a Credit with advantages shaped like the mask, {mask.shape}, "
-      f"not {found}. For one an episode, give advantages[:, None] * experience.mask."
+      f"not {found}. From one value per episode, give values[:, None] * experience.mask."
     )
   if not np.isfinite(np.asarray(credit.advantages)[mask]).all():
     raise InputError(

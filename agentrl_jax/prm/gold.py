@@ -121,5 +121,5 @@ class Verifier(Learned):
 
 def _answer_in(episode: Episode) -> str:
   """The final answer, if the last action has it word for word."""
-  answer = episode.turns[-1].feedback.answer
+  answer = episode.answer
   return answer if answer and answer in episode.turns[-1].text else ""

@@ -80,14 +80,6 @@ def _masking(episode: Episode, tokens_of: Callable[[Turn], Iterable[bool]]) -> E
   return dataclasses.replace(episode, turns=tuple(map(masked, episode.turns)))
 
 
-def has_void_turn(episode: Episode) -> bool:
-  return any(turn.void for turn in episode.turns)
-
-
-def ran_out_of_tokens(episode: Episode) -> bool:
-  return episode.ran_out_of_tokens
-
-
 def mask_episodes(
   unwanted: Callable[[Episode], bool], groups: Sequence[Group], step: Step
 ) -> list[Group]:

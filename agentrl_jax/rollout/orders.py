@@ -53,10 +53,8 @@ def growing_horizon(limits: Sequence[int], order: Order, step: Step) -> Order:
 
 def scaffolded(rubric: Rubric, midpoint: float, order: Order, step: Step) -> Order:
   """Member i of G sees (G - 1 - i) / (G - 1) of the rubric, until that fades (RuscaRL)."""
-  strength, last = (
-    1 / (1 + math.exp(_FADE_RATE * (step.progress - midpoint))),
-    len(order.members) - 1,
-  )
+  strength = 1 / (1 + math.exp(_FADE_RATE * (step.progress - midpoint)))
+  last = len(order.members) - 1
   criteria, rng = rubric(order.task), step.rng("scaffold", *order.address)
 
   def hint(index: int) -> str:

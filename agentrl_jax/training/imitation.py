@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from agentrl_jax.learner.lessons import Lesson
+from agentrl_jax.learner.optimizer import global_norm
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.step import Step
@@ -17,7 +18,7 @@ Demonstrations = Callable[[int], Batch]  # Counted from 1.
 
 MAX_IN_A_ROW = 8  # Of SASR's supervised updates.
 META_EVERY = 20
-_dot, _norm = jax.jit(optax.tree.vdot), jax.jit(optax.tree.norm)
+_dot = jax.jit(optax.tree.vdot)
 
 
 def _gradient(learner: Learner, params: Params, batch: Batch) -> Params:
@@ -38,7 +39,8 @@ class Sasr:
 
   def __call__(self, lesson: Lesson, params: Params, step: Step) -> Lesson:
     first = (step.number - 1) * MAX_IN_A_ROW + 1
-    norm = float(_norm(_gradient(self.learner, params, self.demonstrations(first))))
+    shown = self.demonstrations(first)
+    norm = float(global_norm(_gradient(self.learner, params, shown)))
     chance = 0.0
     if 0 < norm < math.inf:
       chance = norm / (norm + self.gamma * step.memory.setdefault("first_norm", norm))
@@ -46,7 +48,7 @@ class Sasr:
     while count < MAX_IN_A_ROW and rng.random() < chance:
       count += 1
     step.metrics.update({"imitation/chance": chance, "imitation/updates": count})
-    updates = ((self.learner, self.demonstrations(first + n)) for n in range(count))
+    updates = ((self.learner, self.demonstrations(first + n) if n else shown) for n in range(count))
     return dataclasses.replace(lesson, after=(*lesson.after, *updates))
 
 

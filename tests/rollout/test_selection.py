@@ -57,8 +57,8 @@ def test_a_masked_episode_stays_in_its_group():
   void = tool_episode(ToolCall("s", {}, CallStatus.MALFORMED, ""), tokens=2)
   cut = tool_episode(FAILED_CALL, stop=StopReason.MAX_TOKENS)
   for unwanted, expected in [
-    (filters.has_void_turn, [[(True, True)] * 2, [()] * 2]),
-    (filters.ran_out_of_tokens, [[()] * 2, [(True,)] * 2]),
+    (lambda episode: episode.has_void_turn, [[(True, True)] * 2, [()] * 2]),
+    (lambda episode: episode.ran_out_of_tokens, [[()] * 2, [(True,)] * 2]),
   ]:
     [kept] = filters.mask_episodes(unwanted, [group(void, cut)], Step())
     assert [[turn.masked for turn in e.turns] for e in kept.episodes] == expected

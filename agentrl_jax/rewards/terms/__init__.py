@@ -26,7 +26,11 @@ def outcome(episode: Episode) -> float:
 
 
 def is_well_formed(episode: Episode) -> bool:
-  return episode.stop is StopReason.DONE and not any(turn.void for turn in episode.turns)
+  return episode.stop is StopReason.DONE and not episode.has_void_turn
+
+
+def turns_with_calls(episode: Episode) -> int:
+  return sum(bool(turn.feedback.calls) for turn in episode.turns)
 
 
 def each(term: Callable[..., float], *settings: Any) -> GroupTerm:

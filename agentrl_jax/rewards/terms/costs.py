@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agentrl_jax.records import Episode, Group, Source, Task
-from agentrl_jax.rewards.terms import is_well_formed, outcome
+from agentrl_jax.rewards.terms import is_well_formed, outcome, turns_with_calls
 from agentrl_jax.step import Step
 
 DEFAULT_PRICE = 0.01
@@ -95,8 +95,7 @@ def router_r1(prices: Mapping[str, float], group: Group, step: Step) -> list[flo
 
 
 def _effort(episode: Episode) -> tuple[int, int]:
-  """Turns with calls, and calls."""
-  return sum(bool(turn.feedback.calls) for turn in episode.turns), episode.tool_calls
+  return turns_with_calls(episode), episode.tool_calls
 
 
 def trace(expert: Callable[[Task], Episode] | None, group: Group, step: Step) -> list[float]:

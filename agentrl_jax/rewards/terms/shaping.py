@@ -4,7 +4,7 @@ import math
 import re
 
 from agentrl_jax.records import Episode, Group
-from agentrl_jax.rewards.terms import is_well_formed, outcome
+from agentrl_jax.rewards.terms import is_well_formed, outcome, turns_with_calls
 from agentrl_jax.step import Step
 
 _TAGS = ("think", "search", "result", "information", "answer")
@@ -26,7 +26,7 @@ def overlong(sampled_limit: int, context_limit: int, share: float, episode: Epis
 
 def tool_rounds(episode: Episode) -> float:
   """Makes it 1 for a success, and otherwise min(-0.6, -1 + 0.1 rounds) (Yu et al. 2025)."""
-  rounds = sum(bool(turn.feedback.calls) for turn in episode.turns)
+  rounds = turns_with_calls(episode)
   return (1 if episode.success else min(-0.6, -1 + 0.1 * rounds)) - outcome(episode)
 
 
@@ -54,6 +54,5 @@ def self_search_format(episode: Episode) -> float:
   opened = tags[::2]
   thoughts, steps = opened.count("think"), opened.count("search") + 1
   valid = tags[1::2] == [f"/{tag}" for tag in opened] and "answer" in opened and thoughts <= 8
-  return valid * min(thoughts / 2, 1) * min(thoughts, steps) / max(thoughts, steps) - outcome(
-    episode
-  )
+  score = valid * min(thoughts / 2, 1) * min(thoughts, steps) / max(thoughts, steps)
+  return score - outcome(episode)
