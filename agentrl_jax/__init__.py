@@ -11,7 +11,7 @@ if TYPE_CHECKING:
   from agentrl_jax.errors import InputError
   from agentrl_jax.step import Step
   from agentrl_jax.training import train
-  from agentrl_jax.training.saved_prms import load_prm
+  from agentrl_jax.training.trained.saved_prms import load_prm
 
 __all__ = ["InputError", "Step", "default_config", "load_config", "load_prm", "train"]
 
@@ -20,7 +20,7 @@ _HOMES = {
   "Step": "step",
   "default_config": "config",
   "load_config": "config",
-  "load_prm": "training.saved_prms",
+  "load_prm": "training.trained.saved_prms",
   "train": "training",
 }
 _PUBLIC_MODULES = ("ablation", "algos", "envs", "prm", "records", "rewards", "tools")

@@ -13,9 +13,9 @@ from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.records import Episode, Origin
 from agentrl_jax.training.assembly import assemble
+from agentrl_jax.training.choices.parts import choose_parts
 from agentrl_jax.training.loop import Loop
-from agentrl_jax.training.metrics import episodes_of
-from agentrl_jax.training.parts import choose_parts
+from agentrl_jax.training.output.metrics import episodes_of
 from agentrl_jax.training.policy import Policy, choose_policy
 from benchmarks import limits, workloads
 from benchmarks.synthetic import counting_automaton

@@ -25,9 +25,9 @@ from agentrl_jax.analysis.runs import FAILURE, Run
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.text.terminal import printable
-from agentrl_jax.training import directory, metrics
+from agentrl_jax.training.choices.needs import check_parts_suit
 from agentrl_jax.training.interrupts import deferred_signals
-from agentrl_jax.training.needs import check_parts_suit
+from agentrl_jax.training.output import directory, metrics
 
 
 def default_workdir(plan: Plan) -> Path:

@@ -28,7 +28,7 @@ def config_of(
 
     config = config_of_run(loading.locate("study", study, loading.bundled(STUDIES)), Path(source))
   elif isinstance(source, Path):
-    from agentrl_jax.training import directory
+    from agentrl_jax.training.output import directory
 
     config = directory.read_config(source)
   else:
@@ -41,7 +41,8 @@ def config_of(
 def launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
   config = config_of(source, overrides)
 
-  from agentrl_jax.training import directory, train
+  from agentrl_jax.training import train
+  from agentrl_jax.training.output import directory
 
   train(config, workdir or directory.default_workdir(Path(source).stem, config))
 
@@ -69,7 +70,7 @@ def fit(source: str, topology: str, overrides: dict[str, str]) -> bool:
 def export(workdir: Path, out: Path | None, step: int | None, dtype: str, *, prm: bool) -> None:
   os.environ["JAX_PLATFORMS"] = "cpu"  # The run may still hold the accelerator.
 
-  from agentrl_jax.training import exporting
+  from agentrl_jax.training.trained import exporting
 
   if prm and dtype != "float32":
     raise InputError("A PRM is exported in float32. Leave out --dtype.")
@@ -80,7 +81,7 @@ def export(workdir: Path, out: Path | None, step: int | None, dtype: str, *, prm
 def merge(args: argparse.Namespace) -> None:
   os.environ["JAX_PLATFORMS"] = "cpu"
 
-  from agentrl_jax.training import merging
+  from agentrl_jax.training.trained import merging
 
   out = args.out.expanduser()
   print(merging.merge(args.models, out, args.method, args.base, args.rescale, args.dtype))
@@ -104,7 +105,8 @@ def play(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   if not (tasks := env.tasks("eval")[args.task : args.task + args.episodes]):
     raise InputError(f"--task must be below {len(env.tasks('eval'))}, the number held out.")
   if workdir:
-    from agentrl_jax.training import evaluation, saved, transcripts
+    from agentrl_jax.training.output import transcripts
+    from agentrl_jax.training.trained import evaluation, saved
 
     policy = saved.load_policy(workdir, saved.step_of(workdir, args.step))
     groups = evaluation.play_out(config, env, policy, dict(enumerate(tasks, args.task)))

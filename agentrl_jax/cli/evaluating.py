@@ -12,7 +12,8 @@ from agentrl_jax.cli import searches
 from agentrl_jax.cli.commands import config_of
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.errors import InputError
-from agentrl_jax.training import evaluation, metrics, saved
+from agentrl_jax.training.output import metrics
+from agentrl_jax.training.trained import evaluation, saved
 
 
 def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:

@@ -15,7 +15,10 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.prm.heads import Critic
 from agentrl_jax.prm.protocol import Models
 from agentrl_jax.prm.search import Guide
-from agentrl_jax.training import assembly, directory, evaluation, prms, saved, saved_prms, searching
+from agentrl_jax.training import assembly, searching
+from agentrl_jax.training.choices import prms
+from agentrl_jax.training.output import directory
+from agentrl_jax.training.trained import evaluation, saved, saved_prms
 
 
 def evaluate(

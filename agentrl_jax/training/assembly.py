@@ -23,12 +23,13 @@ from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.stops import stop_automaton
-from agentrl_jax.training import hosts, prms
-from agentrl_jax.training.coaching import choose_coaches
-from agentrl_jax.training.curation import choose_filters, choose_scoring
+from agentrl_jax.training import hosts
+from agentrl_jax.training.choices import prms
+from agentrl_jax.training.choices.coaching import choose_coaches
+from agentrl_jax.training.choices.curation import choose_filters, choose_scoring
+from agentrl_jax.training.choices.parts import Parts, choose_loss, choose_refinements
+from agentrl_jax.training.choices.planning import choose_plan, most_episodes
 from agentrl_jax.training.loop import Loop
-from agentrl_jax.training.parts import Parts, choose_loss, choose_refinements
-from agentrl_jax.training.planning import choose_plan, most_episodes
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.rollouts import Rollouts
 from agentrl_jax.training.supervision import Supervisor

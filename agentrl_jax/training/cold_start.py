@@ -20,14 +20,15 @@ from agentrl_jax.records import Episode
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
-from agentrl_jax.training import directory, hosts
-from agentrl_jax.training.checkpoints import Checkpoints
-from agentrl_jax.training.parts import with_warmup
+from agentrl_jax.training import hosts
+from agentrl_jax.training.choices.parts import with_warmup
+from agentrl_jax.training.output import directory
+from agentrl_jax.training.output.checkpoints import Checkpoints
+from agentrl_jax.training.phases import Phase
 from agentrl_jax.training.policy import Policy
-from agentrl_jax.training.stages import Stage
 from agentrl_jax.training.teacher import Teacher
 
-STAGE = Stage("cold_start", "cold start", "loss")
+PHASE = Phase("cold_start", "cold start", "loss")
 
 
 def shared(
@@ -46,7 +47,7 @@ def shared(
     else:
       state = init_state(learner.decoder, learner.optimizer, train_in(folder))
       finished.save(0, state)
-      STAGE.unfinished(folder).delete()
+      PHASE.unfinished(folder).delete()
   hosts.on_first(lambda: shutil.copyfile(folder / "cold_start.jsonl", workdir / "cold_start.jsonl"))
   return state.policy
 
@@ -81,7 +82,7 @@ def cold_start(
   learner = supervised(learner, size, rules.budgets)
   decay = optax.cosine_decay_schedule(config.cold_start.learning_rate, steps, alpha=0.1)
   schedule, stop_strings = with_warmup(decay, steps // 20), rules.env.stop_strings
-  done, state = policy.resume(STAGE.unfinished(workdir), learner.optimizer) or (
+  done, state = policy.resume(PHASE.unfinished(workdir), learner.optimizer) or (
     0,
     init_state(learner.decoder, learner.optimizer, policy.initial_params()),
   )
@@ -95,7 +96,7 @@ def cold_start(
     over = sum(_is_over_budget(episode, rules.budgets) for episode in episodes)
     return state, {**statistics, "over_budget": over / size}
 
-  return STAGE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update).policy
+  return PHASE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update).policy
 
 
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:

@@ -21,7 +21,8 @@ from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.rollout import decoding, slots
 from agentrl_jax.rollout.sampler import Sampler
-from agentrl_jax.training import assembly, prms
+from agentrl_jax.training import assembly
+from agentrl_jax.training.choices import prms
 from agentrl_jax.training.placement import place
 from agentrl_jax.training.policy import scratch_architecture
 

@@ -15,7 +15,7 @@ from agentrl_jax.models.decoder import Params
 from agentrl_jax.records import Group
 from agentrl_jax.seeding import seed_at
 from agentrl_jax.step import Stage, Step
-from agentrl_jax.training.parts import Schedule
+from agentrl_jax.training.choices.parts import Schedule
 from agentrl_jax.training.rollouts import Rollouts
 from agentrl_jax.training.supervision import Supervisor
 

@@ -14,12 +14,13 @@ from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.records import Episode, Group
 from agentrl_jax.step import Step
-from agentrl_jax.training import hosts, metrics, transcripts
+from agentrl_jax.training import hosts
 from agentrl_jax.training.assembly import eval_sampling
-from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
-from agentrl_jax.training.logs import EpisodeLog, MetricsLog, progress_bar
 from agentrl_jax.training.loop import Loop, Outcome
-from agentrl_jax.training.tracking import tracking
+from agentrl_jax.training.output import metrics, transcripts
+from agentrl_jax.training.output.checkpoints import Checkpoints, params_sha256
+from agentrl_jax.training.output.logs import EpisodeLog, MetricsLog, progress_bar
+from agentrl_jax.training.output.tracking import tracking
 
 _log = logging.getLogger(__name__)
 _FAILING_STEPS_ALLOWED = 3

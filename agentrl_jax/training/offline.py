@@ -20,14 +20,15 @@ from agentrl_jax.records import Episode, Group
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.text.calls import SYNTAXES
-from agentrl_jax.training import prms, saved_prms
+from agentrl_jax.training.choices import prms
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.order import batch_at
+from agentrl_jax.training.phases import Phase
 from agentrl_jax.training.policy import Policy
-from agentrl_jax.training.stages import Stage
+from agentrl_jax.training.trained import saved_prms
 
 _log = logging.getLogger(__name__)
-STAGE = Stage("offline_prm", "PRM", "prm/loss")
+PHASE = Phase("offline_prm", "PRM", "prm/loss")
 
 
 def first_state(
@@ -41,7 +42,7 @@ def first_state(
   """The state at step 0. Files are read before `first_params`, which can take long."""
   decoder, optimizer = loop.learner.decoder, loop.learner.optimizer
   groups = _read(config, loop.rollouts.driver.rules) if config.prm.data else []
-  checkpoints = STAGE.unfinished(workdir)
+  checkpoints = PHASE.unfinished(workdir)
   if not (resumed := policy.resume(checkpoints, optimizer, with_prm=True)):
     loaded = saved_prms.weights_for(config, decoder, policy.chat) if config.prm.source else None
     state = init_state(decoder, optimizer, first_params())
@@ -60,7 +61,7 @@ def first_state(
     state, statistics = loop.supervisor.update(state, state.policy, review)
     return state, statistics | prm_metrics(review.groups)
 
-  return STAGE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update)
+  return PHASE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update)
 
 
 def _read(config: ConfigDict, rules: Rules) -> list[Group]:

@@ -18,7 +18,7 @@ from agentrl_jax.seeding import seed_at
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat, scratch_chat
 from agentrl_jax.text.tokenizer import train_sentencepiece
 from agentrl_jax.training import hosts
-from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.output.checkpoints import Checkpoints
 from agentrl_jax.training.placement import Decoders, place
 
 _VOCAB_MULTIPLE = 64  # Spare rows let the embedding split evenly over devices.

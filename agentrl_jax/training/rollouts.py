@@ -20,7 +20,7 @@ from agentrl_jax.rollout.orders import Order
 from agentrl_jax.seeding import Address
 from agentrl_jax.step import Step
 from agentrl_jax.training import hosts
-from agentrl_jax.training.planning import Plan
+from agentrl_jax.training.choices.planning import Plan
 
 Result = TypeVar("Result")
 _log = logging.getLogger(__name__)

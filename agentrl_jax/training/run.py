@@ -18,15 +18,17 @@ from agentrl_jax.learner.optimizer import TrainState, abstract_trained
 from agentrl_jax.models import lora
 from agentrl_jax.step import Step
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.training import cold_start, directory, hosts, offline, prms, searching, transcripts
+from agentrl_jax.training import cold_start, hosts, offline, searching
 from agentrl_jax.training.assembly import assemble
-from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.choices import prms
+from agentrl_jax.training.choices.needs import check_parts_suit
+from agentrl_jax.training.choices.parts import choose_parts, last_step
 from agentrl_jax.training.curriculum import tasks_recur
 from agentrl_jax.training.interrupts import Interrupted, deferred_signals
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.needs import check_parts_suit
-from agentrl_jax.training.parts import choose_parts, last_step
+from agentrl_jax.training.output import directory, transcripts
+from agentrl_jax.training.output.checkpoints import Checkpoints
 from agentrl_jax.training.policy import Policy, choose_policy
 from agentrl_jax.training.supervision import models_of
 from agentrl_jax.training.teacher import choose_teacher, task_text
@@ -78,8 +80,8 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
           )
         resumed = 0, offline.first_state(config, policy, loop, first_params, check_signals, workdir)
         checkpoints.save(*resumed)
-        cold_start.STAGE.unfinished(workdir).delete()
-        offline.STAGE.unfinished(workdir).delete()
+        cold_start.PHASE.unfinished(workdir).delete()
+        offline.PHASE.unfinished(workdir).delete()
       return _reinforce(config, workdir, checkpoints, loop, check_signals, *resumed)
 
 

@@ -20,9 +20,11 @@ from agentrl_jax.records import Episode, StopReason, Task
 from agentrl_jax.rollout.decoding import Weights
 from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Driver
 from agentrl_jax.seeding import Address
-from agentrl_jax.training import assembly, metrics, prms
-from agentrl_jax.training.logs import progress_bar
+from agentrl_jax.training import assembly
+from agentrl_jax.training.choices import prms
 from agentrl_jax.training.loop import Loop
+from agentrl_jax.training.output import metrics
+from agentrl_jax.training.output.logs import progress_bar
 
 _TREES = ("beam", "mcts")
 _VOTES = ("majority", "weighted")

@@ -21,8 +21,8 @@ from agentrl_jax.rollout.play import Rules
 from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.training import hosts
-from agentrl_jax.training.logs import progress_bar
 from agentrl_jax.training.order import batch_at
+from agentrl_jax.training.output.logs import progress_bar
 
 Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
 

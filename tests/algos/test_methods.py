@@ -13,7 +13,7 @@ from agentrl_jax.algos.aggregation import AGGREGATIONS
 from agentrl_jax.config.update_settings import ESTIMATORS, GROUPED
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.learner import batches
-from agentrl_jax.training.parts import estimator_table
+from agentrl_jax.training.choices.parts import estimator_table
 from tests import support
 
 NAN = np.nan

@@ -20,7 +20,7 @@ from agentrl_jax.records import (
   ToolCall,
   Turn,
 )
-from agentrl_jax.training import transcripts
+from agentrl_jax.training.output import transcripts
 from tests import stand_in, support
 
 pytestmark = pytest.mark.usefixtures("real_figures")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from agentrl_jax import cli, load_config
 from agentrl_jax.config.validation import resolve
-from agentrl_jax.training import transcripts
-from agentrl_jax.training.directory import default_workdir
+from agentrl_jax.training.output import transcripts
+from agentrl_jax.training.output.directory import default_workdir
 from tests import support
 
 ROOT = Path(__file__).parents[2]

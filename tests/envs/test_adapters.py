@@ -15,7 +15,7 @@ from agentrl_jax.records import Origin, Segment
 from agentrl_jax.rollout.episode import Budgets, prompt_segment
 from agentrl_jax.rollout.play import Play, Rules
 from agentrl_jax.tools import Retriever, ToolUnavailableError
-from agentrl_jax.training.metrics import episode_metrics
+from agentrl_jax.training.output.metrics import episode_metrics
 from tests import support
 
 SPLITS = {s: [Task(s, data={"question": s, "answers": ["4"]})] for s in ("train", "eval")}

@@ -19,7 +19,7 @@ from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.slots import Slots
 from agentrl_jax.text.stops import stop_automaton
 from agentrl_jax.tools import ToolUnavailableError
-from agentrl_jax.training import metrics
+from agentrl_jax.training.output import metrics
 from tests import support
 
 BUDGETS = Budgets(max_turns=3, max_tokens=320, max_turn_tokens=12, max_observation_tokens=32)

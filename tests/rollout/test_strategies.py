@@ -14,7 +14,7 @@ from agentrl_jax.rollout.field import Field, as_groups, independent
 from agentrl_jax.rollout.orders import Member, Order
 from agentrl_jax.rollout.retries import GuidedRetries
 from agentrl_jax.rollout.slots import Slots
-from agentrl_jax.training import metrics
+from agentrl_jax.training.output import metrics
 from tests import support
 from tests.prm.test_forking import HOT, TASKS, TURNS, Coins, params, policy  # noqa: F401
 

@@ -6,7 +6,7 @@ import pytest
 
 from agentrl_jax import InputError
 from agentrl_jax.learner.optimizer import Optimizer, abstract_state, init_state
-from agentrl_jax.training.checkpoints import Checkpoints, params_sha256
+from agentrl_jax.training.output.checkpoints import Checkpoints, params_sha256
 from tests import support
 
 LIKE = abstract_state(support.decoder(), Optimizer())

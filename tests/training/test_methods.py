@@ -19,13 +19,14 @@ from agentrl_jax.envs import GraphSearch
 from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.methods import METHODS, PRMS
 from agentrl_jax.rollout.episode import Budgets
-from agentrl_jax.training import directory, metrics, saved
 from agentrl_jax.training.assembly import assemble
-from agentrl_jax.training.curation import term_table
-from agentrl_jax.training.needs import check_parts_suit
-from agentrl_jax.training.parts import choose_loss, choose_parts, estimator_table
+from agentrl_jax.training.choices.curation import term_table
+from agentrl_jax.training.choices.needs import check_parts_suit
+from agentrl_jax.training.choices.parts import choose_loss, choose_parts, estimator_table
+from agentrl_jax.training.output import directory, metrics
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.run import run
+from agentrl_jax.training.trained import saved
 from tests import support
 
 # So hot that episodes differ in their calls, and that some turns are void.

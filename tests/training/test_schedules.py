@@ -9,8 +9,8 @@ from agentrl_jax.config.world import choose_environment
 from agentrl_jax.envs import Environment, Feedback, Task, check_environment
 from agentrl_jax.envs.levels import LEVEL
 from agentrl_jax.records import Episode, Group, StopReason, Turn
-from agentrl_jax.training import directory
 from agentrl_jax.training.curriculum import Curriculum, choose_curriculum
+from agentrl_jax.training.output import directory
 from agentrl_jax.training.run import run
 from agentrl_jax.training.teacher import choose_teacher
 from tests import support

@@ -16,9 +16,9 @@ from agentrl_jax.algos import Credit
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.envs import ENVIRONMENTS, Environment, Feedback, GraphSearch
 from agentrl_jax.models.huggingface import reading
-from agentrl_jax.training import directory
+from agentrl_jax.training.choices.parts import choose_parts
 from agentrl_jax.training.order import batch_at
-from agentrl_jax.training.parts import choose_parts
+from agentrl_jax.training.output import directory
 from tests import support
 from tests.support import smoke
 

@@ -14,8 +14,8 @@ from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.sharding import check_divides, make_mesh
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.training import directory
-from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training.output import directory
+from agentrl_jax.training.output.checkpoints import Checkpoints
 from agentrl_jax.training.placement import decoder_for
 from agentrl_jax.training.policy import describe, frozen_params
 

@@ -10,15 +10,15 @@ from ml_collections import ConfigDict
 
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.training import hosts
-from agentrl_jax.training.checkpoints import Checkpoints
 from agentrl_jax.training.interrupts import Interrupted
-from agentrl_jax.training.logs import MetricsLog, progress_bar
+from agentrl_jax.training.output.checkpoints import Checkpoints
+from agentrl_jax.training.output.logs import MetricsLog, progress_bar
 
 Update = Callable[[int, TrainState], tuple[TrainState, dict[str, float]]]  # Steps count from 1.
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class Phase:
   name: str  # Of its log, and of its folder of checkpoints.
   label: str
   loss: str  # The metric that its progress bar shows.

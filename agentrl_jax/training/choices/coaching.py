@@ -15,11 +15,11 @@ from agentrl_jax.learner.lessons import Coach
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.play import Rules
-from agentrl_jax.training import saved
 from agentrl_jax.training.cold_start import supervised
 from agentrl_jax.training.imitation import Amft, Sasr
 from agentrl_jax.training.self_imitation import SelfImitation
 from agentrl_jax.training.teacher import choose_teacher
+from agentrl_jax.training.trained import saved
 
 
 def choose_coaches(

@@ -16,7 +16,7 @@ from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.replay import ReplaySuccesses
 from agentrl_jax.step import Stage, Step
 from agentrl_jax.training import hosts
-from agentrl_jax.training.planning import most_episodes
+from agentrl_jax.training.choices.planning import most_episodes
 
 Result = TypeVar("Result")
 Expert = Callable[[Task], Episode]

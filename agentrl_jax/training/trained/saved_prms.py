@@ -23,10 +23,13 @@ from agentrl_jax.records import Episode, Group, Task
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.training import assembly, directory, prms, saved
-from agentrl_jax.training.checkpoints import Checkpoints
+from agentrl_jax.training import assembly
+from agentrl_jax.training.choices import prms
+from agentrl_jax.training.output import directory
+from agentrl_jax.training.output.checkpoints import Checkpoints
 from agentrl_jax.training.placement import decoder_for
 from agentrl_jax.training.policy import describe, frozen_params
+from agentrl_jax.training.trained import saved
 
 _INDEX = "prm.json"
 

@@ -10,7 +10,8 @@ from flax.traverse_util import unflatten_dict
 from agentrl_jax.errors import InputError
 from agentrl_jax.models import lora, merging
 from agentrl_jax.models.huggingface import families
-from agentrl_jax.training import directory, exporting, saved
+from agentrl_jax.training.output import directory
+from agentrl_jax.training.trained import exporting, saved
 
 
 def merge(

@@ -11,7 +11,8 @@ from agentrl_jax.config.reward_settings import built_in_terms
 from agentrl_jax.config.sampling_settings import branches
 from agentrl_jax.envs import Criterion, Environment, checked
 from agentrl_jax.errors import InputError
-from agentrl_jax.training import prms, searching
+from agentrl_jax.training import searching
+from agentrl_jax.training.choices import prms
 from agentrl_jax.training.curriculum import tasks_recur
 
 _log = logging.getLogger(__name__)

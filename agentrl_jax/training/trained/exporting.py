@@ -9,7 +9,7 @@ import jax
 
 from agentrl_jax.errors import InputError
 from agentrl_jax.models.huggingface.writing import write_model
-from agentrl_jax.training import saved, saved_prms
+from agentrl_jax.training.trained import saved, saved_prms
 
 
 def export(workdir: Path, out: Path, step: int | None, dtype: str, *, prm: bool = False) -> int:

@@ -1,0 +1,1 @@
+"""Turns the keys of a resolved config into the parts of the loop."""
