@@ -43,6 +43,21 @@ def test_huge_log_ratios_give_finite_gradients():
   assert np.isfinite(jnp.hstack(jax.value_and_grad(total)(np.float32([100, -100])))).all()
 
 
+@pytest.mark.parametrize(
+  "objective",
+  [losses.Surrogate(), losses.Gspo(), losses.Cispo(), losses.Aepo(), losses.MirrorDescent(0.1)],
+  ids=lambda objective: type(objective).__name__,
+)
+def test_the_other_objectives_survive_huge_log_ratios_too(objective):
+  log_ratios, advantages = np.float32([[100], [-100]] * 3), np.float32([[1], [0], [-1]] * 2)
+
+  def total(logprobs):
+    return objective(Tokens(np.ones((6, 1), bool), logprobs, 0, advantages)).sum()
+
+  value, gradient = jax.jit(jax.value_and_grad(total))(log_ratios)
+  assert np.isfinite(value) and np.isfinite(gradient).all()
+
+
 def test_leave_one_out_by_hand():
   returns = np.float32([1, 0, 0, 0] + [0.35] * 7 + [5] + [0.35] * 7 + [1.05])
   result = normalization.leave_one_out(returns, np.int32([0] * 4 + [1] * 7 + [2] + [3] * 8))

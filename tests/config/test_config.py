@@ -52,6 +52,18 @@ def test_every_key_that_a_method_sets_starts_unset():
   assert {defaults[key] for method in METHODS.values() for key in method.settings} == {None}
 
 
+@pytest.mark.parametrize(
+  ("key", "text", "value"),
+  [("loss.kl_coef", "1", 1.0), ("learner.epochs", "2", 2), ("filter.void", "true", True)],
+)
+def test_a_key_that_starts_unset_still_has_a_type(key, text, value):
+  assert flatten(default_config())[key] is None
+  found = flatten(resolved(f"{key}={text}"))[key]
+  assert (found, type(found)) == (value, type(value))
+  with pytest.raises(InputError, match=f"{key} must be"):
+    resolved(f"{key}=plenty")
+
+
 def test_objects_are_recorded_with_their_settings():
   config = default_config()
   config.env.name, config.optimizer.schedule = Gridworld(size=9), optax.linear_schedule(0.25, 0, 7)

@@ -215,6 +215,36 @@ def test_values_past_an_episodes_end_change_nothing(params, batch):
   support.assert_trees_close(dirty, clean, rtol=0)
 
 
+@pytest.mark.parametrize("log_ratio", [100, -100])
+def test_a_huge_log_ratio_stays_finite_and_under_a_mask_changes_nothing(params, batch, log_ratio):
+  learner, odd = make_learner(), np.arange(L) % 2 == 1
+  far = learner.score(params, batch.episodes).logprobs - log_ratio
+  names = "sampler_logprobs", "old_logprobs", "reference_logprobs"
+  spoilt = batch.with_targets(**{n: np.where(odd, far, getattr(batch.targets, n)) for n in names})
+  result = learner.gradient(params, spoilt, EVERYTHING)
+  assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
+  trained = batches.policy_mask(batch.episodes, (E, L)) & ~odd
+  clean, dirty = (
+    learner.gradient(params, dataclasses.replace(each, trained=trained), EVERYTHING)
+    for each in (batch, spoilt)
+  )
+  support.assert_trees_close(dirty, clean, rtol=0, equal_nan=False)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS.values())
+def test_masking_the_end_of_a_reply_is_like_never_sampling_it(params, batch, aggregation):
+  learner, tokens, kept = make_learner(aggregation=aggregation), list(range(100)), [1, 30]
+
+  def gradient(lengths, trained=None):
+    episodes = [support.episode([row], tokens[:length]) for row, length in enumerate(lengths)]
+    return learner.gradient(params, Batch(episodes, batch.targets, trained), np.arange(2))
+
+  masked = gradient([9, 100], np.arange(L) < np.array(kept)[:, None])
+  support.assert_trees_close(masked, gradient(kept), rtol=1e-4, atol=1e-5)
+  nothing = gradient([9, 100], np.zeros((2, L), bool))
+  assert not any(np.any(x) for x in jax.tree.leaves(nothing))
+
+
 def test_new_coefficients_and_lengths_compile_nothing(params, batch):
   make_learner().gradient(params, batch, EVERYTHING)
   compiled = gradients.add_gradient._cache_size()

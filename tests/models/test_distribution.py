@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from agentrl_jax.models import transformer
 from agentrl_jax.models.distribution import Sampling, draw, log_distribution
 from agentrl_jax.models.head import Request, score_targets
 from tests import support
@@ -31,6 +32,26 @@ def test_truncation_spares_the_sampled_token():
   logits, keep = np.log(np.float32([0.6, 0.3, 0.1])), np.array(2)
   result = np.exp(log_distribution(knowing(3), logits, np.eye(3), Sampling(1.0, top_k=1), keep))
   np.testing.assert_allclose(result, [6 / 7, 0, 1 / 7], atol=1e-6)
+
+
+def test_a_bfloat16_model_keeps_its_head_and_its_angles_in_float32():
+  decoder, a = support.decoder(dtype="bfloat16"), support.TINY
+  params, positions = support.random_params(decoder), np.arange(3000, 3064)[None]
+  tokens = positions % a.token_count
+
+  @jax.jit
+  def run(params):
+    hidden = transformer.forward(decoder, params, tokens, positions, np.full_like(tokens, 64))
+    logprobs = log_distribution(decoder, hidden, transformer.output_table(params), Sampling())
+    return hidden, logprobs, transformer.embed(decoder, params, tokens, positions)[1]
+
+  # Rounding to bfloat16 would cost a hundredth in a logit, and whole radians at these positions.
+  hidden, logprobs, rotations = (np.asarray(x, np.float64) for x in run(params))
+  logits = hidden @ np.asarray(params["embedding"], np.float64)[: a.token_count].T
+  expected = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+  np.testing.assert_allclose(logprobs[..., : a.token_count], expected, atol=2e-5)
+  angles = positions.T / a.rotary.theta ** (np.arange(0, a.head_dim, 2) / a.head_dim)
+  np.testing.assert_allclose(rotations.squeeze(), [np.cos(angles), np.sin(angles)], atol=1e-3)
 
 
 def test_draws_follow_the_distribution():

@@ -7,6 +7,7 @@ import safetensors.numpy
 import tokenizers
 
 from agentrl_jax.errors import InputError
+from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
 from agentrl_jax.models.architecture import Rotary
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.huggingface.writing import write_model
@@ -178,3 +179,30 @@ def test_weights_arrive_unchanged_and_a_torn_file_is_named(tmp_path):
   file.write_bytes(file.read_bytes()[:-100])
   with pytest.raises(InputError, match=r"cannot read .*model\.safetensors"):
     load(tmp_path)
+
+
+def test_an_export_survives_transposed_arrays_and_adds_the_newer_rotary_spelling(tmp_path):
+  support.write_llama(tmp_path, rope_theta=500.0, rope_scaling=LLAMA3)
+  decoder, params, chat = load(tmp_path)
+  by_column = jax.tree.map(np.asfortranarray, params)
+  assert not by_column["embedding"].flags.c_contiguous
+  (out := tmp_path / "out").mkdir()
+  write_model(out, decoder, by_column, chat, str(tmp_path), "float32")
+  support.assert_trees_close(load(out)[1], params, rtol=0)
+  assert json.loads((out / "config.json").read_text())["rope_parameters"] == rope(**LLAMA3)
+
+
+def test_a_tiny_learning_rate_moves_the_weights_of_a_bfloat16_checkpoint(tmp_path):
+  support.write_llama(tmp_path)
+  file, decoder = tmp_path / "model.safetensors", support.decoder(dtype="bfloat16")
+  halved = jax.tree.map(lambda x: x.astype("bfloat16"), safetensors.numpy.load_file(file))
+  safetensors.numpy.save_file(halved, file)
+  state = init_state(decoder, Optimizer(), reading.load_params(str(tmp_path), decoder))
+  before = jax.tree.map(np.array, state.params)
+  gradient = jax.tree.map(np.ones_like, before)
+  state, _ = apply_gradient(decoder, Optimizer(), state, gradient, 1e-6)
+  # Adam's first step is as long as the learning rate.
+  support.assert_trees_close(
+    state.params, jax.tree.map(lambda x: x - 1e-6, before), rtol=0, atol=3e-7
+  )
+  assert {str(x.dtype) for x in jax.tree.leaves(state) if x.ndim} == {"float32"}

@@ -1,6 +1,7 @@
 """Labelling and search, with a random policy in a world whose true values are known."""
 
 import collections
+import dataclasses
 import math
 
 import numpy as np
@@ -14,7 +15,7 @@ from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.prm import search
 from agentrl_jax.prm.labelling import Labeller
-from agentrl_jax.records import Episode, StopReason, Turn
+from agentrl_jax.records import Episode, Message, StopReason, Turn
 from agentrl_jax.rollout.driver import Driver
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.field import Field, independent
@@ -117,6 +118,24 @@ SEARCHES = {
   "beam": lambda forest: search.beam_search(forest, 12, 4),
   "mcts": lambda forest: search.tree_search(forest, 12, 4, 1.0),
 }
+
+
+def test_a_turn_that_the_token_limit_removes_gets_no_label(policy, chatml):
+  class Paid(Coins):
+    def step(self, state, action, rng):
+      state, feedback = super().step(state, action, rng)
+      return state, dataclasses.replace(feedback, reward=state[-1] / 4)
+
+  two_turns = len(chatml.prompt([Message("user", "ab")]) + chatml.follow_up("a", closed=False)) + 2
+  rules = Rules(Paid(), chatml, Budgets(TURNS, two_turns, 4, 32))
+  groups = label(
+    (dataclasses.replace(policy[0], rules=rules), policy[1]), Labeller(2, 4, False, False)
+  )
+  for episode in (episode for group in groups for episode in group.episodes):
+    first, second = (is_good(turn.text) / 4 for turn in episode.turns)
+    _, after_first, after_second = episode.labels
+    assert episode.stop == "max_tokens" and after_second == first + second
+    assert first <= after_first <= first + 1 / 4
 
 
 @pytest.mark.parametrize("name", SEARCHES)

@@ -11,14 +11,17 @@ from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.learner import batches
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.distribution import Sampling
+from agentrl_jax.records import Origin, Segment
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.driver import Driver
-from agentrl_jax.rollout.episode import Budgets
-from agentrl_jax.rollout.play import Rules
+from agentrl_jax.rollout.episode import Budgets, prompt_segment
+from agentrl_jax.rollout.play import Play, Rules
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.slots import Slots
-from agentrl_jax.text.stops import stop_automaton
+from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.text.stops import STOPPED, stop_automaton
 from agentrl_jax.tools import ToolUnavailableError
+from agentrl_jax.training.assembly import automaton_for
 from agentrl_jax.training.output import metrics
 from tests import support
 
@@ -162,6 +165,37 @@ def test_every_episode_and_turn_has_its_own_randomness(roll):
   assert left.turns[0].action.parent is right.turns[0].action.parent
 
 
+def test_no_two_turns_share_a_sampling_key_and_a_group_shares_its_task(roll, monkeypatch):
+  seeds, worlds, begin_turn, reset = [], [], Slots.begin_turn, Endless.reset
+  monkeypatch.setattr(Slots, "begin_turn", lambda *a: seeds.append(a[-1]) or begin_turn(*a))
+  monkeypatch.setattr(Endless, "reset", lambda *a: worlds.append(a[-1]) or reset(*a))
+  groups = [group for step in (1, 2) for group in roll({}, {}, ends=range(300), step=step)]
+  assert len(seeds) == len(set(seeds)) == 2 * 2 * 2 * BUDGETS.max_turns
+  assert worlds == [group.task for group in groups for _ in range(2)]
+
+
+@pytest.mark.parametrize("end", [0, 106], ids=["the padding id", "an ordinary id"])
+def test_a_declared_end_token_closes_the_turn_and_is_trained_on(chatml, params, end):
+  chat = ChatFormat(chatml.tokenizer, support.CHATML, end_tokens=[0, 106])
+  automaton = automaton_for(support.decoder(), chat, [])
+  assert set(np.flatnonzero(automaton[0] == STOPPED)) == {0, 106, chat.end_token}
+
+  play = Play(Rules(Endless(), chat, BUDGETS), Task("task"), (0,))
+  play.begin(lambda messages: prompt_segment(chat, messages))
+  for _ in range(BUDGETS.max_turns):
+    play.step(Segment((40, end), Origin.POLICY, play.builder.context), cut=False)
+  prompt, reply = chat.prompt([Message("user", "ab")]), [40, end]
+  between = chat.tokenizer.encode_markup("\n<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
+  contexts = [prompt + (reply + between) * turn for turn in range(BUDGETS.max_turns)]
+  assert [support.context_of(turn) for turn in play.episode.turns] == contexts
+
+  # Each context holds the template's own end tokens too, and those get no score.
+  learner = Learner(support.decoder(), None, None, token_mean, Sampling(), 4, 36, 256)
+  expected = np.concatenate([support.plain_logprobs(params, c, reply) for c in contexts])
+  [scores] = learner.score(params, [play.episode]).logprobs
+  np.testing.assert_allclose(scores, np.pad(expected, (0, 30)), atol=2e-5)
+
+
 def test_siblings_with_different_prompts_are_still_one_group(roll, chatml):
   groups = roll({"prompt": "scratch/{}"}, {"prompt": "scratch/{}"})
   assert [[e.prompt[0].content[-1] for e in g.episodes] for g in groups] == [["1", "2"], ["3", "4"]]
@@ -186,6 +220,25 @@ def test_each_ending_has_its_reason(roll, chatml):
   assert ending({}, ends=range(300), max_tokens=prompt + 1 + between) == ("max_tokens", 1)
   assert ending({}, ends=range(300), max_tokens=prompt + 2 + between) == ("max_tokens", 2)
   assert ending({}, max_tokens=prompt) == ("prompt_too_long", 0)
+
+
+def test_an_episode_that_meets_a_limit_reaches_the_estimator_as_truncated(roll, chatml):
+  prompt = len(chatml.prompt([Message("user", "ab")]))
+  between = len(chatml.follow_up("a", closed=False))
+  ended = roll({"done": True}, {}, size=1, ends=range(300))
+  filled, cut = (
+    roll({}, size=1, ends=range(300), max_tokens=prompt + between + spare) for spare in (1, 2)
+  )
+  episodes = metrics.episodes_of(ended + filled + cut)
+  assert batches.experience(episodes, range(4), 36).truncated.tolist() == [False, True, True, True]
+
+
+def test_a_prompt_that_is_too_long_is_counted_and_never_cut_to_fit(roll):
+  groups = roll({"prompt": "x" * BUDGETS.max_tokens}, {})
+  assert [len(group.scored) for group in groups] == [0, 2]
+  assert not any(episode.turns for episode in groups[0].episodes)
+  row = metrics.episode_metrics(metrics.episodes_of(groups))
+  assert (row["stop/prompt_too_long"], row["failed_episodes"]) == (0.5, 2)
 
 
 def test_a_huge_observation_is_shortened(roll):

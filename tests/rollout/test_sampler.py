@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 
 import jax
 import numpy as np
@@ -115,6 +116,41 @@ def test_a_shared_prompt_is_read_once(monkeypatch):
     slots.begin_turn(slot, 1, slot)
   finish_turns(slots)
   assert sum(counts) == 40 + 20
+
+
+def test_reading_a_prompt_computes_no_logits(monkeypatch):
+  read, programs = decoding.read, []
+
+  def tracing(decoder, *arguments):
+    programs.append(str(jax.make_jaxpr(read, static_argnums=0)(decoder, *arguments)))
+    return read(decoder, *arguments)
+
+  monkeypatch.setattr(decoding, "read", tracing)
+  one_turn(make(), [(5,) * 41], [0], budget=1)
+  [program], a = programs, support.TINY
+  shapes = {tuple(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", program)}
+  assert {s for s in shapes if {a.vocab_size, a.token_count} & set(s)} == {(a.vocab_size, a.width)}
+
+
+def test_the_host_never_writes_to_what_a_read_was_given(monkeypatch):
+  """A read returns before it has run, and on a CPU its inputs can be the host's own memory."""
+  given, placed = [], Slots._placed
+
+  def keeping(self, arrays):
+    given.append((arrays, jax.tree.map(np.array, arrays)))
+    return placed(self, arrays)
+
+  monkeypatch.setattr(Slots, "_placed", keeping)
+  slots = make()
+  for round_ in (1, 2):
+    for slot in range(4):
+      slots.release(slot)
+      slots.start(slot, (round_,) * (20 * round_ + slot // 2), share=True)
+      slots.begin_turn(slot, 2, slot)
+    finish_turns(slots)
+  assert len(given) > 2
+  for now, then in given:
+    support.assert_trees_close(now, then, rtol=0)
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():

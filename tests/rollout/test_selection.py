@@ -13,6 +13,7 @@ from agentrl_jax.rollout import filters, orders, replay
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.orders import Member, Order
 from agentrl_jax.training.curriculum import Curriculum, by_record, choose_curriculum
+from agentrl_jax.training.output import metrics
 from tests import support
 from tests.support import group, tool_episode
 
@@ -33,6 +34,10 @@ def test_dynamic_sampling_goes_by_success_and_not_by_shaped_reward():
   shaped = group(LOST, dataclasses.replace(LOST, final_rewards={"overlong": -1}))
   groups = [shaped, *map(with_wins, [4, 1, 0, 3, 2])]
   assert wins_of(filters.informative(2, groups, Step())) == [1, 3]
+
+
+def test_the_share_of_tied_groups_leaves_out_groups_of_one():
+  assert metrics.tied_groups([*map(with_wins, [0, 1, 4, 4]), group(WON)]) == 0.75
 
 
 @pytest.mark.parametrize(("share", "kept"), [(0.1, [2]), (0.5, [1, 2]), (1, [0, 1, 3, 2])])

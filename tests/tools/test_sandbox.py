@@ -9,15 +9,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from agentrl_jax import InputError
 from agentrl_jax.envs import Task
 from agentrl_jax.envs.questions import QuestionAnswering
-from agentrl_jax.rewards import passes_tests
+from agentrl_jax.rewards import mathematics, passes_tests
 from agentrl_jax.tools import Python, ToolUnavailableError
 from tests import support
 
@@ -103,6 +105,48 @@ def test_limits_hold_and_the_next_call_works(python, code, status, printed):
   assert outcome.status == status and printed in outcome.output and len(outcome.output) <= 5000
   assert after.output == "2\n" or status == "error"
   assert tool("import os; os.listdir()") == "[]"
+
+
+@pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
+@pytest.mark.parametrize(("then", "status"), [("pass", "ok"), ("while True: pass", "time")])
+def test_a_grandchild_that_holds_the_pipe_delays_nothing(python, isolation, then, status):
+  seconds = 0.5 + os.getpid() / 2**30  # No other process has this on its command line.
+  tool, mark = python(isolation=isolation, seconds=seconds), f'"seconds": {seconds}'
+  code = (
+    "import os, time\nif not os.fork():\n  if not os.fork(): time.sleep(30)\n  os._exit(0)\n"
+    f"os.wait()\nprint('forked')\n{then}"
+  )
+  started = time.monotonic()
+  [outcome] = run(tool, code)
+  assert (outcome.status, outcome.output) == (status, "forked\n")
+  tool.close()
+  while processes_with(mark) and time.monotonic() < started + 10:
+    time.sleep(0.01)
+  assert time.monotonic() < started + 10
+
+
+def test_a_flood_of_output_never_reaches_the_trainers_memory(python):
+  tool = python(output_bytes=5000)
+  tracemalloc.start()
+  try:
+    outcomes = run(tool, "print('x' * (50 << 20))", "while True: print('x' * 999)")
+    _, peak = tracemalloc.get_traced_memory()
+  finally:
+    tracemalloc.stop()
+  assert [outcome.status for outcome in outcomes] == ["output"] * 2 and peak < 1 << 19
+
+
+def test_workers_are_new_interpreters_without_jax(python, monkeypatch):
+  monkeypatch.setattr(os, "fork", lambda: pytest.fail("forked the trainer"))
+  checker = mathematics._SymbolicChecker()
+  with (
+    mock.patch.object(subprocess, "Popen", wraps=subprocess.Popen) as popen,
+    contextlib.closing(checker),
+  ):
+    assert python()("import sys; 'jax' in sys.modules") == "False" and checker.equal("x+1", "1+x")
+    libraries = Path(f"/proc/{checker._worker.pid}/maps").read_text()
+  assert "jaxlib" in Path("/proc/self/maps").read_text() and "jaxlib" not in libraries
+  assert popen.call_count >= 2 and not any(c.kwargs.get("preexec_fn") for c in popen.call_args_list)
 
 
 def test_a_worker_that_was_meddled_with_is_replaced_and_a_lost_one_is_an_outage(python):

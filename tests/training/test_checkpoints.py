@@ -2,10 +2,12 @@ import dataclasses
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
-from agentrl_jax import InputError
+from agentrl_jax import InputError, Step
 from agentrl_jax.learner.optimizer import Optimizer, abstract_state, init_state
+from agentrl_jax.records import Task
 from agentrl_jax.training.output.checkpoints import Checkpoints, params_sha256
 from tests import support
 
@@ -47,6 +49,37 @@ def test_a_damaged_checkpoint_is_set_aside_and_its_step_can_be_saved_again(tmp_p
   support.assert_trees_close(restored, state(2), rtol=0)
   checkpoints.save(3, state(9))
   support.assert_trees_close(checkpoints.restore_newest(LIKE)[1], state(9), rtol=0)
+
+
+def test_a_write_that_fails_in_the_background_fails_the_save(tmp_path, monkeypatch):
+  checkpoints, finalize = Checkpoints(tmp_path, keep=1), ocp.StandardCheckpointHandler.finalize
+  checkpoints.save(1, state(1))
+
+  def fill_the_disk(self, directory):
+    if directory.name.startswith("optimizer"):  # The last to be written.
+      raise OSError("No space left on device")
+    finalize(self, directory)
+
+  with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    patch.setattr(ocp.StandardCheckpointHandler, "finalize", fill_the_disk)
+    checkpoints.save(2, state(2))
+  assert checkpoints.steps() == [1]
+  support.assert_trees_close(checkpoints.restore_newest(LIKE)[1], state(1), rtol=0)
+
+
+def test_empty_arrays_and_numeric_task_ids_come_back_in_a_steps_memory(tmp_path):
+  step = Step(memory={"empty": np.zeros(0), "nested": {"none": {}}})
+  step.note("record", Task(7), np.int32([1, 2]))
+  step.check()
+  Checkpoints(tmp_path, keep=1).save_items(1, {}, {}, step.memory)
+  resumed = Step(memory=Checkpoints(tmp_path, keep=1).memory(1))
+  assert resumed.memory == {"empty": [], "nested": {"none": {}}, "record": {"7": [1, 2]}}
+  assert resumed.recall("record", Task(7)) == [1, 2]
+
+
+def test_a_typed_key_in_a_steps_memory_is_refused():
+  with pytest.raises(InputError, match="must be JSON"):
+    Step(memory={"key": jax.random.key(0)}).check()
 
 
 def test_wrong_weights_are_noticed_and_nothing_moves_if_no_checkpoint_is_sound(tmp_path):
