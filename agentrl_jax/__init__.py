@@ -11,12 +11,23 @@ if TYPE_CHECKING:
   from agentrl_jax.errors import InputError
   from agentrl_jax.step import Step
   from agentrl_jax.training import train
-  from agentrl_jax.training.trained.saved_prms import load_prm
+  from agentrl_jax.training.trained.saved_prms import SavedPrm, Scores, load_prm
 
-__all__ = ["InputError", "Step", "default_config", "load_config", "load_prm", "train"]
+__all__ = [
+  "InputError",
+  "SavedPrm",
+  "Scores",
+  "Step",
+  "default_config",
+  "load_config",
+  "load_prm",
+  "train",
+]
 
 _HOMES = {
   "InputError": "errors",
+  "SavedPrm": "training.trained.saved_prms",
+  "Scores": "training.trained.saved_prms",
   "Step": "step",
   "default_config": "config",
   "load_config": "config",

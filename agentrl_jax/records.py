@@ -5,6 +5,22 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+__all__ = [
+  "CallStatus",
+  "Criterion",
+  "Episode",
+  "Feedback",
+  "Group",
+  "Message",
+  "Origin",
+  "Segment",
+  "Source",
+  "StopReason",
+  "Task",
+  "ToolCall",
+  "Turn",
+]
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -118,7 +134,11 @@ class StopReason(enum.StrEnum):
   VOID_TURN = "void_turn"  # Only in training, under `filter.void`.
   PROMPT_TOO_LONG = "prompt_too_long"
   ERROR = "error"  # The environment or a reward raised, or a reward was not a number.
+  TIMEOUT = "timeout"  # One of them did not return within `rollout.call_seconds`.
   UNAVAILABLE = "unavailable"  # A tool's backend was down.
+
+
+_FAILURES = StopReason.PROMPT_TOO_LONG, StopReason.ERROR, StopReason.TIMEOUT, StopReason.UNAVAILABLE
 
 
 class Source(enum.StrEnum):
@@ -147,7 +167,7 @@ class Episode:
   @property
   def failed(self) -> bool:
     """True if the episode has no trustworthy reward, so that training leaves it out."""
-    return self.stop in (StopReason.PROMPT_TOO_LONG, StopReason.ERROR, StopReason.UNAVAILABLE)
+    return self.stop in _FAILURES
 
   @property
   def success(self) -> bool:

@@ -35,6 +35,7 @@ class Step:
     return rng_at(self.seed, "parts", self.number, *name)
 
   def recall(self, name: str, task: Task, default: Any = None) -> Any:
+    """What `note` last kept under this name for the task."""
     return self.memory.get(name, {}).get(str(task.id), default)
 
   def note(self, name: str, task: Task, value: Any, limit: int = MAX_TASKS) -> None:
@@ -47,25 +48,27 @@ class Step:
     if len(notes) > limit:
       del notes[next(iter(notes))]
 
-  def check(self) -> None:
-    """Refuses what a user's part has stored, if a checkpoint or the log would change it."""
-    for name, value in self.memory.items():
-      if not isinstance(name, str) or not _is_json(value):
-        raise InputError(
-          f"step.memory[{name!r}] must be JSON: numbers, text, lists, and dicts with text as keys."
-        )
-    for name, value in self.metrics.items():
-      if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
-        raise InputError(f"step.metrics[{name!r}] must be one number, not {value!r:.80}.")
-      self.metrics[name] = float(value)
-
-  def next(self) -> "Step":
-    """Its memory is a copy, read back as a resumed run would read it."""
-    memory = json.loads(to_json(self.memory))
-    return dataclasses.replace(self, number=self.number + 1, memory=memory, metrics={})
-
 
 Stage = Callable[[Sequence[Group], Step], Sequence[Group]]
+
+
+def after(step: Step) -> Step:
+  """Its memory is a copy, read back as a resumed run would read it."""
+  memory = json.loads(to_json(step.memory))
+  return dataclasses.replace(step, number=step.number + 1, memory=memory, metrics={})
+
+
+def check_notes(step: Step) -> None:
+  """Refuses what a user's part has stored, if a checkpoint or the log would change it."""
+  for name, value in step.memory.items():
+    if not isinstance(name, str) or not _is_json(value):
+      raise InputError(
+        f"step.memory[{name!r}] must be JSON: numbers, text, lists, and dicts with text as keys."
+      )
+  for name, value in step.metrics.items():
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+      raise InputError(f"step.metrics[{name!r}] must be one number, not {value!r:.80}.")
+    step.metrics[name] = float(value)
 
 
 def _is_json(value: Any) -> bool:

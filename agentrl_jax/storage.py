@@ -1,23 +1,57 @@
 """Files that a kill never leaves half written, and that state their format's version."""
 
+import contextlib
+import errno
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, StorageError
 
 RUN_FORMAT = 1  # Of everything in a run directory; docs/runs.md describes it.
 PRM_FORMAT = 1  # Of an exported PRM's folder; docs/prms.md describes it.
 STUDY_FORMAT = 1  # Of a study's directory and results; docs/studies.md describes them.
+NO_SPACE = "Free some space, and run the same command again."
+
+
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+  """Turns a full or read-only disk into a message."""
+  try:
+    yield
+  except OSError as error:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = NO_SPACE if is_full else "Make it writable, or give another path."
+    raise StorageError(f"Cannot write to {path}: {error.strerror}. {fix}") from error
 
 
 def write_whole(path: Path, content: bytes) -> None:
-  """A kill leaves the old file or the new one, never a part."""
+  """A kill or a power cut leaves the old file or the new one, never a part."""
   partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # Shards may write at once.
-  partial.write_bytes(content)
-  partial.replace(path)
+  with writing_to(path):
+    try:
+      partial.unlink(missing_ok=True)
+      append(partial, content, durable=True)
+      partial.replace(path)
+    finally:
+      with contextlib.suppress(OSError):
+        partial.unlink()
+
+
+def append(path: Path, content: bytes, *, durable: bool = False) -> None:
+  with path.open("ab") as file:
+    file.write(content)
+    if durable:
+      file.flush()
+      os.fsync(file.fileno())
+
+
+def remove_leftovers(folder: Path) -> None:
+  """What kills have left of `write_whole`."""
+  for partial in folder.glob(".*.[0-9]*.partial"):
+    partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -29,7 +63,9 @@ def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
     saved = json.loads(path.read_bytes())
     version = int(saved["format_version"])
   except (OSError, ValueError, KeyError, TypeError):
-    raise InputError(f"{path} is not {what}. Give another path.") from None
+    raise InputError(
+      f"{path} is damaged, or is not {what}. Put back a copy, or give another path."
+    ) from None
   if version > newest:
     raise InputError(f"{path} was written by a later agentrl_jax. Upgrade to open it.")
   return saved

@@ -120,3 +120,18 @@ def transformers():
   torch = pytest.importorskip("torch", reason="needs the parity extra")
   torch.set_num_threads(1)  # On several, MKL's first cos or sin can be wrong by 1e-4.
   return pytest.importorskip("transformers", reason="needs the parity extra")
+
+
+@pytest.fixture
+def count(record_property):
+  """Takes a line for the summary of `pytest -m faults`."""
+  return lambda line: record_property("count", " ".join(line.split()))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+  if config.option.markexpr == "faults":
+    terminalreporter.section("faults")
+    reports = (r for kind in ("passed", "failed") for r in terminalreporter.stats.get(kind, ()))
+    for report in sorted(reports, key=lambda report: report.location[:2]):
+      for _, line in report.user_properties:
+        terminalreporter.line(f"{report.outcome}: {line}")

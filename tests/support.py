@@ -18,6 +18,7 @@ from agentrl_jax.algos import Experience
 from agentrl_jax.config.loading import override
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.config.world import choose_environment
+from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.models import transformer
 from agentrl_jax.models.architecture import Architecture, Rotary
 from agentrl_jax.models.decoder import Decoder
@@ -88,7 +89,8 @@ def environment(name, overrides=""):
   config = agentrl_jax.load_config(name)
   for text in shlex.split(overrides):
     override(config, *text.split("=", 1))
-  return choose_environment(resolve(config)), config.rollout.max_turns
+  env = choose_environment(resolve(config))
+  return env.env if isinstance(env, TimeLimited) else env, config.rollout.max_turns
 
 
 def played(env, task, *actions):

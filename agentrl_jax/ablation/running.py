@@ -49,7 +49,7 @@ def ablate(
   configs = {job: plan.config(job) for job in plan.jobs()}
   _check(plan, workdir, configs)
   design, failed = plan.design(), []
-  with _alone(workdir, shard):
+  with _alone(workdir, shard), storage.writing_to(workdir):
     storage.write_json(workdir / "study.json", design)
     steps = {job: configs[job].steps for job in plan.jobs(*shard)}
     if todo := {
@@ -69,6 +69,10 @@ def ablate(
     if not subject.results["unfinished"] and (place := published_place(plan)):
       storage.write_whole(place, content)
     report.write(subject, workdir / "report.html", parts=True)
+  runs = [run for arms in subject.runs.values() for own in arms.values() for run in own]
+  if logged := {name for run in runs for row in run.evaluations for name in row}:
+    for metric in {plan.study.metric, *plan.study.also} - logged:  # As a misspelt reward/PART.
+      _say(f"Warning: no run has the metric {metric}. They have {', '.join(sorted(logged))}.")
   return subject.results, failed
 
 
@@ -100,19 +104,16 @@ def _is_done(path: Path, config: ConfigDict) -> bool:
 
 def _alone(workdir: Path, shard: tuple[int, int]) -> Any:
   """A lock that only the other shards of the same division can run beside."""
-  try:
+  with storage.writing_to(workdir):
     workdir.mkdir(parents=True, exist_ok=True)
-    for other in workdir.glob(".shard-*"):
-      if not other.name.endswith(f"-of-{shard[1]}"):
-        with filelock.FileLock(other, timeout=0):
-          pass
-    return filelock.FileLock(workdir / ".shard-{}-of-{}".format(*shard)).acquire(timeout=0)
-  except filelock.Timeout:
-    raise InputError(f"This study is already running in {workdir}. Wait, or stop it.") from None
-  except OSError as error:
-    raise InputError(
-      f"Cannot write to {workdir}: {error.strerror}. Use another --workdir."
-    ) from None
+    try:
+      for other in workdir.glob(".shard-*"):
+        if not other.name.endswith(f"-of-{shard[1]}"):
+          with filelock.FileLock(other, timeout=0):
+            pass
+      return filelock.FileLock(workdir / ".shard-{}-of-{}".format(*shard)).acquire(timeout=0)
+    except filelock.Timeout:
+      raise InputError(f"This study is already running in {workdir}. Wait, or stop it.") from None
 
 
 def _make(

@@ -12,7 +12,13 @@ from agentrl_jax.analysis.tables import differing
 from agentrl_jax.errors import InputError
 
 _DEPTH = 4  # Of folders below a given one, in which runs are looked for.
-_INCIDENTAL = ("seed", "package_versions.", "log.", "checkpoint.")  # They make no new arm.
+_INCIDENTAL = (
+  "seed",
+  "package_versions.",
+  "input_files.",
+  "log.",
+  "checkpoint.",
+)  # They make no new arm.
 
 
 @dataclasses.dataclass(frozen=True)

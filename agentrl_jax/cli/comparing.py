@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from agentrl_jax import storage
 from agentrl_jax.analysis import collecting, report, tables
 from agentrl_jax.analysis.results import Json
 from agentrl_jax.errors import InputError
@@ -16,7 +17,6 @@ def ablate(args: argparse.Namespace, overrides: dict[str, str]) -> bool:
   from agentrl_jax.ablation.plan import STUDIES, Plan
   from agentrl_jax.config.loading import bundled, locate
 
-  sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
   plan = Plan(locate("study", args.study, bundled(STUDIES)), overrides, args.seeds)
   workdir = (args.workdir or running.default_workdir(plan)).expanduser()
   results, failed = running.ablate(plan, workdir, args.workers, args.shard)
@@ -36,11 +36,9 @@ def write_report(paths: list[Path], out: Path | None, metric: str | None) -> Non
   page = out.expanduser() if out else inside / "report.html"
   if page.suffix != ".html":
     raise InputError(f"--out must name a page, such as {page / 'report.html'}.")
-  try:
+  with storage.writing_to(page):
     page.parent.mkdir(parents=True, exist_ok=True)
     report.write(subject, page, parts=True)
-  except OSError as error:
-    raise InputError(f"Cannot write {page}: {error.strerror}. Give another --out.") from None
   _print(subject.results)
   print(f"Wrote {page}, and its figures and tables to {page.with_suffix('')}/.")
 

@@ -14,7 +14,6 @@ from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.prm.heads import Critic
 from agentrl_jax.prm.protocol import Models
-from agentrl_jax.prm.search import Guide
 from agentrl_jax.training import assembly, searching
 from agentrl_jax.training.choices import prms
 from agentrl_jax.training.output import directory
@@ -48,10 +47,9 @@ def evaluate(
   policy = saved.load_pretrained(config) if step is None else saved.load_policy(workdir, step)
   if prm:
     saved_prms.check_reads_alike(prm.chat, policy.chat)
-  critic = Critic(assembly.reader_for(config, policy.decoder))
-  guide: Guide = (
-    prm.worths if prm else functools.partial(critic.worths, Models(policy.params, {}, {}))
-  )
+  critic = Critic(assembly.reader_for(config, policy.decoder)), Models(policy.params, {}, {})
+  scorer, models = (prm.prm, prm.models) if prm else critic
+  guide = functools.partial(scorer.worths, models)
   most = max(config.eval.search.budgets)
   driver = evaluation.driver_for(config, env, policy, config.eval.tasks, most)
   weights = driver.sampler.weights(policy.params)
@@ -66,15 +64,15 @@ def evaluate(
 
 def _prm(
   other: Path | None, workdir: Path, step: int | None, config: ConfigDict
-) -> saved_prms.SavedPrm:
+) -> saved_prms.Loaded:
   if other:
-    prm = saved_prms.load_prm(other)
+    prm = saved_prms.load(other.expanduser())
   elif step is None or not prms.kind_of(config):
     raise InputError(
       f"{workdir} has no PRM to guide a search. Give one with --prm, use --guide=value after PPO, "
       "or search by majority."
     )
   else:
-    prm = saved_prms.of_run(workdir, step, config)
+    prm = saved_prms.load(workdir, step, config)
   searching.check_guide(type(prm.prm))
   return prm

@@ -35,7 +35,7 @@ METHOD_KEYS = (
 RESUMABLE = (
   *("steps", "eval.every", "eval.search.", "checkpoint.", "log.", "mesh.", "model.attention"),
   *("learner.micro_batch_tokens", "learner.remat"),
-  *("rollout.slots", "rollout.workers", "rollout.wait_for_tools"),
+  *("rollout.slots", "rollout.workers", "rollout.wait_for_tools", "rollout.call_seconds"),
   *("prm.judge_url", "prm.judge_seconds"),
 )
 
@@ -103,6 +103,9 @@ SETTINGS: Mapping[str, Setting] = {
   "rollout.workers": Setting(0, integer(0), "Threads that call the environment. 0: none."),
   "rollout.wait_for_tools": Setting(
     True, rules.FLAG, "False decodes on while calls are out, so timing can change the result."
+  ),
+  "rollout.call_seconds": Setting(
+    600.0, NON_NEGATIVE, "For a call to an environment, with its tools, or a reward. 0: no limit."
   ),
   "rollout.staleness": Setting(0, integer(0), "Steps that sampling runs ahead of the update."),
   "rollout.max_turns": Setting(8, integer(1), "Actions in an episode."),
@@ -178,6 +181,7 @@ SETTINGS: Mapping[str, Setting] = {
     0, integer(0), "Devices that one copy of the sampler's weights is split over. 0: the most."
   ),
   "mesh.distributed": Setting(False, rules.FLAG, "Join the other hosts of a TPU pod or cluster."),
+  "mesh.timeout_seconds": Setting(100, integer(10), "A host that is silent for so long is lost."),
   "eval.tasks": Setting(512, integer(1), "The first held-out tasks, each played once."),
   "eval.every": Setting(0, integer(0), "Steps between evaluations. 0: before and after RL only."),
   "eval.temperature": Setting(1.0, NON_NEGATIVE, "0 is greedy."),
@@ -188,6 +192,7 @@ SETTINGS: Mapping[str, Setting] = {
   "checkpoint.keep": Setting(2, integer(1), "Newest checkpoints to keep, besides step 0."),
   "log.episodes_every": Setting(10, integer(0), "Steps between saved transcripts. 0: none."),
   "log.episodes": Setting(16, integer(1), "Transcripts saved each time."),
+  "log.keep": Setting(100, integer(1), "Newest files of transcripts kept, besides the first."),
   "log.progress": Setting(True, rules.FLAG, "Print progress bars and the final result."),
   "log.wandb": Setting("", TEXT, "A Weights & Biases `PROJECT` or `ENTITY/PROJECT` to log to."),
   **WORLD_SETTINGS,

@@ -14,6 +14,7 @@ from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.levels import Levels
 from agentrl_jax.envs.questions import Checker
+from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Task
 from agentrl_jax.tools import TOOLS
@@ -26,12 +27,12 @@ def choose_environment(config: ConfigDict) -> Environment[Any]:
   settings = config.env
   factory = plugins.resolve("env.name", settings.name, ENVIRONMENTS)
   options = _built_in_options(config) if is_built_in(settings.name) else settings.options
-  env, levels = _build(factory, options, settings.block), config.curriculum.levels
+  env, levels = _build(factory, options, config), config.curriculum.levels
   if levels:
     changes = (
       dict(zip(levels, level, strict=True)) for level in zip(*levels.values(), strict=True)
     )
-    env = Levels(env, tuple(_build(factory, {**options, **c}, settings.block) for c in changes))
+    env = Levels(env, tuple(_build(factory, {**options, **c}, config) for c in changes))
   if config.rollout.max_turns < env.turns_needed:
     section = f"env.{settings.name}" if is_built_in(settings.name) else "env.options"
     raise InputError(
@@ -41,7 +42,7 @@ def choose_environment(config: ConfigDict) -> Environment[Any]:
   return env
 
 
-def _build(factory: Any, options: Mapping[str, Any], block: ConfigDict) -> Environment[Any]:
+def _build(factory: Any, options: Mapping[str, Any], config: ConfigDict) -> Environment[Any]:
   keys = "env.options and curriculum.levels"
   if options and not callable(factory):
     raise InputError(f"{keys} need a class in env.name, not an instance.")
@@ -55,6 +56,7 @@ def _build(factory: Any, options: Mapping[str, Any], block: ConfigDict) -> Envir
     if not isinstance(env, Environment):
       raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {env!r}.")
     checked.check_attributes(env)
+  env, block = TimeLimited(env, config.rollout.call_seconds), config.env.block
   return Blocks(env, **block) if block.episodes > 1 or block.context == "window" else env
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Prompt
-from agentrl_jax.records import Criterion, Feedback, Message, Task
+from agentrl_jax.envs.wrappers import Wrapper
+from agentrl_jax.records import Feedback, Message, Task
 from agentrl_jax.seeding import seed_at
 
 
@@ -23,7 +23,7 @@ class BlockState:
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks(Environment[BlockState]):
+class Blocks(Wrapper[BlockState]):
   """To the trainer a block is one episode, with the mean return and the last one's success.
 
   `context` is "all", "episode" (the current one) or "window" (the opening and the last turns).
@@ -36,20 +36,12 @@ class Blocks(Environment[BlockState]):
   turns: int = 0  # Ends an episode that has not ended by itself. 0 is no limit.
   same_task: bool = True  # If not, nothing found in one episode is of use in the next.
 
-  @property
-  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
-    return self.env.stop_strings
+  def _inner(self, state: BlockState) -> tuple[Environment[Any], Any]:
+    return self.env, state.inner
 
   @property
   def turns_needed(self) -> int:  # type: ignore[override]
     return self.episodes * self.env.turns_needed
-
-  @property
-  def syntax(self) -> str:
-    return self.env.syntax  # type: ignore[attr-defined]
-
-  def tasks(self, split: str) -> Sequence[Task]:
-    return self.env.tasks(split)
 
   def supports(self, method: str) -> bool:
     unknown = {
@@ -58,7 +50,7 @@ class Blocks(Environment[BlockState]):
       "progress": self.episodes > 1,
       "rubric": self.episodes > 1,
     }
-    return super().supports(method) and self.env.supports(method) and not unknown.get(method)
+    return self.env.supports(method) and not unknown.get(method)
 
   def reset(self, task: Task) -> tuple[BlockState, Prompt]:
     inner, prompt = checked.reset(self.env, task)
@@ -101,30 +93,9 @@ class Blocks(Environment[BlockState]):
     self.env.close(state.inner)
     return dataclasses.replace(state, inner=inner, episode=episode, turns=0), prompt
 
-  def close(self, state: BlockState) -> None:
-    self.env.close(state.inner)
-
   def fork(self, state: BlockState) -> BlockState:
     return dataclasses.replace(state, inner=self.env.fork(state.inner))
-
-  def oracle(self, state: BlockState) -> str:
-    return self.env.oracle(state.inner)
 
   def optimal_value(self, state: BlockState) -> float:
     later = (self.episodes - state.episode - 1) * state.value
     return (self.env.optimal_value(state.inner) + later) / self.episodes
-
-  def progress(self, state: BlockState) -> float:
-    return self.env.progress(state.inner)
-
-  def gold(self, task: Task) -> str:
-    return self.env.gold(task)
-
-  def rubric(self, task: Task) -> Sequence[Criterion]:
-    return self.env.rubric(task)
-
-  def picture(self, state: BlockState) -> str:
-    return self.env.picture(state.inner)
-
-  def random_action(self, state: BlockState, rng: random.Random) -> str:
-    return self.env.random_action(state.inner, rng)

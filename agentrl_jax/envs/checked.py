@@ -2,20 +2,22 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.errors import InputError, describe
 from agentrl_jax.records import Feedback, Message, Task
 
+MAX_PROMPT_CHARACTERS = 1 << 22  # About a million tokens. A longer one is not even tokenized.
+
 
 def reset(env: Environment[Any], task: Task) -> tuple[Any, tuple[Message, ...]]:
   match result := env.reset(task):
     case (state, str(text)):
-      return state, (Message("user", text),)
+      return state, _within_limit([Message("user", text)])
     case (state, [*messages]) if messages and all(isinstance(m, Message) for m in messages):
-      return state, tuple(messages)
+      return state, _within_limit(messages)
   raise TypeError(f"`reset` must return (state, text or Messages), not {result!r:.80}")
 
 
@@ -26,10 +28,17 @@ def step(
     raise TypeError(f"`oracle` and `random_action` must return text, not {action!r:.80}")
   match result := env.step(state, action, rng):
     case (state, Feedback(observation=str()) as feedback):
+      _within_limit(feedback.context or ())
       return state, feedback
   raise TypeError(
     f"`step` must return (state, Feedback) with text as the observation, not {result!r:.80}"
   )
+
+
+def _within_limit(messages: Sequence[Message]) -> tuple[Message, ...]:
+  if (length := sum(len(message.content) for message in messages)) > MAX_PROMPT_CHARACTERS:
+    raise ValueError(f"a prompt has {length:,} characters, and may have {MAX_PROMPT_CHARACTERS:,}")
+  return tuple(messages)
 
 
 def check_attributes(env: Environment[Any]) -> None:
@@ -43,7 +52,7 @@ def check_attributes(env: Environment[Any]) -> None:
 
 @contextlib.contextmanager
 def stopping_on_faults() -> Iterator[None]:
-  """For use outside rollouts, where there is no episode to charge a fault to."""
+  """For use where there is no episode to charge a fault to."""
   try:
     yield
   except InputError:

@@ -7,7 +7,8 @@ from typing import Any, overload
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, Prompt
-from agentrl_jax.records import Criterion, Feedback, Task
+from agentrl_jax.envs.wrappers import Wrapper
+from agentrl_jax.records import Feedback, Task
 
 LEVEL = "curriculum_level"  # The key of a training task's level in its data.
 
@@ -15,78 +16,50 @@ State = tuple[Environment[Any], Any]  # The level that plays, and its own state.
 
 
 @dataclasses.dataclass(frozen=True)
-class Levels(Environment[State]):
-  """Training tasks come evenly from all `levels`. Held-out ones are the `target`'s."""
+class Levels(Wrapper[State]):
+  """Training tasks come evenly from all `levels`. Held-out ones are `env`'s."""
 
-  target: Environment[Any]
+  env: Environment[Any]
   levels: tuple[Environment[Any], ...]
 
   @property
   def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
-    stops = (stop for env in (self.target, *self.levels) for stop in env.stop_strings)
+    stops = (stop for env in (self.env, *self.levels) for stop in env.stop_strings)
     return tuple(dict.fromkeys(stops))
 
   @property
   def turns_needed(self) -> int:  # type: ignore[override]
-    return max(env.turns_needed for env in (self.target, *self.levels))
-
-  @property
-  def syntax(self) -> str:
-    return self.target.syntax  # type: ignore[attr-defined]
+    return max(env.turns_needed for env in (self.env, *self.levels))
 
   def tasks(self, split: str) -> Sequence[Task]:
-    return self.tasks_at(range(len(self.levels))) if split == "train" else self.target.tasks(split)
+    return self.tasks_at(range(len(self.levels))) if split == "train" else self.env.tasks(split)
 
   def tasks_at(self, levels: Sequence[int]) -> Sequence[Task]:
     pools = [(level, self.levels[level].tasks("train")) for level in levels]
     return _Interleaved(pools, range(len(pools) * max(len(tasks) for _, tasks in pools)))
 
-  def supports(self, method: str) -> bool:
-    return self.target.supports(method)
+  def _inner(self, state: State) -> State:
+    return state
 
-  def _level_of(self, task: Task) -> Environment[Any]:
-    return self.levels[task.data[LEVEL]] if LEVEL in task.data else self.target
+  def _owner(self, task: Task) -> Environment[Any]:
+    return self.levels[task.data[LEVEL]] if LEVEL in task.data else self.env
 
   def reset(self, task: Task) -> tuple[State, Prompt]:
-    inner, prompt = checked.reset(env := self._level_of(task), task)
+    inner, prompt = checked.reset(env := self._owner(task), task)
     return (env, inner), prompt
 
   def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
     inner, feedback = checked.step(*state, action, rng)
     return (state[0], inner), feedback
 
-  def close(self, state: State) -> None:
-    state[0].close(state[1])
-
   def fork(self, state: State) -> State:
     return state[0], state[0].fork(state[1])
-
-  def oracle(self, state: State) -> str:
-    return state[0].oracle(state[1])
-
-  def random_action(self, state: State, rng: random.Random) -> str:
-    return state[0].random_action(state[1], rng)
-
-  def optimal_value(self, state: State) -> float:
-    return state[0].optimal_value(state[1])
-
-  def progress(self, state: State) -> float:
-    return state[0].progress(state[1])
-
-  def gold(self, task: Task) -> str:
-    return self._level_of(task).gold(task)
-
-  def rubric(self, task: Task) -> Sequence[Criterion]:
-    return self._level_of(task).rubric(task)
-
-  def picture(self, state: State) -> str:
-    return state[0].picture(state[1])
 
   def baselines(self) -> Mapping[str, Player]:
     def player(name: str) -> Player:
       return lambda state, rng: state[0].baselines()[name](state[1], rng)
 
-    return {name: player(name) for name in self.target.baselines()}
+    return {name: player(name) for name in self.env.baselines()}
 
 
 class _Interleaved(Sequence[Task]):

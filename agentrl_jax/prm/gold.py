@@ -75,7 +75,7 @@ class Verifier(Learned):
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
     """[E, L, 2], with the verdict where the episode's last token is."""
     verdicts = self.reader.head(models.prm, self._probes(episodes))[:, 0, 1]
-    longest = max(self.reader.learner.max_policy_tokens, *(e.policy_tokens for e in episodes))
+    longest = max(self.reader.max_policy_tokens, *(e.policy_tokens for e in episodes))
     outputs = np.zeros((len(episodes), longest, 2), np.float32)
     outputs[np.arange(len(episodes)), [e.policy_tokens - 1 for e in episodes], 1] = verdicts
     return outputs
@@ -96,7 +96,7 @@ class Verifier(Learned):
     return pairs
 
   def gradient(self, params: Params, episodes: Sequence[Episode], slopes: np.ndarray) -> Params:
-    at_probes = np.zeros((len(episodes), self.reader.learner.max_policy_tokens, 2), np.float32)
+    at_probes = np.zeros((len(episodes), self.reader.max_policy_tokens, 2), np.float32)
     at_probes[:, 0] = slopes[np.arange(len(episodes)), [e.policy_tokens - 1 for e in episodes]]
     return self.reader.head_gradient(params, self._probes(episodes), at_probes)
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from agentrl_jax.algos.prm_losses import Evidence
 from agentrl_jax.learner.optimizer import TrainState, apply_gradient
+from agentrl_jax.learner.update import Learner
 from agentrl_jax.prm.protocol import Learned, Models, scorable, turn_ends, turn_starts
 from agentrl_jax.records import Group
 
 
 def update(
   prm: Learned,
+  learner: Learner,
   state: TrainState,
   models: Models,
   groups: Sequence[Group],
@@ -24,7 +26,7 @@ def update(
 
   With nothing to learn from it takes no step, which Adam's momentum would turn into a move.
   """
-  examples, learner = prm.examples(groups), prm.reader.learner
+  examples = prm.examples(groups)
   if not (episodes := scorable(examples)):
     return state, {}
   if outputs is None or examples is not groups:

@@ -24,7 +24,12 @@ class Reader:
   So a loss can compare episodes that never share a micro-batch.
   """
 
-  learner: Learner  # Not public. It has the loss LIKELIHOOD, summed over tokens, in one minibatch.
+  _learner: Learner  # It has the loss LIKELIHOOD, summed over tokens, in one minibatch.
+
+  @property
+  def max_policy_tokens(self) -> int:
+    """L, unless an episode has more."""
+    return self._learner.max_policy_tokens
 
   def logprobs(self, params: Params, episodes: Sequence[Episode]) -> np.ndarray:
     """[E, L]"""
@@ -63,16 +68,16 @@ class Reader:
     return total
 
   def _parts(self, episodes: Sequence[Episode]) -> list[Sequence[Episode]]:
-    size = self.learner.batch_size
+    size = self._learner.batch_size
     return [episodes[start : start + size] for start in range(0, max(len(episodes), 1), size)]
 
   def _wide_enough(self, episodes: Sequence[Episode]) -> Learner:
     longest = max((episode.policy_tokens for episode in episodes), default=0)
-    length = _doubled(self.learner.max_policy_tokens, longest)
-    return dataclasses.replace(self.learner, max_policy_tokens=length)
+    length = _doubled(self._learner.max_policy_tokens, longest)
+    return dataclasses.replace(self._learner, max_policy_tokens=length)
 
   def _large_enough(self, episodes: Sequence[Episode]) -> Learner:
-    size = _doubled(self.learner.batch_size, len(episodes))
+    size = _doubled(self._learner.batch_size, len(episodes))
     return dataclasses.replace(self._wide_enough(episodes), batch_size=size)
 
 

@@ -54,7 +54,7 @@ class Branching:
       twin = field.fork(play, (*play.address[:-1], index))
       plays[twin.address], places[play], places[twin] = twin, rest[::2], rest[1::2]
       streaks[play] = streaks[twin] = streak + 1
-      return twin
+      return None if twin.episode else twin
 
     field.run(roots, branch)
     groups = [

@@ -14,7 +14,6 @@ from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment,
 from agentrl_jax.text.chat import ChatFormat
 
 
-@checked.stopping_on_faults()
 def demonstrate(
   env: Environment[Any],
   task: Task,

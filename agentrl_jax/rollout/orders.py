@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from agentrl_jax.faults import if_possible
 from agentrl_jax.records import Criterion, Rubric, Source, Task
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.seeding import Address
@@ -55,7 +56,8 @@ def scaffolded(rubric: Rubric, midpoint: float, order: Order, step: Step) -> Ord
   """Member i of G sees (G - 1 - i) / (G - 1) of the rubric, until that fades (RuscaRL)."""
   strength = 1 / (1 + math.exp(_FADE_RATE * (step.progress - midpoint)))
   last = len(order.members) - 1
-  criteria, rng = rubric(order.task), step.rng("scaffold", *order.address)
+  criteria = if_possible(lambda: rubric(order.task), step.metrics) or ()
+  rng = step.rng("scaffold", *order.address)
 
   def hint(index: int) -> str:
     count = round(strength * (last - index) / last * len(criteria))

@@ -1,22 +1,23 @@
 """One episode in progress, and every call that it makes into the user's code."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax.faults import Fault, attempt
 from agentrl_jax.records import Episode, Message, Segment, Source, StopReason, Task, Turn
 from agentrl_jax.rewards.terms import finite
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, with_hint
 from agentrl_jax.seeding import Address, rng_at
+from agentrl_jax.text import shorten
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.tools import ToolUnavailableError
 
 RewardTerm = Callable[[Episode], float]
+
+_MAX_PICTURE_CHARACTERS = 16_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,29 +41,32 @@ class Play:
   ) -> None:
     self._rules, self._task, self.address = rules, task, address
     self.source, self._hint, self.inherited = source, hint, 0
-    self._is_open, self._error, self._failure = False, "", StopReason.ERROR
+    self._is_open = False
+    self._fault: Fault | None = None  # The first.
     self._pictures: list[str] = []
     self.episode: Episode | None = None  # Once it is over.
 
   def begin(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
     """Resets the environment, unless that has been done."""
-    if self._is_open or self.episode:
-      return
-    rules = self._rules
-    with self._catching_errors():
+
+    def reset() -> None:
+      rules = self._rules
       self._state, messages = checked.reset(rules.env, self._task)
       self._is_open = True
       first, hint = root(with_hint(messages, self._hint)), self._hint
       self.builder = EpisodeBuilder(rules.chat, rules.budgets, self._task, messages, first, hint)
       self._take_picture()
-    if self._error:
+
+    if self._is_open or self.episode:
+      return
+    if fault := self.guard(reset):
       self.close()
-      self.episode = Episode(self._task, (), (), self._failure, error=self._error)
+      self.episode = fault.charged_to(Episode(self._task, (), (), fault.stop, source=self.source))
     elif self.builder.stop:
       self._finish()
 
   def step(self, action: Segment, *, cut: bool) -> None:
-    with self._catching_errors():
+    def act() -> None:
       text = self._rules.chat.tokenizer.decode(action.tokens)
       rng = rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
@@ -72,16 +76,24 @@ class Play:
       progressed = None if before is None else bool(won or self._progress() > before)
       self.builder.add_turn(Turn(action, text, feedback, progressed), cut=cut)
       self._take_picture()
-    if self._error or self.builder.stop:
+
+    if self.guard(act) or self.builder.stop:
       self._finish()
 
   def fork(self, address: Address) -> "Play":
-    """Between turns: a twin that goes on with luck of its own, and that must be closed too."""
+    """Between turns: a twin that goes on with luck of its own, and that must be closed too.
+
+    If the environment fails to fork, the twin is a failed episode.
+    """
     twin = copy.copy(self)
     twin.address, twin.builder, twin._pictures = address, self.builder.copy(), list(self._pictures)
-    twin.inherited = len(self.builder.turns)
-    with checked.stopping_on_faults():
-      twin._state = self._rules.env.fork(self._state)
+    twin.inherited, twin._is_open = len(self.builder.turns), False
+
+    def copy_state() -> None:
+      twin._state, twin._is_open = self._rules.env.fork(self._state), True
+
+    if not twin.episode and twin.guard(copy_state):
+      twin._finish()
     return twin
 
   def so_far(self) -> Episode:
@@ -90,9 +102,16 @@ class Play:
   def close(self) -> None:
     if self._is_open:
       self._is_open = False
-      with self._catching_errors():
-        self._rules.env.close(self._state)
+      self.guard(lambda: self._rules.env.close(self._state))
       self._state = None
+
+  def guard(self, work: Callable[[], None]) -> Fault | None:
+    """A fault in `work` costs this episode, even one that is over. Returns its first, if any."""
+    fault = attempt(work)
+    self._fault = self._fault or fault
+    if self._fault and self.episode:
+      self.episode = self._fault.charged_to(self.episode)
+    return self._fault
 
   def _progress(self) -> Any:
     env = self._rules.env
@@ -102,11 +121,12 @@ class Play:
 
   def _take_picture(self) -> None:
     if self._rules.env.supports("picture"):
-      self._pictures.append(str(self._rules.env.picture(self._state)))
+      picture = str(self._rules.env.picture(self._state))
+      self._pictures.append(shorten.to_characters(picture, _MAX_PICTURE_CHARACTERS))
 
   def _finish(self) -> None:
     self.close()
-    episode = self.builder.build(self.builder.stop or self._failure)
+    episode = self.builder.build(self.builder.stop or StopReason.ERROR)
     guided = self.source is Source.GUIDED
     episode = dataclasses.replace(
       episode,
@@ -116,22 +136,11 @@ class Play:
       hint=self._hint,
       inherited=self.inherited,
     )
-    if not episode.failed:
-      with self._catching_errors():
-        rewards = finite({name: term(episode) for name, term in self._rules.reward_terms.items()})
-        episode = dataclasses.replace(episode, final_rewards=rewards)
-    if self._error:
-      episode = dataclasses.replace(episode, stop=self._failure, error=self._error)
-    self.episode = episode
 
-  @contextlib.contextmanager
-  def _catching_errors(self) -> Iterator[None]:
-    """A fault in user code costs this episode, not the run."""
-    try:
-      yield
-    except InputError:
-      raise
-    except Exception as error:
-      self._error = self._error or describe(error)
-      if isinstance(error, ToolUnavailableError):
-        self._failure = StopReason.UNAVAILABLE
+    def score() -> None:
+      terms = {} if episode.failed or self._fault else self._rules.reward_terms
+      rewards = finite({name: term(episode) for name, term in terms.items()})
+      self.episode = dataclasses.replace(episode, final_rewards=rewards)
+
+    self.episode = episode
+    self.guard(score)

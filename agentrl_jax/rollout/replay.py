@@ -1,10 +1,12 @@
 """Episodes kept for later steps, as text that a checkpoint can hold."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agentrl_jax.faults import if_possible
 from agentrl_jax.records import (
   CallStatus,
   Episode,
@@ -73,8 +75,9 @@ class ReplaySuccesses:
     task, kept = group.task, step.recall("replay", group.task, [])
     won = [e for e in group.scored if e.success and e.source is not Source.CLOSED_BOOK]
     stuck = bool(group.scored) and not any(episode.success for episode in group.scored)
-    if stuck and not kept and self.expert and (shown := self.expert(task)).success:
-      won = [shown]
+    if stuck and not kept and self.expert:
+      shown = if_possible(functools.partial(self.expert, task), step.metrics)
+      won = [shown] if shown and shown.success else []
     if won:
       kept = [*kept, *map(stored, won[-self.per_task :])][-self.per_task :]
       step.note("replay", task, kept, self.capacity // self.per_task)

@@ -1,9 +1,10 @@
 """A task that nobody solved is tried again with guidance (Agent-RLVR, Da et al. 2025)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax.errors import InputError
 from agentrl_jax.records import Episode, Rubric
 from agentrl_jax.rollout.field import Field, Strategy
 from agentrl_jax.rollout.orders import Order, hint_of
@@ -27,18 +28,15 @@ class GuidedRetries:
   def __call__(self, field: Field, orders: Sequence[Order]) -> list[list[Play]]:
     groups = self.first_tries(field, orders)
     for order, plays in zip(orders, groups, strict=True):
-      episodes = [episode for play in plays if not (episode := play.so_far()).failed]
-      if not any(episode.success for episode in episodes):
-        for hint in filter(None, map(self._hint, episodes[: self.count])):
-          plays.append(field.open(order, len(plays), order.members[0].guided(hint)))
+      scored = [play for play in plays if not play.so_far().failed]
+      if not any(play.so_far().success for play in scored):
+        for play in scored[: self.count]:
+          play.guard(functools.partial(self._retry, field, order, plays, play.so_far()))
     field.run([play for plays in groups for play in plays if not play.episode])
     return groups
 
-  def _hint(self, episode: Episode) -> str:
-    try:
-      hint = self.guide(episode)
-    except Exception as error:
-      raise InputError(f"guidance.teacher, or the rubric, failed with {describe(error)}") from error
-    if not isinstance(hint, str):
+  def _retry(self, field: Field, order: Order, plays: list[Play], failure: Episode) -> None:
+    if not isinstance(hint := self.guide(failure), str):
       raise InputError(f"guidance.teacher must return text, not {hint!r:.80}.")
-    return hint
+    if hint:
+      plays.append(field.open(order, len(plays), order.members[0].guided(hint)))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from agentrl_jax.errors import ToolUnavailableError
 from agentrl_jax.tools.arithmetic import calculator
 from agentrl_jax.tools.mcp import mcp_tools
 from agentrl_jax.tools.python import Python
 from agentrl_jax.tools.retrieval import CorpusSearch, Retriever
 from agentrl_jax.tools.sql import Database
-from agentrl_jax.tools.toolbox import Tool, ToolUnavailableError
+from agentrl_jax.tools.toolbox import Tool
 
 # Each is called with the settings under `tools.NAME`.
 TOOLS: Mapping[str, Callable[..., Tool | Sequence[Tool]]] = {

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from agentrl_jax import plugins
-from agentrl_jax.errors import InputError
-from agentrl_jax.tools.toolbox import DescribedTool, ToolUnavailableError
+from agentrl_jax.errors import InputError, ToolUnavailableError
+from agentrl_jax.tools.toolbox import DescribedTool
 
 _INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603  # JSON-RPC's. The first is the policy's fault.
 

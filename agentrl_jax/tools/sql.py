@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, ToolUnavailableError
 from agentrl_jax.text.calls import unfenced
-from agentrl_jax.tools.toolbox import ToolUnavailableError
 
 MAX_ROWS, MAX_VALUE_BYTES, MAX_RESULT_BYTES = 100_000, 1 << 20, 64 << 20
 _SHOWN_ROWS = 20

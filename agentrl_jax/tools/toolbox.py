@@ -5,13 +5,15 @@ import functools
 import inspect
 import json
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 import pydantic
 
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax.deadlines import Helper
+from agentrl_jax.errors import InputError, ToolUnavailableError, describe
 from agentrl_jax.plugins import name_of
 from agentrl_jax.records import CallStatus, ToolCall
 from agentrl_jax.text import schemas, shorten
@@ -24,10 +26,6 @@ MAX_ERROR_CHARACTERS = 200
 
 _log = logging.getLogger(__name__)
 _WARNED: set[tuple[str, type]] = set()
-
-
-class ToolUnavailableError(RuntimeError):
-  """A tool's backend is down. The episode counts as failed, not as answered wrongly."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +66,19 @@ class Toolbox:
     """Calls to tools with state are made one after another, in the order written."""
     if not concurrently or len(requests) < 2:
       return tuple(map(self.run, requests))
-    stateful = {name_of(tool) for tool in self._stateful}
-    with ThreadPoolExecutor(len(requests)) as pool, ThreadPoolExecutor(1) as in_order:
-      calls = [(in_order if r.name in stateful else pool).submit(self.run, r) for r in requests]
+    shared = dict.fromkeys(map(name_of, self._stateful), Helper()) if self._stateful else {}
+    helpers = [shared.get(request.name) or Helper() for request in requests]
+    pairs = zip(helpers, requests, strict=True)
+    calls = {
+      helper.submit(functools.partial(self.run, request)): helper for helper, request in pairs
+    }
+    try:
+      while futures.wait(calls, timeout=1).not_done:  # A thread can be abandoned between waits.
+        pass
+    except BaseException:  # The turn's time is up.
+      for helper in {helper for call, helper in calls.items() if not call.done()}:
+        helper.abandon()
+      raise
     return tuple(call.result() for call in calls)
 
   def run(self, request: Request) -> ToolCall:
@@ -95,6 +103,8 @@ class Toolbox:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
     try:
       result = tool(**arguments)
+      if isinstance(result, float) and math.isnan(result):
+        raise ValueError("the result is not a number")
       if not isinstance(result, str):
         result = json.dumps(result, ensure_ascii=False, default=str)
     except ToolUnavailableError:

@@ -57,6 +57,7 @@ def assemble(
   )
   supervisor = Supervisor(
     prms.choose_prm(config, reader_for(config, decoders.learning), chat, parts.env.gold),
+    learner,
     STEP_CREDITS[config.prm.credit],
     parts.prm_weight,
     config.prm.learning_rate,

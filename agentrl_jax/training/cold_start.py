@@ -48,7 +48,9 @@ def shared(
       state = init_state(learner.decoder, learner.optimizer, train_in(folder))
       finished.save(0, state)
       PHASE.unfinished(folder).delete()
-  hosts.on_first(lambda: shutil.copyfile(folder / "cold_start.jsonl", workdir / "cold_start.jsonl"))
+  hosts.write(
+    workdir, lambda: shutil.copyfile(folder / "cold_start.jsonl", workdir / "cold_start.jsonl")
+  )
   return state.policy
 
 
@@ -89,12 +91,16 @@ def cold_start(
 
   def update(step: int, state: TrainState) -> tuple[TrainState, dict[str, float]]:
     episodes = [tokenize(c, policy.chat, rules.budgets, stop_strings) for c in teacher(step, size)]
-    if not any(episode.turns for episode in episodes) and step == 1:
+    if step == 1 and episodes and not any(episode.turns for episode in episodes):
       raise InputError("No demonstration fits in rollout.max_tokens. Raise it.")
     batch = Batch([episode for episode in episodes if episode.turns], Targets())
     state, statistics = learner.update(state, batch, float(schedule(step - 1)), seed=0)
     over = sum(_is_over_budget(episode, rules.budgets) for episode in episodes)
-    return state, {**statistics, "over_budget": over / size}
+    return state, {
+      **statistics,
+      "over_budget": over / size,
+      "failed_episodes": size - len(episodes),
+    }
 
   return PHASE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update).policy
 

@@ -3,19 +3,21 @@
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax import storage
+from agentrl_jax.errors import InputError, StorageError, describe
 from agentrl_jax.training.interrupts import Interrupted
 
 Result = TypeVar("Result")
 
 
-def connect(*, distributed: bool) -> None:
+def connect(*, distributed: bool, timeout_seconds: int) -> None:
   """Joins the other hosts if the config or the environment asks. JAX must not have started."""
   asked = distributed or os.environ.get("JAX_COORDINATOR_ADDRESS")
   if not asked or jax.distributed.is_initialized():
@@ -23,7 +25,9 @@ def connect(*, distributed: bool) -> None:
   try:
     count, index = (os.environ.get(name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
     jax.distributed.initialize(
-      num_processes=int(count) if count else None, process_id=int(index) if index else None
+      num_processes=int(count) if count else None,
+      process_id=int(index) if index else None,
+      heartbeat_timeout_seconds=timeout_seconds,
     )
   except (RuntimeError, ValueError) as error:
     raise InputError(
@@ -70,12 +74,17 @@ def on_first(work: Callable[[], Result]) -> Result:
   return results[0]
 
 
+def write(path: Path, work: Callable[[], Result]) -> Result:
+  """`on_first`, for work that writes there."""
+  return on_first(storage.writing_to(path)(work))
+
+
 def _for_others(error: BaseException) -> BaseException:
   if isinstance(error, Interrupted):
     return error
   host = f"On host {jax.process_index()}"
   if isinstance(error, InputError):
-    return InputError(f"{host}: {error}")
+    return (StorageError if isinstance(error, StorageError) else InputError)(f"{host}: {error}")
   return RuntimeError(f"{host}: {describe(error)}")
 
 

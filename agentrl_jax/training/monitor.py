@@ -35,9 +35,9 @@ class Monitor(contextlib.ExitStack):
     self._rollouts, self._supervisor = loop.rollouts, loop.supervisor
     self._tasks = loop.rollouts.driver.rules.env.tasks("eval")[: config.eval.tasks]
     self._track = self.enter_context(tracking(config, workdir))
-    self._metrics = self.enter_context(contextlib.closing(MetricsLog(workdir, "metrics", step)))
-    self._evals = self.enter_context(contextlib.closing(MetricsLog(workdir, "evaluations", step)))
-    self.episodes = EpisodeLog(workdir, step)
+    self._metrics = MetricsLog(workdir, "metrics", step)
+    self._evals = MetricsLog(workdir, "evaluations", step)
+    self.episodes = EpisodeLog(workdir, step, config.log.keep)
     self._bar = self.enter_context(progress_bar("RL", step, config.steps, show=config.log.progress))
     self._failing_steps, self._warned = 0, False
 
@@ -64,18 +64,25 @@ class Monitor(contextlib.ExitStack):
     config, step = self._config, done.number
     at_an_end = step in (0, config.steps)
     if at_an_end or _is_due(step, config.checkpoint.every):
-      self._checkpoints.save(step, state, done.memory)
-    if (at_an_end or _is_due(step, config.eval.every)) and step not in self._evals.by_step:
+      self.save(done, state)
+    if (at_an_end or _is_due(step, config.eval.every)) and self._evals.last.get("step") != step:
       self._evaluate(done, state, start)
 
+  def save(self, done: Step, state: TrainState) -> None:
+    """Unless the step's row is missing, which resuming from here would never write."""
+    if self._metrics.last.get("step") == done.number:
+      self._metrics.make_durable()
+      self._evals.make_durable()
+      self._checkpoints.save(done.number, state, done.memory)
+
   def summary(self, params: Params) -> dict[str, Any]:
-    steps, evaluations = self._config.steps, self._evals.by_step
+    first, last = self._evals.first, self._evals.last
     return {
-      "steps": steps,
-      "success_before": evaluations.get(0, {}).get("success"),
-      "success_after": evaluations[steps]["success"],
-      "eval_episodes": evaluations[steps]["episodes"],
-      "eval_failed_episodes": evaluations[steps]["failed_episodes"],
+      "steps": self._config.steps,
+      "success_before": None if first["step"] else first["success"],
+      "success_after": last["success"],
+      "eval_episodes": last["episodes"],
+      "eval_failed_episodes": last["failed_episodes"],
       "params_sha256": params_sha256(params),
     }
 

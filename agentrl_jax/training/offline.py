@@ -1,70 +1,54 @@
-"""A learned PRM's first weights, and what it learns from files before RL."""
+"""What a learned PRM learns from files, before RL."""
 
 import collections
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from agentrl_jax.analysis.step_scores import prm_metrics
 from agentrl_jax.data.steps import Example, read_examples
 from agentrl_jax.errors import InputError
-from agentrl_jax.learner.optimizer import TrainState, init_state
-from agentrl_jax.models.decoder import Params
+from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.records import Episode, Group
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.text.calls import SYNTAXES
-from agentrl_jax.training.choices import prms
-from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.order import batch_at
 from agentrl_jax.training.phases import Phase
-from agentrl_jax.training.policy import Policy
-from agentrl_jax.training.trained import saved_prms
+from agentrl_jax.training.supervision import Supervisor
 
 _log = logging.getLogger(__name__)
 PHASE = Phase("offline_prm", "PRM", "prm/loss")
 
 
-def first_state(
+def train_prm(
   config: ConfigDict,
-  policy: Policy,
-  loop: Loop,
-  first_params: Callable[[], Params],
+  supervisor: Supervisor,
+  groups: Sequence[Group],
   check_signals: Callable[[], None],
   workdir: Path,
+  done: int,
+  state: TrainState,
 ) -> TrainState:
-  """The state at step 0. Files are read before `first_params`, which can take long."""
-  decoder, optimizer = loop.learner.decoder, loop.learner.optimizer
-  groups = _read(config, loop.rollouts.driver.rules) if config.prm.data else []
-  checkpoints = PHASE.unfinished(workdir)
-  if not (resumed := policy.resume(checkpoints, optimizer, with_prm=True)):
-    loaded = saved_prms.weights_for(config, decoder, policy.chat) if config.prm.source else None
-    state = init_state(decoder, optimizer, first_params())
-    if prms.is_learned(config):
-      prm = init_state(decoder, optimizer, loaded or jax.tree.map(jnp.copy, state.params))
-      state = dataclasses.replace(state, prm=prm)
-    resumed = 0, state
-  (done, state), steps = resumed, config.prm.offline_steps
-  if not steps:
+  """`done` updates have been made."""
+  if not (steps := config.prm.offline_steps):
     return state
-  checkpoints.save(done, state)  # So that the cold start is never made again.
+  PHASE.unfinished(workdir).save(done, state)  # So that the cold start is never made again.
 
   def update(step: int, state: TrainState) -> tuple[TrainState, dict[str, float]]:
     batch = batch_at(groups, step, config.rollout.tasks, (config.seed, "prm"))
-    review = loop.supervisor.review(state, state.policy, batch)
-    state, statistics = loop.supervisor.update(state, state.policy, review)
+    review = supervisor.review(state, state.policy, batch)
+    state, statistics = supervisor.update(state, state.policy, review)
     return state, statistics | prm_metrics(review.groups)
 
   return PHASE.run(config, workdir, check_signals, range(done + 1, steps + 1), state, update)
 
 
-def _read(config: ConfigDict, rules: Rules) -> list[Group]:
+def read_groups(config: ConfigDict, rules: Rules) -> list[Group]:
   """A task's examples, in groups of up to `rollout.group_size`."""
   by_task: dict[Hashable, list[Episode]] = collections.defaultdict(list)
   too_long = []

@@ -1,6 +1,5 @@
 """A stretch of updates before RL, which logs, saves and can be interrupted."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from ml_collections import ConfigDict
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.training import hosts
 from agentrl_jax.training.interrupts import Interrupted
-from agentrl_jax.training.output.checkpoints import Checkpoints
+from agentrl_jax.training.output.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.training.output.logs import MetricsLog, progress_bar
 
 Update = Callable[[int, TrainState], tuple[TrainState, dict[str, float]]]  # Steps count from 1.
@@ -37,20 +36,25 @@ class Phase:
   ) -> TrainState:
     """`steps` are those that are left."""
     checkpoints, done, last = self.unfinished(workdir), steps.start - 1, steps.stop - 1
-    with (
-      contextlib.closing(MetricsLog(workdir, self.name, done)) as log,
-      progress_bar(self.label, done, last, show=config.log.progress) as bar,
-    ):
-      for step in steps:
-        state, statistics = update(step, state)
-        log.write(step, statistics)
-        bar.set_postfix(loss=f"{statistics.get(self.loss, math.nan):.3f}", refresh=False)
-        bar.update()
-        try:
+    log = MetricsLog(workdir, self.name, done)
+
+    def save() -> None:
+      log.make_durable()
+      checkpoints.save(done, state)
+
+    with progress_bar(self.label, done, last, show=config.log.progress) as bar:
+      try:
+        for step in steps:
+          (state, statistics), done = update(step, state), step
+          log.write(step, statistics)
+          bar.set_postfix(loss=f"{statistics.get(self.loss, math.nan):.3f}", refresh=False)
+          bar.update()
           hosts.each(check_signals)
-        except Interrupted:
-          checkpoints.save(step, state)
-          raise
-        if config.checkpoint.every and step % config.checkpoint.every == 0 and step < last:
-          checkpoints.save(step, state)
+          if config.checkpoint.every and step % config.checkpoint.every == 0 and step < last:
+            save()
+      except (Exception, Interrupted) as error:
+        if log.last.get("step") == done and can_save_after(error, state):
+          save()
+        raise
+    log.make_durable()
     return state

@@ -10,6 +10,7 @@ import numpy as np
 from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.algos.step_credit import StepCredit
 from agentrl_jax.learner.optimizer import TrainState
+from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm import learning
@@ -30,6 +31,7 @@ def models_of(state: TrainState, start: Params | None) -> Models:
 @dataclasses.dataclass(frozen=True)
 class Supervisor:
   prm: ProcessReward | None  # Without one, each method changes nothing.
+  learner: Learner  # The policy's. A learned PRM has the same decoder and optimizer.
   credit: StepCredit
   weight: Callable[[int], float]  # After so many steps.
   learning_rate: float
@@ -63,6 +65,7 @@ class Supervisor:
     assert isinstance(self.prm, Learned) and state.prm
     prm, statistics = learning.update(
       self.prm,
+      self.learner,
       state.prm,
       models_of(state, start),
       review.groups,

@@ -9,9 +9,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.data.conversations import Conversation, read_conversations
-from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, players
 from agentrl_jax.errors import InputError
+from agentrl_jax.faults import Sieve, attempt
 from agentrl_jax.records import Episode, Task
 from agentrl_jax.rewards.terms import finite
 from agentrl_jax.rollout import threads
@@ -32,7 +32,7 @@ _TOKENIZER_EPISODES = 1000
 def choose_teacher(
   config: ConfigDict, env: Environment[Any], *, during_rl: bool = False
 ) -> Teacher:
-  """During RL it gives the file's demonstrations, or else the oracle's alone."""
+  """During RL it gives the file's demonstrations, or else the oracle's. Failed ones are missing."""
   cold_start, address = config.cold_start, (config.seed, "cold start")
   limit = cold_start.demonstrations
   if cold_start.data:
@@ -49,7 +49,7 @@ def choose_teacher(
     return lambda step, size: batch_at(chosen, step, size, address)
 
   rate, hinted = (1, 0) if during_rl else (cold_start.expert_rate, cold_start.hint_rate)
-  known = players(env)
+  known, sieve = players(env), Sieve()
   for method, needed in (("oracle", rate + hinted > 0), ("random_action", rate + hinted < 1)):
     if cold_start.steps and needed and not env.supports(method):
       raise InputError(
@@ -69,7 +69,8 @@ def choose_teacher(
       return demonstrate(env, tasks[index], player, rng, turns, hint)
 
     with threads.executor(config.rollout.workers, "teacher") as pool:
-      return hosts.joined(lambda: list(pool.map(play, hosts.own(size))))
+      plays = [functools.partial(play, index) for index in hosts.own(size)]
+      return sieve.sound(hosts.joined(lambda: list(pool.map(attempt, plays))), needed=bool(limit))
 
   fixed = functools.cache(lambda: teach(1, limit))
   return (lambda step, size: batch_at(fixed(), step, size, address)) if limit else teach
@@ -87,8 +88,7 @@ def choose_expert(rules: Rules, seed: int) -> Callable[[Task], Episode]:
       raise InputError(
         f"The oracle's turns on task {task.id} need a higher rollout.max_turn_tokens."
       )
-    with checked.stopping_on_faults():
-      terms = finite({name: term(episode) for name, term in rules.reward_terms.items()})
+    terms = finite({name: term(episode) for name, term in rules.reward_terms.items()})
     return dataclasses.replace(episode, final_rewards=terms)
 
   return expert
@@ -107,11 +107,15 @@ def task_text(config: ConfigDict, env: Environment[Any], teacher: Teacher) -> It
   rng, turns = rng_at("tokenizer"), config.rollout.max_turns
   conversations = teacher(1, _TOKENIZER_EPISODES) if config.cold_start.data else []
   tasks = env.tasks("train")[:_TOKENIZER_EPISODES]
+
+  def play(index: int) -> Conversation:
+    bar.update()
+    hint = _some_hints(env, tasks[index], rng) if config.cold_start.hint_rate else ""
+    return demonstrate(env, tasks[index], cast[index % len(cast)], rng, turns, hint)
+
   with progress_bar("tokenizer text", 0, len(tasks), show=config.log.progress, unit="task") as bar:
-    for index, task in enumerate(tasks):
-      hint = _some_hints(env, task, rng) if config.cold_start.hint_rate else ""
-      conversations.append(demonstrate(env, task, cast[index % len(cast)], rng, turns, hint))
-      bar.update()
+    outcomes = (attempt(functools.partial(play, index)) for index in range(len(tasks)))
+    conversations += Sieve().sound(outcomes, needed=True)
   for conversation in conversations:
     yield from (message.content for message in conversation.prompt)
     for action, feedback in conversation.exchanges:

@@ -14,6 +14,7 @@ from agentrl_jax.learner.gradients import Loss, Targets
 from agentrl_jax.learner.lessons import Lesson
 from agentrl_jax.learner.optimizer import apply_gradient, init_state
 from agentrl_jax.learner.update import Batch
+from agentrl_jax.step import after
 from agentrl_jax.training import imitation
 from agentrl_jax.training.self_imitation import SelfImitation
 from tests import support
@@ -122,7 +123,7 @@ def test_sasr_imitates_less_as_its_gradient_shrinks(params):
   controller(lesson, params, step := Step())
   assert step.metrics["imitation/chance"] == 0.5
   step.memory["first_norm"] *= 3
-  counts = [len(controller(lesson, params, step := step.next()).after) for _ in range(150)]
+  counts = [len(controller(lesson, params, step := after(step)).after) for _ in range(150)]
   assert step.metrics["imitation/chance"] == pytest.approx(0.25)
   assert np.mean(counts) == pytest.approx(0.25 / 0.75, abs=0.12)
 
@@ -130,7 +131,7 @@ def test_sasr_imitates_less_as_its_gradient_shrinks(params):
 def test_spear_replays_recent_winners_that_beat_the_median(params):
   coach, step, replayed = SelfImitation(PLAIN, 2.0, 1.0, 2, 99), Step(0, 2), []
   for rewards in ([3, 0], [1, 0], [0, 0], [0, 0]):
-    lesson = coach(lesson_of(params, rewards), params, step := step.next())
+    lesson = coach(lesson_of(params, rewards), params, step := after(step))
     replayed += [batch for _, batch in lesson.beside]
   # The medians at steps 2 to 4 are 1, 0.5 and 0.25, and by then the first winner is too old.
   gains = [sorted(batch.targets.advantages[:, 0].tolist()) for batch in replayed]

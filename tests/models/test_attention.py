@@ -83,6 +83,9 @@ def test_output_and_gradients_equal_dense_attention(
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_the_pallas_kernels_lower_for_accelerators(platform):
+  if platform == "gpu":
+    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton backend")
+
   def loss(q, k, v):
     return pallas.attend(q, k, v, *trees(), jnp.int32(37), platform).astype("f").sum()
 

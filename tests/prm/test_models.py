@@ -177,7 +177,7 @@ def test_the_gradient_is_that_of_the_plain_loss(name, chatml, models, groups):
 
 def test_a_mesh_gives_the_same_gradient(chatml, models, groups):
   reader = reader_on((2, 2, 2))
-  sharded = Models(*(support.random_params(reader.learner.decoder, seed) for seed in range(3)))
+  sharded = Models(*(support.random_params(reader._learner.decoder, seed) for seed in range(3)))
   found = gradient_of(make("step_values", chatml, reader), sharded, groups)
   expected = gradient_of(make("step_values", chatml, reader_on()), models, groups)
   support.assert_trees_close(found, expected, atol=1e-4, rtol=1e-3)
@@ -187,12 +187,12 @@ def test_a_mesh_gives_the_same_gradient(chatml, models, groups):
 @pytest.mark.parametrize(("name", "rank"), [*((name, 0) for name in LEARNED), ("spa_rl", 2)])
 def test_its_weights_move_and_its_loss_falls(name, rank, chatml, groups):
   reader = reader_on(lora_rank=rank)
-  prm, decoder = make(name, chatml, reader), reader.learner.decoder
+  prm, decoder = make(name, chatml, reader), reader._learner.decoder
   first = support.random_params(decoder)
   state, losses = init_state(decoder, Optimizer(), jax.tree.map(jnp.copy, first)), []
   for _ in range(25):
     state, statistics = learning.update(
-      prm, state, Models(first, first, state.policy), groups, 5e-3
+      prm, reader._learner, state, Models(first, first, state.policy), groups, 5e-3
     )
     losses.append(statistics["prm/loss"])
   assert losses[-1] < 0.7 * losses[0]
@@ -206,11 +206,11 @@ def test_its_weights_move_and_its_loss_falls(name, rank, chatml, groups):
 
 
 def test_with_nothing_to_learn_from_or_no_rate_it_takes_no_step(chatml, models, groups):
-  prm = make("oprl", chatml, reader_on())
+  prm = make("oprl", chatml, reader := reader_on())
   state = init_state(support.decoder(), Optimizer(), jax.tree.map(jnp.copy, models.prm))
   tied = [Group(group.task, group.episodes[:1] * 2) for group in groups]
-  assert learning.update(prm, state, models, tied, 1.0) == (state, {})
-  same, statistics = learning.update(prm, state, models, groups, 0.0)
+  assert learning.update(prm, reader._learner, state, models, tied, 1.0) == (state, {})
+  same, statistics = learning.update(prm, reader._learner, state, models, groups, 0.0)
   assert same is state and list(statistics) == ["prm/loss"]
 
 

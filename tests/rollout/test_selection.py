@@ -12,6 +12,7 @@ from agentrl_jax.records import CallStatus, Criterion, Message, Source, StopReas
 from agentrl_jax.rollout import filters, orders, replay
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.orders import Member, Order
+from agentrl_jax.step import after
 from agentrl_jax.training.curriculum import Curriculum, by_record, choose_curriculum
 from agentrl_jax.training.output import metrics
 from tests import support
@@ -116,7 +117,7 @@ def test_replay_helps_only_a_stuck_group_with_a_recent_success_of_its_task():
 
   def added(*episodes):
     nonlocal step
-    [result] = stage([group(*episodes)], step := step.next())
+    [result] = stage([group(*episodes)], step := after(step))
     return [episode.tool_calls for episode in result.episodes[len(episodes) :]]
 
   assert added(LOST, LOST) == added(*(tool_episode(*"s" * n, won=True) for n in (1, 2, 3))) == []
@@ -137,7 +138,7 @@ def test_dart_asks_the_expert_once():
 def test_dart_fits_a_group_and_its_turns_to_the_record():
   curriculum, step, shapes = Curriculum([[]], keeps_records=True), Step(), []
   for wins in (0, 3, 4):  # The rate goes from 0.5 to 0.25, 0.5 and 0.75.
-    curriculum.observe([with_wins(wins)], step := step.next())
+    curriculum.observe([with_wins(wins)], step := after(step))
     members = by_record(ORDER, step).members
     shapes.append((len(members), members[0].budgets.max_turns))
   assert shapes == [(8, 30), (8, 3), (4, 3)]

@@ -43,8 +43,8 @@ def get_config():
 """
 
 
-def launch(folder, overrides):
-  (folder / "config.py").write_text(CONFIG)
+def launch(folder, overrides, config=CONFIG, **streams):
+  (folder / "config.py").write_text(config)
   with socket.socket() as free:
     free.bind(("127.0.0.1", 0))
     port = free.getsockname()[1]
@@ -67,6 +67,7 @@ def launch(folder, overrides):
       env=inherited | shared | {"JAX_PROCESS_ID": str(host)},
       stdout=subprocess.PIPE,
       text=True,
+      **streams,
     )
     for host in range(2)
   ]

@@ -19,6 +19,7 @@ from agentrl_jax.envs import GraphSearch
 from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.methods import METHODS, PRMS
 from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.step import after
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.choices.curation import term_table
 from agentrl_jax.training.choices.needs import check_parts_suit
@@ -87,7 +88,7 @@ def steps(trained):
       loop.learner.decoder, loop.learner.optimizer, jax.tree.map(jax.numpy.copy, start)
     )
     for _ in range(3):
-      state, outcome = loop.step(step := step.next(), state, start)
+      state, outcome = loop.step(step := after(step), state, start)
       rows.append(metrics.of_step(outcome.scored, outcome.trained, outcome.batch.trained, step))
     assert not any(row["failed_episodes"] or row["skipped_updates"] for row in rows)
     return rows
@@ -157,7 +158,7 @@ def test_every_method_has_a_case_and_every_name_a_part():
   rules = dataclasses.make_dataclass("Rules", ["env", "budgets"])(
     choose_environment(config), Budgets(1, 1, 1, 1)
   )
-  assert tuple(term_table(config.reward, rules, None)) == reward_settings.TERMS
+  assert tuple(term_table(config, rules, None)) == reward_settings.TERMS
 
 
 @pytest.mark.parametrize(("name", "given", "without", "metric"), MECHANISMS)

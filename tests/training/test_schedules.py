@@ -9,6 +9,7 @@ from agentrl_jax.config.world import choose_environment
 from agentrl_jax.envs import Environment, Feedback, Task, check_environment
 from agentrl_jax.envs.levels import LEVEL
 from agentrl_jax.records import Episode, Group, StopReason, Turn
+from agentrl_jax.step import after
 from agentrl_jax.training.curriculum import Curriculum, choose_curriculum
 from agentrl_jax.training.output import directory
 from agentrl_jax.training.run import run
@@ -85,7 +86,7 @@ def test_easy_to_hard_by_hand():
     curriculum.observe(
       [Group(task, tuple(Episode(task, (), t, StopReason.DONE) for t in turns))], step
     )
-    levels.append(curriculum.draw(step := step.next(), 1)[0].data[LEVEL])
+    levels.append(curriculum.draw(step := after(step), 1)[0].data[LEVEL])
   assert levels == [0, 0, 1, 1, 1, 2, 2, 2]
 
 

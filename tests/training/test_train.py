@@ -271,7 +271,7 @@ def test_each_pass_takes_every_task_once_in_a_new_order():
 
 @pytest.mark.parametrize("name", ["search", "word_problems", "bandit", "gridworld"])
 def test_each_generated_environment_is_built_by_its_name(name):
-  assert isinstance(choose_parts(resolve(smoke(f"env.name={name}"))).env, ENVIRONMENTS[name])
+  assert isinstance(choose_parts(resolve(smoke(f"env.name={name}"))).env.env, ENVIRONMENTS[name])
 
 
 def test_schedules_by_hand():

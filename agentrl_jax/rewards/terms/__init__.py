@@ -6,17 +6,18 @@ weight 0 changes nothing.
 
 import dataclasses
 import functools
-import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax.errors import InputError
+from agentrl_jax.faults import Fault, attempt
 from agentrl_jax.records import Episode, Group, StopReason
 from agentrl_jax.step import Step
 
 GroupTerm = Callable[[Group, Step], Sequence[float]]  # A value for each episode.
 NOISE = "verifier_noise"
+MAX_REWARD = 1e15  # Its square still fits in float32.
 
 
 def outcome(episode: Episode) -> float:
@@ -41,8 +42,8 @@ def each(term: Callable[..., float], *settings: Any) -> GroupTerm:
 def finite(rewards: Mapping[str, Any]) -> dict[str, float]:
   for name, value in rewards.items():
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_number or not math.isfinite(value):
-      raise ValueError(f"the reward {name!r} is {value!r}, not a finite number")
+    if not is_number or not abs(value) <= MAX_REWARD:
+      raise ValueError(f"the reward {name!r} is {value!r:.80}, not a finite number up to 1e15")
   return {name: float(value) for name, value in rewards.items()}
 
 
@@ -57,22 +58,20 @@ class Terms:
     return [self._shaped(group, step) if group.scored else group for group in groups]
 
   def _shaped(self, group: Group, step: Step) -> Group:
-    episodes = [self._with(e, "final_rewards", e.final_rewards) for e in group.scored]
-    try:
-      for name, term in self.terms.items():
-        values = term(Group(group.task, tuple(episodes)), step)
-        if not hasattr(values, "__len__") or len(values) != len(episodes):
-          raise InputError(f"reward.group_terms.{name} must return a number for each episode.")
-        kind = "final_rewards" if name == NOISE else "shaping"  # A PRM hears the noise too.
-        episodes = [self._with(e, kind, {name: x}) for e, x in zip(episodes, values, strict=True)]
-    except InputError:
-      raise
-    except Exception as error:  # It costs this group, not the run.
-      fault: dict[str, Any] = {"stop": StopReason.ERROR, "error": describe(error)}
-      episodes = [dataclasses.replace(episode, **fault) for episode in episodes]
-    shaped = iter(episodes)
+    outcome = attempt(lambda: self._with_terms(group, step))
+    shaped = map(outcome.charged_to, group.scored) if isinstance(outcome, Fault) else iter(outcome)
     in_order = (episode if episode.failed else next(shaped) for episode in group.episodes)
     return dataclasses.replace(group, episodes=tuple(in_order))
+
+  def _with_terms(self, group: Group, step: Step) -> list[Episode]:
+    episodes = [self._with(e, "final_rewards", e.final_rewards) for e in group.scored]
+    for name, term in self.terms.items():
+      values = term(Group(group.task, tuple(episodes)), step)
+      if not hasattr(values, "__len__") or len(values) != len(episodes):
+        raise InputError(f"reward.group_terms.{name} must return a number for each episode.")
+      kind = "final_rewards" if name == NOISE else "shaping"  # A PRM hears the noise too.
+      episodes = [self._with(e, kind, {name: x}) for e, x in zip(episodes, values, strict=True)]
+    return episodes
 
   def _with(self, episode: Episode, kind: str, values: Mapping[str, float]) -> Episode:
     weighted = {name: self.weights.get(name, 1) * x for name, x in finite(values).items()}

@@ -15,8 +15,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.errors import ToolUnavailableError
 from agentrl_jax.tools.sandbox import jail
-from agentrl_jax.tools.toolbox import ToolUnavailableError
 
 _SOURCE = Path(__file__).with_name("worker.py")
 _MAX_IDLE, _START_SECONDS, _GRACE_SECONDS = 64, 30, 5
@@ -83,6 +83,9 @@ class _Worker:
     except (OSError, ValueError):
       self.stop()
       raise ToolUnavailableError("the sandbox's worker was lost") from None
+    except BaseException:  # Its reply must not be taken for the next call's.
+      self.stop()
+      raise
     return Outcome(status, output), clean
 
   @property

@@ -8,13 +8,14 @@ from ml_collections import ConfigDict
 
 from agentrl_jax import plugins
 from agentrl_jax.config.reward_settings import built_in_terms
+from agentrl_jax.deadlines import limited
 from agentrl_jax.errors import InputError, describe
 from agentrl_jax.records import Episode, Group, Task
 from agentrl_jax.rewards.terms import GroupTerm, Terms, costs, each, graded, shaping, verifiers
 from agentrl_jax.rollout import filters
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.replay import ReplaySuccesses
-from agentrl_jax.step import Stage, Step
+from agentrl_jax.step import Stage, Step, check_notes
 from agentrl_jax.training import hosts
 from agentrl_jax.training.choices.planning import most_episodes
 
@@ -29,16 +30,16 @@ def choose_scoring(config: ConfigDict, rules: Rules, expert: Expert) -> list[Sta
     stages.append(
       ReplaySuccesses(replay.per_task, replay.capacity, expert if replay.oracle else None)
     )
-  built_in = term_table(reward, rules, expert)
+  built_in = term_table(config, rules, expert)
   terms = {name: built_in[name] for name in built_in_terms(reward)}
   for name, term in reward.group_terms.items():
     own = plugins.resolve_function(f"reward.group_terms.{name}", term, {}, ["group", "step"])
-    terms[name] = _agreed(own)
+    terms[name] = _agreed(config, own)
   return [*stages, Terms(terms, reward.weights)] if terms or reward.weights else stages
 
 
-def term_table(reward: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str, GroupTerm]:
-  env, budgets, bound = rules.env, rules.budgets, functools.partial
+def term_table(config: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str, GroupTerm]:
+  reward, env, budgets, bound = config.reward, rules.env, rules.budgets, functools.partial
   limits = budgets.max_policy_tokens, budgets.max_tokens
   errors = reward.false_positive, reward.false_negative
   preferences = {"outcome": verifiers.by_outcome}
@@ -63,9 +64,9 @@ def term_table(reward: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str,
     "tool_star": each(graded.tool_star, env.gold),
     "ans_f1": each(graded.answer_f1, env.gold),
     "ssrl": each(shaping.self_search_format),
-    "rubric": _agreed(bound(graded.rubric_score, env.rubric)),
-    "c_grpo": _agreed(bound(graded.c_grpo, env.rubric)),
-    "spo": _agreed(bound(verifiers.win_rate, prefer)),
+    "rubric": _agreed(config, bound(graded.rubric_score, env.rubric)),
+    "c_grpo": _agreed(config, bound(graded.c_grpo, env.rubric)),
+    "spo": _agreed(config, bound(verifiers.win_rate, prefer)),
     "format": each(shaping.bad_format),
   }
 
@@ -84,26 +85,28 @@ def choose_filters(config: ConfigDict, rules: Rules) -> list[Stage]:
     (settings.void, bound(filters.mask_episodes, lambda episode: episode.has_void_turn)),
     (settings.truncated, bound(filters.mask_episodes, lambda episode: episode.ran_out_of_tokens)),
     (settings.own_results, bound(filters.mask_own_results, rules.chat.tokenizer.pieces)),
-    (custom, _agreed(bound(_checked, custom, most_episodes(config)))),
+    (custom, bound(_checked, _agreed(config, custom), most_episodes(config))),
     (custom or config.reward.group_terms, _check_notes),
   ]
   return [stage for wanted, stage in stages if wanted]
 
 
-def _agreed(part: Callable[[Any, Step], Result]) -> Callable[[Any, Step], Result]:
+def _agreed(
+  config: ConfigDict, part: Callable[[Any, Step], Result]
+) -> Callable[[Any, Step], Result]:
   """The user's code may ask a model, or fail by chance, so only the first host runs it.
 
   That host's `Step.memory` is also the one that is saved.
   """
 
   def agreed(value: Any, step: Step) -> Result:
-    return hosts.on_first(lambda: part(value, step))
+    return hosts.on_first(lambda: limited(config.rollout.call_seconds, part)(value, step))
 
   return agreed
 
 
 def _check_notes(groups: Sequence[Group], step: Step) -> Sequence[Group]:
-  hosts.each(step.check)
+  hosts.each(lambda: check_notes(step))
   return groups
 
 

@@ -1,6 +1,8 @@
 """Refuses parts that the environment cannot serve, before anything is trained."""
 
+import functools
 import logging
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,9 @@ from agentrl_jax.config.reward_settings import built_in_terms
 from agentrl_jax.config.sampling_settings import branches
 from agentrl_jax.envs import Criterion, Environment, checked
 from agentrl_jax.errors import InputError
+from agentrl_jax.faults import Sieve, attempt
+from agentrl_jax.records import Task
+from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import searching
 from agentrl_jax.training.choices import prms
 from agentrl_jax.training.curriculum import tasks_recur
@@ -71,3 +76,14 @@ def _check_rubric(env: Environment[Any]) -> None:
     raise InputError(
       f"`rubric` must return a list of agentrl_jax.envs.Criterion, not {lines!r:.80}."
     )
+
+
+def check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
+  def length(task: Task) -> int:
+    state, prompt = checked.reset(env, task)
+    env.close(state)
+    return len(chat.prompt(prompt))
+
+  outcomes = (attempt(functools.partial(length, task)) for task in env.tasks("train")[:16])
+  if (typical := statistics.median_high(Sieve().sound(outcomes, needed=True))) >= max_tokens:
+    raise InputError(f"rollout.max_tokens={max_tokens} is too low: a prompt alone takes {typical}.")

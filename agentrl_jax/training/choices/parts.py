@@ -13,6 +13,7 @@ from agentrl_jax import plugins
 from agentrl_jax.algos import advantages, critics, losses, refinements
 from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.config.world import choose_environment
+from agentrl_jax.deadlines import limited
 from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError, describe
 from agentrl_jax.learner.gradients import Loss
@@ -32,9 +33,12 @@ class Parts:
 
 def choose_parts(config: ConfigDict) -> Parts:
   prm, fading = config.prm, config.prm.schedule == "linear"
+  seconds = config.rollout.call_seconds
   return Parts(
     reward_terms={
-      name: plugins.resolve_function(f"reward.terms.{name}", term, {}, ["episode"])
+      name: limited(
+        seconds, plugins.resolve_function(f"reward.terms.{name}", term, {}, ["episode"])
+      )
       for name, term in config.reward.terms.items()
     },
     estimator=plugins.resolve_function(

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from agentrl_jax import plugins
 from agentrl_jax.config.sampling_settings import branches
+from agentrl_jax.deadlines import limited
 from agentrl_jax.envs import Environment
 from agentrl_jax.rollout import orders
 from agentrl_jax.rollout.branching import Branching
@@ -78,5 +79,7 @@ def _strategy(config: ConfigDict, rules: Rules) -> Strategy:
     guide = plugins.resolve_function(
       "guidance.teacher", config.guidance.teacher, built_in, ["episode"]
     )
-    strategy = GuidedRetries(strategy, guide, config.guidance.retries)
+    strategy = GuidedRetries(
+      strategy, limited(config.rollout.call_seconds, guide), config.guidance.retries
+    )
   return strategy

@@ -7,6 +7,7 @@ from typing import TypeVar
 from ml_collections import ConfigDict
 
 from agentrl_jax import plugins
+from agentrl_jax.deadlines import limited
 from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.prm import gold, heads, implicit, judges
@@ -86,7 +87,7 @@ def choose_prm(
       return hosts.joined(lambda: list(pool.map(work, own)))
 
   known = {**config.prm, "reader": reader, "chat": chat, "gold": gold}
-  known |= {"judge": _judge(config.prm), "spread": spread}
+  known |= {"judge": _judge(config.prm, config.rollout.call_seconds), "spread": spread}
   missing = dataclasses.MISSING
   names = [f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is missing]
   if unknown := [name for name in names if name not in known]:
@@ -102,10 +103,12 @@ def choose_labeller(config: ConfigDict) -> Labeller | None:
   return Labeller(prm.rollouts, episodes, prm.hard_labels, prm.prover == "start")
 
 
-def _judge(prm: ConfigDict) -> judges.Judge | None:
+def _judge(prm: ConfigDict, seconds: float) -> judges.Judge | None:
   if prm.judge_url:
     key = "AGENTRL_JUDGE_API_KEY"
     return judges.model_judge(
       ChatEndpoint("prm.judge_url", prm.judge_url, prm.judge_model, prm.judge_seconds, key)
     )
-  return plugins.resolve_function("prm.judge", prm.judge, {}) if prm.judge else None
+  return (
+    limited(seconds, plugins.resolve_function("prm.judge", prm.judge, {})) if prm.judge else None
+  )

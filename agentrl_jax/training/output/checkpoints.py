@@ -10,6 +10,7 @@ import json
 import logging
 import shutil
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from agentrl_jax.errors import InputError
+from agentrl_jax import storage
+from agentrl_jax.errors import InputError, StorageError
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.step import to_json
 from agentrl_jax.training import hosts
+from agentrl_jax.training.interrupts import Interrupted
 
 _log = logging.getLogger(__name__)
 
@@ -51,25 +54,39 @@ class Checkpoints:
       return
     partial = self._folder / "partial"
     manifest: dict[str, Any] = {"frozen": _description(frozen), "memory": memory}
+    manifest["memory_crc32"] = _crc32(memory)
 
     def begin() -> None:
       shutil.rmtree(partial, ignore_errors=True)
       partial.mkdir(parents=True)
+      disk, needed = shutil.disk_usage(partial), sum(x.nbytes for x in jax.tree.leaves(items))
+      if disk.total and disk.free < needed:  # Some network disks report no size.
+        raise StorageError(
+          f"No space for a checkpoint in {self._folder}: it takes {needed / 1e6:,.1f} MB, and "
+          f"{disk.free / 1e6:,.1f} are free. {storage.NO_SPACE}"
+        )
 
     def end() -> None:
-      (partial / "manifest.json").write_text(to_json(manifest))
+      storage.write_whole(partial / "manifest.json", to_json(manifest).encode())
       partial.rename(self._folder / str(step))
       for old in filter(None, sorted([*steps, step])[: -self._keep]):
         (self._folder / str(old)).rename(partial)  # A kill must not leave half a checkpoint.
         shutil.rmtree(partial)
 
-    hosts.on_first(begin)
-    with ocp.StandardCheckpointer() as checkpointer:
-      for name, tree in items.items():
-        checkpointer.save(partial / name, tree)
-        manifest[name] = _description(tree)
-      checkpointer.wait_until_finished()
-    hosts.on_first(end)
+    hosts.write(self._folder, begin)
+    manifest |= {name: _description(tree) for name, tree in items.items()}
+    try:
+      with ocp.StandardCheckpointer() as checkpointer:
+        for name, tree in items.items():
+          checkpointer.save(partial / name, tree)
+        checkpointer.wait_until_finished()
+    except (OSError, ValueError) as error:  # TensorStore reports a disk's errors as ValueError.
+      shutil.rmtree(partial, ignore_errors=True)
+      raise StorageError(
+        f"Cannot save a checkpoint in {self._folder} ({error!s:.300}). The earlier ones are "
+        "whole. Check the disk's space, and run the same command again."
+      ) from error
+    hosts.write(self._folder, end)
 
   def restore_newest(self, like: TrainState) -> tuple[int, TrainState] | None:
     """The newest sound checkpoint, placed like `like`, whose leaves are `ShapeDtypeStruct`s.
@@ -79,6 +96,7 @@ class Checkpoints:
     damaged: dict[int, Exception] = {}
     for step in reversed(self.steps()):
       try:
+        self.memory(step)
         self.check_frozen(step, like.frozen)
         items = {name: self._restore(step, name, tree) for name, tree in _items(like).items()}
       except InputError:
@@ -87,7 +105,7 @@ class Checkpoints:
         damaged[step] = error
         continue
       for bad, reason in damaged.items():
-        moved = hosts.on_first(functools.partial(self._set_aside, bad))
+        moved = hosts.write(self._folder, functools.partial(self._set_aside, bad))
         _log.warning(
           f"Checkpoint {bad} is damaged ({reason!s:.200}). It is now {moved}; using step {step}."
         )
@@ -103,7 +121,10 @@ class Checkpoints:
       raise self._unreadable(step, error) from error
 
   def memory(self, step: int) -> dict[str, Any]:
-    return self._manifest(step).get("memory", {})
+    manifest = self._manifest(step)
+    if _crc32(manifest["memory"]) != manifest["memory_crc32"]:
+      raise ValueError("the checksum of its memory differs")
+    return manifest["memory"]
 
   def check_frozen(self, step: int, frozen: Params) -> None:
     if frozen and self._manifest(step)["frozen"] != _description(frozen):
@@ -143,6 +164,13 @@ class Checkpoints:
     )
 
 
+def can_save_after(error: BaseException, state: TrainState) -> bool:
+  """Whether a run that this error ends should first save. An update consumes its state."""
+  on_all_hosts = isinstance(error, Interrupted | InputError) or jax.process_count() == 1
+  is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+  return on_all_hosts and is_whole and not isinstance(error, StorageError)
+
+
 def _items(state: TrainState, prefix: str = "") -> dict[str, Any]:
   optimizer = {"state": state.optimizer_state, "skipped": state.skipped}
   own = {f"{prefix}params": state.params, f"{prefix}optimizer": optimizer}
@@ -158,6 +186,10 @@ def _filled(like: TrainState, items: Mapping[str, Any], prefix: str = "") -> Tra
     skipped=optimizer["skipped"],
     prm=_filled(like.prm, items, "prm_") if like.prm else None,
   )
+
+
+def _crc32(memory: Mapping[str, Any]) -> int:
+  return zlib.crc32(to_json(memory).encode())
 
 
 def _description(tree: Any) -> dict[str, list[Any]]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import logging
 import platform
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +19,11 @@ from agentrl_jax.config.loading import flatten, nest
 from agentrl_jax.config.settings import AFTER_COLD_START, SETTINGS
 from agentrl_jax.config.validation import as_json, identity
 from agentrl_jax.errors import InputError
+from agentrl_jax.text.chat import scratch_chat
 from agentrl_jax.training import hosts
 
+_log = logging.getLogger(__name__)
+_FILE_KEYS = ("data.train", "data.eval", "cold_start.data", "tools.search.corpus")
 _PACKAGES = ("agentrl_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -89,8 +93,8 @@ def locked(workdir: Path, while_waiting: Callable[[], None] | None = None) -> It
   lock = filelock.FileLock(workdir / ".lock", timeout=1 if while_waiting else 0)
 
   def acquire() -> bool:
+    workdir.mkdir(parents=True, exist_ok=True)
     try:
-      workdir.mkdir(parents=True, exist_ok=True)
       lock.acquire()
     except filelock.Timeout:
       if not while_waiting:
@@ -98,13 +102,9 @@ def locked(workdir: Path, while_waiting: Callable[[], None] | None = None) -> It
           f"Another run is using {workdir}. Stop it, or use a new --workdir."
         ) from None
       while_waiting()
-    except OSError as error:
-      raise InputError(
-        f"Cannot write to {workdir}: {error.strerror}. Use another --workdir."
-      ) from None
     return lock.is_locked
 
-  while not hosts.on_first(acquire):
+  while not hosts.write(workdir, acquire):
     pass
   try:
     yield
@@ -115,7 +115,15 @@ def locked(workdir: Path, while_waiting: Callable[[], None] | None = None) -> It
 def saved_tokenizer(workdir: Path) -> bytes | None:
   """The tokenizer that this run's checkpoints were trained with, if it has any."""
   path = workdir / "tokenizer.model"
-  return path.read_bytes() if _has_checkpoints(workdir) and path.exists() else None
+  if not _has_checkpoints(workdir) or not path.exists():
+    return None
+  try:
+    scratch_chat(model := path.read_bytes())
+  except (OSError, RuntimeError, InputError):
+    raise InputError(
+      f"{path} is damaged. Put back a copy, or delete it and launch the run to train it again."
+    ) from None
+  return model
 
 
 def record(
@@ -125,10 +133,12 @@ def record(
   for package in _PACKAGES:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       versions[package] = importlib.metadata.version(package)
-  header = {"format_version": storage.RUN_FORMAT, "package_versions": versions}
+  header: dict[str, Any] = {"format_version": storage.RUN_FORMAT, "package_versions": versions}
   header["stop_strings"] = stop_strings  # So that its PRM can read text without the environment.
 
   def write() -> None:
+    storage.remove_leftovers(workdir)
+    header["input_files"] = _input_files(workdir, config)
     storage.write_json(workdir / "config.json", header | as_json(config))
     if tokenizer:
       storage.write_whole(workdir / "tokenizer.model", tokenizer)
@@ -137,5 +147,21 @@ def record(
     if "config.json" not in (path.name for path in workdir.glob("*")):
       raise InputError(f"{workdir} is not the first host's. Give a --workdir that all hosts share.")
 
-  hosts.on_first(write)
+  hosts.write(workdir, write)
   hosts.each(look)
+
+
+def _input_files(workdir: Path, config: ConfigDict) -> dict[str, str]:
+  """Their SHA-256, by key. Mending a row is a fair reason to change one, so that only warns."""
+  before = (
+    storage.read_run_config(workdir).get("input_files", {}) if _has_checkpoints(workdir) else {}
+  )
+  digests = {}
+  for key in (key for key in _FILE_KEYS if Path(config[key]).expanduser().is_file()):
+    with Path(config[key]).expanduser().open("rb") as file:
+      digests[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    if before.get(key, digests[key]) != digests[key]:
+      _log.warning(
+        f"{key}: {config[key]} has changed, so this run will differ from an unbroken one."
+      )
+  return digests

@@ -1,16 +1,20 @@
-"""Writes metrics, transcripts and progress bars. On any host but the first, it writes nothing."""
+"""Writes metrics, transcripts and progress bars. Every host calls these, and the first writes."""
 
+import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorboardX
 import tqdm
 
-from agentrl_jax.storage import json_line, read_json_lines, write_whole
+from agentrl_jax import storage
+from agentrl_jax.errors import InputError
 from agentrl_jax.training import hosts
+from agentrl_jax.training.output.board import Board
+
+Row = dict[str, Any]
 
 
 class MetricsLog:
@@ -18,49 +22,76 @@ class MetricsLog:
 
   def __init__(self, workdir: Path, name: str, resumed_step: int) -> None:
     self._path = workdir / f"{name}.jsonl"
-    self._board: Any = None
-    self.by_step = hosts.on_first(lambda: self._open(workdir / "tensorboard" / name, resumed_step))
 
-  def _open(self, board: Path, resumed_step: int) -> dict[int, dict[str, Any]]:
-    rows = read_json_lines(self._path)
-    by_step = {row["step"]: row for row in rows if row["step"] <= resumed_step}
-    write_whole(self._path, b"".join(map(json_line, by_step.values())))
-    self._board = tensorboardX.SummaryWriter(
-      str(board), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}", flush_secs=10
-    )
-    return by_step
+    def begin() -> tuple[Row, Row]:
+      ends = _cut_back(self._path, resumed_step)
+      self._board = Board(workdir / "tensorboard" / name, resumed_step)
+      return ends
+
+    self.first, self.last = hosts.write(self._path, begin)  # Empty while there is no row.
 
   def write(self, step: int, metrics: Mapping[str, float]) -> None:
     finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    self.by_step[step] = {"step": step, **{name: finite.get(name) for name in metrics}}
-    if not hosts.is_first():
-      return
-    with self._path.open("ab") as file:
-      file.write(json_line(self.by_step[step]))
-    for name, value in finite.items():
-      self._board.add_scalar(name, value, step)
+    row = {"step": step, **{name: finite.get(name) for name in metrics}}
 
-  def close(self) -> None:
-    if hosts.is_first():
-      self._board.close()
+    def append() -> None:
+      storage.append(self._path, storage.json_line(row))
+      self._board.write(step, finite)
+
+    hosts.write(self._path, append)
+    self.first, self.last = self.first or row, row
+
+  def make_durable(self) -> None:
+    """Before a checkpoint, so that a power cut cannot leave that ahead of the log."""
+    hosts.write(self._path, lambda: storage.append(self._path, b"", durable=True))
+
+
+def _cut_back(path: Path, step: int) -> tuple[Row, Row]:
+  """Gives the first and the last row that stay. What follows them may be damaged."""
+  first, last, end, damaged = Row(), Row(), 0, 0
+  with path.open("a+b") as file:
+    file.seek(0)
+    for number, line in enumerate(iter(file.readline, b""), 1):
+      try:
+        stays = (row := json.loads(line))["step"] <= step and line.endswith(b"\n")
+      except (ValueError, LookupError, TypeError):
+        stays, damaged = False, damaged or number * bool(line.strip())
+      if stays and damaged:
+        raise InputError(f"{path}, line {damaged}, is damaged. Mend that line or delete it.")
+      if stays:
+        first, last, end = first or row, row, file.tell()
+    file.truncate(end)
+  return first, last
 
 
 class EpisodeLog:
-  def __init__(self, workdir: Path, resumed_step: int) -> None:
-    self._folder = workdir / "episodes"
-    if not hosts.is_first():
-      return
-    self._folder.mkdir(exist_ok=True)
-    for path in self._folder.glob(f"*-{'[0-9]' * 8}.jsonl"):
-      if int(path.stem[-8:]) > resumed_step:
-        path.unlink()
+  """Of each split it keeps the first file and the newest `keep`."""
+
+  def __init__(self, workdir: Path, resumed_step: int, keep: int) -> None:
+    self._folder, self._keep = workdir / "episodes", keep
+
+    def begin() -> None:
+      self._folder.mkdir(exist_ok=True)
+      storage.remove_leftovers(self._folder)
+      for path in self._files("*"):
+        if int(path.stem[-8:]) > resumed_step:
+          path.unlink()
+
+    hosts.write(self._folder, begin)
 
   def write(self, split: str, step: int, transcripts: Sequence[Mapping[str, Any]]) -> None:
-    if hosts.is_first():
-      write_whole(self._path(split, step), b"".join(map(json_line, transcripts)))
+    def replace_oldest() -> None:
+      storage.write_whole(self._path(split, step), b"".join(map(storage.json_line, transcripts)))
+      for path in self._files(split)[1 : -self._keep]:
+        path.unlink()
 
-  def read(self, split: str, step: int) -> list[dict[str, Any]]:
-    return read_json_lines(self._path(split, step))
+    hosts.write(self._folder, replace_oldest)
+
+  def read(self, split: str, step: int) -> list[Row]:
+    return storage.read_json_lines(self._path(split, step))
+
+  def _files(self, split: str) -> list[Path]:
+    return sorted(self._folder.glob(f"{split}-{'[0-9]' * 8}.jsonl"))
 
   def _path(self, split: str, step: int) -> Path:
     return self._folder / f"{split}-{step:08d}.jsonl"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 
+from agentrl_jax import storage
 from agentrl_jax.errors import InputError
 from agentrl_jax.models.huggingface.writing import write_model
 from agentrl_jax.training.trained import saved, saved_prms
@@ -36,11 +37,10 @@ def new_folder(out: Path) -> Iterator[Path]:
   out = out.resolve()
   partial = out.with_name(f".{out.name}.partial")
   try:
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    partial.replace(out)
-  except OSError as error:
-    raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
+    with storage.writing_to(out):
+      shutil.rmtree(partial, ignore_errors=True)
+      partial.mkdir(parents=True)
+      yield partial
+      partial.replace(out)
   finally:
     shutil.rmtree(partial, ignore_errors=True)

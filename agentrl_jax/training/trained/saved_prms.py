@@ -19,7 +19,7 @@ from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed
-from agentrl_jax.records import Episode, Group, Task
+from agentrl_jax.records import Group, Task
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.chat import ChatFormat
@@ -71,46 +71,46 @@ class _Source:
     return self.checkpoints.restore_params(step, abstract_trained(decoder), name)
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedPrm:
-  """What `load_prm` returns. Only `score` is public."""
-
+class Loaded(NamedTuple):
   prm: ProcessReward
   models: Models
+  decoder: Decoder
   chat: ChatFormat
   source: _Source
 
+
+@dataclasses.dataclass(frozen=True)
+class SavedPrm:
+  """What `load_prm` returns."""
+
+  _loaded: Loaded
+
   def score(self, messages: Sequence[Mapping[str, Any]], *, gold: str | None = None) -> Scores:
     """Scores OpenAI-style messages. `gold` is the right answer, for a PRM that reads it."""
-    if self.prm.reads_gold() and gold is None:
+    prm, models, _, chat, source = self._loaded
+    if prm.reads_gold() and gold is None:
       raise InputError("This PRM reads the task's right answer. Give `gold`.")
     if isinstance(messages, str) or not all(isinstance(each, Mapping) for each in messages):
       raise InputError('Give one conversation: a list of {"role", "content"} dicts.')
-    config = self.source.config
-    syntax, stop_strings = SYNTAXES[config.env.syntax], self.source.recorded["stop_strings"]
+    config = source.config
+    syntax, stop_strings = SYNTAXES[config.env.syntax], source.recorded["stop_strings"]
     conversation = steps.conversation_of("messages", list(messages), syntax)
-    episode = tokenize_whole(conversation, self.chat, config.rollout.max_tokens, stop_strings)
+    episode = tokenize_whole(conversation, chat, config.rollout.max_tokens, stop_strings)
     episode = dataclasses.replace(episode, task=Task("", data={"gold": gold}))
-    outputs = self.prm.read(self.models, [episode])
-    [episode] = assessed(self.prm, outputs, [Group(episode.task, (episode,))])[0].episodes
+    outputs = prm.read(models, [episode])
+    [episode] = assessed(prm, outputs, [Group(episode.task, (episode,))])[0].episodes
     return Scores([turn.score for turn in episode.turns], episode.worth or 0.0)
-
-  def worths(self, episodes: Sequence[Episode]) -> list[float]:
-    return self.prm.worths(self.models, episodes)
 
 
 def load_prm(path: str | Path, step: int | None = None) -> SavedPrm:
   """The PRM of a run, by default at its newest step, or an exported one. It takes one device."""
-  source = _Source.at(Path(path).expanduser(), step)
-  return _load(source, source.config)
+  return SavedPrm(load(Path(path).expanduser(), step))
 
 
-def of_run(workdir: Path, step: int, config: ConfigDict) -> SavedPrm:
-  """With the `prm` keys of `config`, which can hold the user's own parts."""
-  return _load(_Source.at(workdir, step), config)
-
-
-def _load(source: _Source, config: ConfigDict) -> SavedPrm:
+def load(folder: Path, step: int | None = None, config: ConfigDict | None = None) -> Loaded:
+  """With any `config`'s `prm` keys, which can hold the user's own parts."""
+  source = _Source.at(folder, step)
+  config = source.config if config is None else config
   own = source.config
   architecture, chat = describe(own.model, directory.saved_tokenizer(source.folder))
   decoder = decoder_for(own, architecture, make_mesh())
@@ -129,16 +129,17 @@ def _load(source: _Source, config: ConfigDict) -> SavedPrm:
   frozen = frozen_params(own.model.source, decoder)
   source.checkpoints.check_frozen(source.step, frozen)
   models = {name: lora.join(source.weights(name, decoder), frozen) for name in prm.reads}
-  return SavedPrm(prm, Models(*(models.get(name, {}) for name in Models._fields)), chat, source)
+  weights = Models(*(models.get(name, {}) for name in Models._fields))
+  return Loaded(prm, weights, decoder, chat, source)
 
 
 def write(workdir: Path, step: int, out: Path) -> None:
   """Only the weights that it reads, without their optimiser."""
   directory.check_holds_checkpoints(out)
-  loaded = load_prm(workdir, step)
+  loaded = load(workdir, step)
   if not isinstance(loaded.prm, Learned):
     raise InputError(f"The PRM of {workdir} has no weights of its own, so there is none to export.")
-  decoder, models = loaded.prm.reader.learner.decoder, loaded.models._asdict()
+  decoder, models = loaded.decoder, loaded.models._asdict()
   items = {name: lora.split(decoder, models[name])[0] for name in loaded.prm.reads}
   frozen = lora.split(decoder, loaded.models.prm)[1]
   Checkpoints(out / "checkpoints", keep=1).save_items(step, items, frozen)

@@ -1,0 +1,97 @@
+"""Environments that hand their calls on to another."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl_jax.deadlines import limited
+from agentrl_jax.envs.protocol import Environment, Player, Prompt, State
+from agentrl_jax.plugins import name_of
+from agentrl_jax.records import Criterion, Feedback, Task
+
+
+class Wrapper(Environment[State]):
+  """It has the attributes of `env`. A subclass says who plays a state or a task, if not `env`."""
+
+  env: Environment[Any]
+
+  def _inner(self, state: State) -> tuple[Environment[Any], Any]:
+    return self.env, state
+
+  def _owner(self, task: Task) -> Environment[Any]:
+    return self.env
+
+  def _call(self, env: Environment[Any], method: str, *args: Any) -> Any:
+    return getattr(env, method)(*args)
+
+  def _ask(self, method: str, state: State, *more: Any) -> Any:
+    env, inner = self._inner(state)
+    return self._call(env, method, inner, *more)
+
+  @property
+  def __name__(self) -> str:
+    return name_of(self.env)
+
+  @property
+  def stop_strings(self) -> tuple[str, ...]:  # type: ignore[override]
+    return self.env.stop_strings
+
+  @property
+  def turns_needed(self) -> int:  # type: ignore[override]
+    return self.env.turns_needed
+
+  @property
+  def syntax(self) -> str:
+    return self.env.syntax  # type: ignore[attr-defined]
+
+  def tasks(self, split: str) -> Sequence[Task]:
+    return self.env.tasks(split)
+
+  def supports(self, method: str) -> bool:
+    return self.env.supports(method)
+
+  def close(self, state: State) -> None:
+    self._ask("close", state)
+
+  def oracle(self, state: State) -> str:
+    return self._ask("oracle", state)
+
+  def random_action(self, state: State, rng: random.Random) -> str:
+    return self._ask("random_action", state, rng)
+
+  def optimal_value(self, state: State) -> float:
+    return self._ask("optimal_value", state)
+
+  def progress(self, state: State) -> float:
+    return self._ask("progress", state)
+
+  def picture(self, state: State) -> str:
+    return self._ask("picture", state)
+
+  def gold(self, task: Task) -> str:
+    return self._call(self._owner(task), "gold", task)
+
+  def rubric(self, task: Task) -> Sequence[Criterion]:
+    return self._call(self._owner(task), "rubric", task)
+
+
+class TimeLimited(Wrapper[Any]):
+  """Each call about a state or a task may take so many seconds, its tools' calls included."""
+
+  def __init__(self, env: Environment[Any], seconds: float) -> None:
+    self.env, self._seconds = env, seconds
+
+  def _call(self, env: Environment[Any], method: str, *args: Any) -> Any:
+    return limited(self._seconds, getattr(env, method))(*args)
+
+  def reset(self, task: Task) -> tuple[Any, Prompt]:
+    return self._call(self.env, "reset", task)
+
+  def step(self, state: Any, action: str, rng: random.Random) -> tuple[Any, Feedback]:
+    return self._ask("step", state, action, rng)
+
+  def fork(self, state: Any) -> Any:
+    return self._ask("fork", state)
+
+  def baselines(self) -> Mapping[str, Player]:
+    return self.env.baselines()

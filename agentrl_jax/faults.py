@@ -1,0 +1,69 @@
+"""What a fault in the user's code costs: its episode and not the run, unless most of them fail."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+from agentrl_jax.errors import InputError, OverdueError, ToolUnavailableError, describe
+from agentrl_jax.records import Episode, StopReason
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
+_LONGEST_LEAD = 16  # Of failures over sound episodes. One in three failing gets there very rarely.
+
+
+class Fault(NamedTuple):
+  stop: StopReason
+  error: str
+
+  def charged_to(self, episode: Episode) -> Episode:
+    return dataclasses.replace(episode, stop=self.stop, error=self.error)
+
+
+def attempt(work: Callable[[], Result]) -> Result | Fault:
+  """An `InputError` would come again in every episode, so that one is raised."""
+  try:
+    return work()
+  except InputError:
+    raise
+  except ToolUnavailableError as error:
+    return Fault(StopReason.UNAVAILABLE, describe(error))
+  except OverdueError as error:
+    return Fault(StopReason.TIMEOUT, describe(error))
+  except Exception as error:
+    return Fault(StopReason.ERROR, describe(error))
+
+
+def if_possible(work: Callable[[], Result], metrics: dict[str, float]) -> Result | None:
+  """For help that a group can do without, such as hints. The metric `failed_help` counts faults."""
+  if not isinstance(outcome := attempt(work), Fault):
+    return outcome
+  metrics["failed_help"] = metrics.get("failed_help", 0) + 1
+  return None
+
+
+@dataclasses.dataclass
+class Sieve:
+  """For the episodes that are played without a model, such as demonstrations."""
+
+  _lead: int = 0
+  _latest: Fault | None = None
+
+  def sound(self, outcomes: Iterable[Result | Fault], *, needed: bool = False) -> list[Result]:
+    """Raises `InputError` once most have been failing, or if some are `needed` and none is left."""
+    kept: list[Result] = []
+    for outcome in outcomes:
+      if not isinstance(outcome, Fault):
+        self._lead = max(self._lead - 1, 0)
+        kept.append(outcome)
+        continue
+      if not self._latest:
+        _log.warning(f"An episode without the policy failed, and is left out: {outcome.error}")
+      self._lead, self._latest = self._lead + 1, outcome
+      if self._lead >= _LONGEST_LEAD:
+        break
+    if self._latest and (self._lead >= _LONGEST_LEAD or (needed and not kept)):
+      raise InputError(f"env.name: most episodes fail, the latest with {self._latest.error}")
+    return kept

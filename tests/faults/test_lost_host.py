@@ -1,0 +1,47 @@
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests import support
+from tests.faults.support import lines_in, result, wait_until
+from tests.training.test_hosts import finish, launch
+
+pytestmark = [pytest.mark.slow, pytest.mark.faults]
+
+CONFIG = "import agentrl_jax\nget_config = lambda: agentrl_jax.load_config('smoke')\n"
+TIMEOUT = 20
+SETTINGS = f"mesh.fsdp=-1 steps=40 checkpoint.every=4 mesh.timeout_seconds={TIMEOUT}"
+SETTINGS += " log.progress=false"
+LOSSES = [
+  (1, signal.SIGKILL, "is killed"),
+  (0, signal.SIGKILL, "is killed"),
+  (1, signal.SIGSTOP, "falls silent"),  # As a machine that loses power: no connection is closed.
+  (0, signal.SIGSTOP, "falls silent"),
+]
+
+
+def test_when_one_of_two_hosts_is_lost_the_other_exits_and_the_job_resumes(tmp_path, count):
+  (unbroken := tmp_path / "unbroken").mkdir()
+  assert [status for _, status in finish(launch(unbroken, SETTINGS, CONFIG))] == [0, 0]
+  log = tmp_path / "run/metrics.jsonl"
+  for number, (host, how, words) in enumerate(LOSSES, 1):
+    processes = launch(tmp_path, SETTINGS, CONFIG, stderr=subprocess.PIPE)
+    try:
+      wait_until(lambda number=number: lines_in(log) > 7 * number, processes[0])
+      processes[host].send_signal(how)
+      since, other = time.monotonic(), processes[1 - host]
+      message = other.communicate(timeout=3 * TIMEOUT)[1]
+      seconds = time.monotonic() - since
+    finally:
+      for process in processes:
+        process.kill()
+        process.communicate()
+    print(host, words, other.returncode, seconds, message[-2500:])
+    count(f"host {host} {words}: the other exits with a message after {seconds:.0f} s")
+  assert [status for _, status in finish(launch(tmp_path, SETTINGS, CONFIG))] == [0, 0]
+  assert result(tmp_path / "run") == result(unbroken / "run")
+  count(
+    f"after those {len(LOSSES)} losses: the same weights and {len(support.read_rows(log))} lines"
+  )
