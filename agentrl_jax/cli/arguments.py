@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,8 +23,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
 
 
 def _parser() -> argparse.ArgumentParser:
-  parser = argparse.ArgumentParser(prog="agentrl", description="Agentic RL in JAX.")
-  subparsers = parser.add_subparsers(dest="command", required=True)
+  # A flag's abbreviation would stop working once a later version added a similar flag.
+  exact: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+  parser = exact(prog="agentrl", description="Agentic RL in JAX.")
+  subparsers = parser.add_subparsers(dest="command", required=True, parser_class=exact)
   launch = subparsers.add_parser(
     "launch",
     help="train an agent, or resume a run",

@@ -41,10 +41,11 @@ def config_of(
 def launch(source: str, workdir: str | None, overrides: dict[str, str]) -> None:
   config = config_of(source, overrides)
 
-  from agentrl_jax.training import train
+  from agentrl_jax.training import hosts, train
   from agentrl_jax.training.output import directory
 
-  train(config, workdir or directory.default_workdir(Path(source).stem, config))
+  with hosts.exiting_on_errors():
+    train(config, workdir or directory.default_workdir(Path(source).stem, config))
 
 
 def fit(source: str, topology: str, overrides: dict[str, str]) -> bool:

@@ -12,6 +12,7 @@ from agentrl_jax.cli import searches
 from agentrl_jax.cli.commands import config_of
 from agentrl_jax.config.world import choose_environment
 from agentrl_jax.errors import InputError
+from agentrl_jax.records import StopReason
 from agentrl_jax.training.output import metrics
 from agentrl_jax.training.trained import evaluation, saved
 
@@ -49,8 +50,10 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
 
   started, tasks = time.perf_counter(), dict(enumerate(env.tasks("eval")[: config.eval.tasks]))
   groups = evaluation.play_out(config, env, policy, tasks, samples)
-  if reason := metrics.why_most_failed(metrics.episodes_of(groups)):
-    raise InputError(f"In evaluation, {reason}")
+  if reason := metrics.why_most_failed(episodes := metrics.episodes_of(groups)):
+    too_long = not is_run and any(e.stop is StopReason.PROMPT_TOO_LONG for e in episodes)
+    hint = ". For a policy that was trained from scratch, add --config.env.instructions=false."
+    raise InputError(f"In evaluation, {reason}{hint * too_long}")
   sampling = {key: config.eval[key] for key in ("temperature", "top_k", "top_p")}
   summary = {"policy": args.policy, "step": step, "samples": samples, **sampling}
   summary |= attempts.summarize(groups, ks) | {"seconds": round(time.perf_counter() - started, 1)}

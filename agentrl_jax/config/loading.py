@@ -1,6 +1,5 @@
 """Builds configs: the defaults, a config file, and overrides from the command line."""
 
-import ast
 import copy
 import difflib
 import re
@@ -14,6 +13,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from agentrl_jax.config.settings import METHOD_KEYS, SETTINGS
 from agentrl_jax.errors import InputError
+from agentrl_jax.text import nesting
 
 Result = TypeVar("Result")
 
@@ -141,6 +141,6 @@ def _parse(text: str, kind: type) -> Any:
 
 def _literal(text: str) -> Any:
   try:
-    return ast.literal_eval(text)
-  except (ValueError, SyntaxError):
+    return nesting.python_literal(text)
+  except ValueError:
     return _WORDS.get(text.lower(), text)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from agentrl_jax.data.rows import read_rows
 from agentrl_jax.data.tables import structured
 from agentrl_jax.errors import InputError
 from agentrl_jax.records import Feedback, Message
+from agentrl_jax.text import nesting
 from agentrl_jax.text.calls import Syntax
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -108,5 +108,5 @@ def _message(place: str, raw: Any, syntax: Syntax) -> Message:
 def _call(call: dict[str, Any], syntax: Syntax) -> str:
   arguments = call.get("arguments") or {}
   return syntax.write_call(
-    call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
+    call["name"], nesting.loads(arguments) if isinstance(arguments, str) else arguments
   )

@@ -1,6 +1,7 @@
 """Which columns of a file hold what."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from agentrl_jax.errors import InputError
 Row = dict[str, Any]
 
 
+@functools.lru_cache(maxsize=1024)  # Every row has the same few.
 def column_name(text: Any) -> str:
   return re.sub(r"[\s_-]+", "_", str(text).strip().lstrip("\ufeff").lower())
 
@@ -24,7 +26,7 @@ class Fields:
     return Fields({**self.names, **own}, self.needed)
 
   def column(self, field: str, columns: Collection[str]) -> str | None:
-    return next((name for name in self.names[field] if name in columns), None)
+    return next(filter(columns.__contains__, self.names[field]), None)
 
   def needed_among(self, columns: Collection[str]) -> dict[str, str]:
     """The column of each needed field, or nothing if one is missing."""
@@ -37,7 +39,7 @@ class Fields:
   def missing(self, place: str, columns: Collection[str]) -> InputError:
     field = next(field for field in self.needed[0] if not self.column(field, columns))
     return InputError(
-      f"{place}: no {field} among {list(columns)[:10]}. Fill in a column called "
+      f"{place}: no {field} among {[name[:40] for name in columns][:10]}. Fill in a column called "
       f"{' or '.join(self.names[field][:4])}, or name yours with data.columns.{field} (for "
       f"agentrl data, --column {field}=NAME)."
     )

@@ -6,23 +6,44 @@ from pathlib import Path
 from agentrl_jax.errors import InputError
 
 MAX_FILE_BYTES = 1 << 31
+MAX_LINE_BYTES = 1 << 26
+_CHUNK = 1 << 22
 FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or tfds:NAME:SPLIT"
 
 
-def read_bytes(source: str) -> bytes:
-  path = Path(source).expanduser()
+def read_bytes(source: str) -> bytearray:
+  """It stops at the first chunk that passes a limit, so a pipe or a device is bounded too."""
+  path, raw, line_start = Path(source).expanduser(), bytearray(), 0
   try:
-    if path.stat().st_size > MAX_FILE_BYTES:
-      raise InputError(f"{source} is larger than {MAX_FILE_BYTES >> 30} GiB. Use a part of it.")
-    return path.read_bytes()
+    size = path.stat().st_size
+    with path.open("rb") as file:
+      while max(size, len(raw)) <= MAX_FILE_BYTES and (chunk := file.read(_CHUNK)):
+        if line_end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
+          line_start = len(raw) + line_end
+        raw += chunk
+        if len(raw) - line_start > MAX_LINE_BYTES and _has_a_row_a_line(path, raw):
+          line = raw.count(b"\n") + 1
+          raise InputError(
+            f"{source}, line {line}: over {MAX_LINE_BYTES >> 20} MiB. Write one row a line, or "
+            "name a file that is one JSON value *.json."
+          )
   except OSError as error:
     raise InputError(f"Cannot read {source}: {error.strerror}. Give {FORMATS}.") from None
+  if max(size, len(raw)) > MAX_FILE_BYTES:
+    raise InputError(f"{source} is larger than {MAX_FILE_BYTES >> 30} GiB. Use a part of it.")
+  return raw
 
 
-def decode(source: str, raw: bytes) -> str:
+def _has_a_row_a_line(path: Path, raw: bytearray) -> bool:
+  return path.suffix.lower() != ".json" and not raw.startswith(b"PAR1")
+
+
+def decode(source: str, raw: bytearray) -> str:
   if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
     raise InputError(f"{source} is a workbook or an archive. Unpack it, or save it as CSV.")
   utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+  if not utf16 and b"\0" in raw[:4]:
+    raise InputError(f"{source} is not text, or is UTF-16 without a mark. Save it as UTF-8.")
   try:
     text = raw.decode("utf-16" if utf16 else "utf-8")
   except UnicodeDecodeError as error:

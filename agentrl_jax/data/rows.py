@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-import json
+import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from agentrl_jax.data import files
 from agentrl_jax.data.fields import Fields, Row, column_name
 from agentrl_jax.data.tables import table_rows
 from agentrl_jax.errors import InputError
+from agentrl_jax.text import nesting
 
 _TFDS_PREFIX = "tfds:"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -56,14 +57,17 @@ def _file_rows(source: str, fields: Fields) -> Iterator[tuple[str, Any]]:
   return table_rows(source, text, fields)
 
 
-def _parquet_rows(source: str, raw: bytes) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(source: str, raw: bytearray) -> Iterator[tuple[str, Any]]:
   import pyarrow.parquet  # Slow to import.
 
+  size, numbers = 0, itertools.count(1)
   try:
-    batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).iter_batches(1024)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-      yield f"{source}, row {number}", _plain(row)
-  except (pyarrow.ArrowException, OSError) as error:
+    for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).iter_batches(64):
+      if (size := size + batch.nbytes) > files.MAX_FILE_BYTES:
+        raise InputError(f"{source} unpacks to over {files.MAX_FILE_BYTES >> 30} GiB. Use a part.")
+      for row in batch.to_pylist():
+        yield f"{source}, row {next(numbers)}", _plain(row)
+  except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
     raise InputError(f"{source} is not a whole Parquet file ({error}). Fetch it again.") from None
 
 
@@ -71,15 +75,14 @@ def _json_rows(source: str, text: str) -> Iterator[tuple[str, Any]]:
   position, end = _skip(text, 0), len(text)
   if text.startswith("[", position) and text.endswith("]"):
     position, end = position + 1, end - 1
-  decoder = json.JSONDecoder(strict=False)
   line, counted = 1, 0
   while (position := _skip(text, position)) < end:
     line, counted = line + text.count("\n", counted, position), position
     place = f"{source}, line {line}"
     try:
-      row, position = decoder.raw_decode(text, position)
-    except RecursionError:
-      raise InputError(f"{place}: nested too deeply. Flatten the row.") from None
+      row, position = nesting.decode_at(nesting.LENIENT, text, position)
+    except nesting.TooDeepError as error:
+      raise InputError(f"{place}: {error}. Flatten the row.") from None
     except ValueError as error:
       raise InputError(f"{place}: invalid JSON ({error}). Write one JSON object a line.") from None
     yield place, row

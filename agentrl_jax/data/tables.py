@@ -1,12 +1,10 @@
 """Rows of a CSV or TSV file, however a spreadsheet saved it."""
 
-import ast
 import collections
 import contextlib
 import csv
-import io
+import functools
 import itertools
-import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -14,6 +12,7 @@ from typing import Any
 
 from agentrl_jax.data.fields import Fields, Row, column_name
 from agentrl_jax.errors import InputError
+from agentrl_jax.text import nesting
 
 MAX_CELL_CHARACTERS = 1 << 24
 _HEADER_ROWS = 50  # The header is the first of these that names the needed columns.
@@ -24,7 +23,9 @@ _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 def table_rows(source: str, text: str, fields: Fields) -> Iterator[tuple[str, Row]]:
   csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
   delimiter, skipped, header = _find_header(source, text, fields)
-  if repeated := [name for name in header if name and header.count(name) > 1]:
+  if repeated := [
+    name for name, count in collections.Counter(header).items() if name and count > 1
+  ]:
     raise InputError(f"{source}: two columns are called {repeated[0]}. Rename one.")
   needed = fields.needed_among(header)
   numeric = {fields.column(field, header) for field in ("answer", "id") if field in fields.names}
@@ -36,7 +37,9 @@ def table_rows(source: str, text: str, fields: Fields) -> Iterator[tuple[str, Ro
         f"cell that holds {delimiter!r}."
       )
     row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
-    if all(column_name(cell) == name for name, cell in row.items()):  # Blank, or the header again.
+    if all(
+      column_name(cell[:200]) == name for name, cell in row.items()
+    ):  # Blank, or the header again.
       continue
     for field, name in needed.items():
       if name not in row:
@@ -52,7 +55,7 @@ def _records(
     csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(text) else csv.QUOTE_MINIMAL
   )
   settings: Any = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t", "strict": strict}
-  reader, line = csv.reader(io.StringIO(text), quoting=quoting, **settings), 1
+  reader, line = csv.reader(_lines(text), quoting=quoting, **settings), 1
   try:
     for cells in reader:
       yield line, [cell.strip() for cell in cells]
@@ -63,10 +66,15 @@ def _records(
     ) from None
 
 
+def _lines(text: str) -> Iterator[str]:
+  """`io.StringIO` would hold a copy, at four bytes a character."""
+  return (line[0] for line in re.finditer(r"[^\n]*+\n|[^\n]++", text))
+
+
 def _has_bare_quotes(text: str) -> bool:
   """Scripts write TSV without quoting, so a cell may begin with a quote that is only text."""
   try:
-    collections.deque(csv.reader(io.StringIO(text), delimiter="\t", strict=True), maxlen=0)
+    collections.deque(csv.reader(_lines(text), delimiter="\t", strict=True), maxlen=0)
   except csv.Error:
     return True
   return False
@@ -88,7 +96,7 @@ def _find_header(source: str, text: str, fields: Fields) -> tuple[str, int, list
     delimiter, index, _, header = min(found, key=lambda c: (c[1], -len(c[3])))
     return delimiter, index, header
   _, _, line, cells = min(candidates, key=lambda c: (len(c[3]) < 2, c[1], -len(c[3])))
-  raise fields.missing(f"{source}, line {line}", [cell[:30] for cell in cells])
+  raise fields.missing(f"{source}, line {line}", cells)
 
 
 def _number(place: str, cell: str, delimiter: str) -> str:
@@ -110,13 +118,13 @@ def _literal(text: str) -> Any:
   """NumPy prints no commas, and Python would join the strings."""
   if re.fullmatch(rf"\[(?:{_STRING}\s*+)++\]", text):
     text = f"[{','.join(re.findall(_STRING, text))}]"
-  return ast.literal_eval(text)
+  return nesting.python_literal(text)
 
 
 def structured(value: Any) -> Any:
   """A list or an object that a cell holds as text, in JSON or as pandas writes it."""
   if isinstance(value, str) and value.startswith(("[", "{")) and len(value) < 1 << 20:
-    for parse in (json.loads, _literal):
-      with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    for parse in (functools.partial(nesting.loads, decoder=nesting.LENIENT), _literal):
+      with contextlib.suppress(ValueError):
         return parse(value)
   return value

@@ -1,5 +1,6 @@
 """Questions from files or TFDS, answered with any tools."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -50,8 +51,12 @@ class QuestionAnswering(ToolEnvironment):
     if method == "gold":
       return not self._shows_solutions
     if method == "oracle" and self._shows_solutions:
-      return all(task.data["solution"] for task in self._splits["train"])
+      return self._all_have_solutions
     return super().supports(method)
+
+  @functools.cached_property
+  def _all_have_solutions(self) -> bool:
+    return all(task.data["solution"] for task in self._splits["train"])
 
   def fork(self, state: ToolState) -> ToolState:
     if state.toolbox.has_state:

@@ -52,7 +52,7 @@ class ToolCalling(Environment[State]):
     """A call in this environment's syntax, for `oracle` and `random_action`."""
     return self._syntax.write_call(name, arguments)
 
-  def system_message(self, toolbox: Toolbox, rules: str) -> str | None:
+  def _system_message(self, toolbox: Toolbox, rules: str) -> str | None:
     tools = f"{self._syntax.instructions(toolbox.schemas)}\n" if toolbox.schemas else ""
     return tools + rules if self.instructions else None
 
@@ -94,7 +94,7 @@ class ToolEnvironment(ToolCalling[ToolState]):
 
   def reset(self, task: Task) -> tuple[ToolState, Prompt]:
     toolbox = Toolbox(self.tools(task))
-    system = self.system_message(toolbox, HOW_TO_ANSWER)
+    system = self._system_message(toolbox, HOW_TO_ANSWER)
     return ToolState(task, toolbox), with_earlier(task, opening(self.question(task), system))
 
   def respond(self, state: ToolState, text: str, rng: random.Random) -> tuple[ToolState, Feedback]:

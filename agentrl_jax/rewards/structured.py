@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from agentrl_jax.text import schemas
+from agentrl_jax.text import nesting, schemas
 from agentrl_jax.text.calls import unfenced
 
 MAX_CHARACTERS = 100_000
@@ -16,10 +16,6 @@ def matches_schema(answer: str | None, schema: str | Mapping[str, Any]) -> bool:
   if answer is None or len(answer) > MAX_CHARACTERS:
     return False
   try:
-    return validator.is_valid(json.loads(unfenced(answer), parse_constant=_refuse))
+    return validator.is_valid(nesting.loads(unfenced(answer)))
   except (ValueError, RecursionError):
     return False
-
-
-def _refuse(name: str) -> NoReturn:
-  raise ValueError(f"{name} is not JSON")

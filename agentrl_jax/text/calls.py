@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from agentrl_jax.text import nesting
+
 Schema = Mapping[str, Any]  # {"name", "description", "parameters"}, as in OpenAI's API.
 _FENCE = re.compile(r"```([\w.-]*+)[ \t]*+\n(.*?)(?:(```)|\Z)", re.DOTALL)  # Label, body, closer.
 
@@ -148,8 +150,8 @@ class Llama:
     text, requests = text.strip().removeprefix("<|python_tag|>").lstrip(), list[Request]()
     while text.startswith("{") and len(requests) < 100:
       try:
-        call, end = json.JSONDecoder().raw_decode(text)
-      except (ValueError, RecursionError) as error:
+        call, end = nesting.decode_at(nesting.STRICT, text, 0)
+      except ValueError as error:
         return [*requests, Request(problem=f"invalid JSON ({error})")]
       requests.append(_read_object(call, "parameters"))
       text = text[end:].lstrip(" \n;,")
@@ -233,6 +235,6 @@ def _dumps(value: Any) -> str:
 def _loads(text: str) -> tuple[Any, str]:
   """The value, and what went wrong if anything did."""
   try:
-    return json.loads(text), ""
-  except (ValueError, RecursionError) as error:
+    return nesting.loads(text), ""
+  except ValueError as error:
     return None, f"invalid JSON ({error})"

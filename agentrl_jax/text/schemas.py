@@ -1,12 +1,12 @@
 """JSON schemas, for tools' arguments and for structured answers."""
 
 import functools
-import json
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
 from agentrl_jax.errors import InputError
+from agentrl_jax.text import nesting
 
 
 @functools.lru_cache(maxsize=256)
@@ -16,12 +16,12 @@ def validator(schema: str) -> Any:
   import referencing
 
   try:
-    parsed = json.loads(schema)
+    parsed = nesting.loads(schema)
     kind = jsonschema.validators.validator_for(parsed)
     kind.check_schema(parsed)
   except (ValueError, TypeError, jsonschema.SchemaError) as error:
     reason = getattr(error, "message", error)
-    raise InputError(f"{schema!r:.80} is not a JSON schema: {reason}") from None
+    raise InputError(f"{schema!r:.80} is not a JSON schema: {reason!s:.200}") from None
 
   def multiple_of(checker: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
     """In decimal: in binary, 19.99 is no multiple of 0.01."""
@@ -34,5 +34,11 @@ def validator(schema: str) -> Any:
 
 def check_constrains(schema: str) -> None:
   """Unknown keywords are ignored, so an example mistaken for a schema would accept anything."""
-  if all(map(validator(schema).is_valid, (None, 7, "text", [], {}))):
+  from referencing.exceptions import Unresolvable
+
+  try:
+    accepts_anything = all(map(validator(schema).is_valid, (None, 7, "text", [], {})))
+  except (Unresolvable, RecursionError):
+    raise InputError(f"{schema!r:.80} has a $ref to nothing in it, or to itself alone.") from None
+  if accepts_anything:
     raise InputError(f'{schema!r:.80} accepts any JSON. Give the schema a "type".')

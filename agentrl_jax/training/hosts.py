@@ -1,8 +1,12 @@
 """Several hosts run the same program. These calls keep them in step, so all must make them."""
 
+import contextlib
 import os
 import pickle
-from collections.abc import Callable, Sequence
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +19,8 @@ from agentrl_jax.errors import InputError, StorageError, describe
 from agentrl_jax.training.interrupts import Interrupted
 
 Result = TypeVar("Result")
+
+_LOST_CONTACT = r"Gloo \w+ failed|ncclRemoteError|CoordinationService"
 
 
 def connect(*, distributed: bool, timeout_seconds: int) -> None:
@@ -34,6 +40,28 @@ def connect(*, distributed: bool, timeout_seconds: int) -> None:
       f"Cannot join the other hosts: {error} Outside a TPU pod or a cluster that JAX knows, set "
       "JAX_COORDINATOR_ADDRESS (host:port), JAX_NUM_PROCESSES and JAX_PROCESS_ID on each."
     ) from error
+
+
+@contextlib.contextmanager
+def exiting_on_errors() -> Iterator[None]:
+  """For an error that the others do not share. JAX's own exit would wait for them, then abort."""
+  try:
+    yield
+  except InputError:
+    raise
+  except Exception as error:
+    if not jax.distributed.is_initialized():
+      raise
+    if re.search(_LOST_CONTACT, str(error)):
+      print(
+        f"error: Lost contact with another host ({error!s:.200}). See its output for the cause. "
+        "The same command on every host resumes from the newest checkpoint.",
+        file=sys.stderr,
+      )
+    else:
+      traceback.print_exc()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def is_first() -> bool:

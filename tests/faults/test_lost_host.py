@@ -11,7 +11,7 @@ from tests.training.test_hosts import finish, launch
 pytestmark = [pytest.mark.slow, pytest.mark.faults]
 
 CONFIG = "import agentrl_jax\nget_config = lambda: agentrl_jax.load_config('smoke')\n"
-TIMEOUT = 20
+TIMEOUT = 10
 SETTINGS = f"mesh.fsdp=-1 steps=40 checkpoint.every=4 mesh.timeout_seconds={TIMEOUT}"
 SETTINGS += " log.progress=false"
 LOSSES = [
@@ -32,14 +32,17 @@ def test_when_one_of_two_hosts_is_lost_the_other_exits_and_the_job_resumes(tmp_p
       wait_until(lambda number=number: lines_in(log) > 7 * number, processes[0])
       processes[host].send_signal(how)
       since, other = time.monotonic(), processes[1 - host]
-      message = other.communicate(timeout=3 * TIMEOUT)[1]
+      message = other.communicate(timeout=6 * TIMEOUT)[1]
       seconds = time.monotonic() - since
     finally:
       for process in processes:
         process.kill()
         process.communicate()
-    print(host, words, other.returncode, seconds, message[-2500:])
-    count(f"host {host} {words}: the other exits with a message after {seconds:.0f} s")
+    ours, theirs = "error: Lost contact with another host", "another task died"
+    assert other.returncode and (ours in message or theirs in message)
+    assert ours in message or (host, how) != (1, signal.SIGKILL)
+    whose = "our" if ours in message else "JAX's"
+    count(f"host {host} {words}: the other exits after {seconds:.0f} s, with {whose} message")
   assert [status for _, status in finish(launch(tmp_path, SETTINGS, CONFIG))] == [0, 0]
   assert result(tmp_path / "run") == result(unbroken / "run")
   count(

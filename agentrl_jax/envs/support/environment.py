@@ -70,7 +70,7 @@ class Support(ToolCalling[SupportState]):
     shop, line = Shop(list(case.orders)), self._user(case, (), task.seed % 2**31)
     state = SupportState(task, _toolbox(shop), case=case, shop=shop, dialogue=(line,))
     rules = POLICY if self.user_url else f"{POLICY} {users.SCRIPT}"
-    return state, opening(line, self.system_message(state.toolbox, rules))
+    return state, opening(line, self._system_message(state.toolbox, rules))
 
   def respond(
     self, state: SupportState, text: str, rng: random.Random

@@ -1,0 +1,89 @@
+"""All that a program may rely on, a line for each. `python -m tests.surface` prints them."""
+
+import argparse
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+
+import agentrl_jax
+from agentrl_jax.ablation.plan import STUDIES
+from agentrl_jax.cli import arguments
+from agentrl_jax.config.loading import bundled
+from agentrl_jax.config.settings import SETTINGS
+from agentrl_jax.envs import ENVIRONMENTS
+from agentrl_jax.methods import METHODS
+from agentrl_jax.tools import TOOLS
+
+_BARE = {"annotation": inspect.Parameter.empty}
+
+
+def parameters(function):
+  """With their defaults, but for those whose text would vary."""
+
+  def plain(parameter):
+    is_plain = isinstance(parameter.default, bool | int | float | str | tuple | None)
+    default = parameter.default if is_plain or parameter.default is parameter.empty else ...
+    return parameter.replace(default=default, **_BARE)
+
+  own = inspect.signature(function).parameters.values()
+  shown = [plain(each) for each in own if each.name != "self" and not each.name.startswith("_")]
+  return str(inspect.Signature(shown)).replace("=Ellipsis", "=...")
+
+
+def members(name, kind):
+  ours = [base for base in kind.__mro__ if base.__module__.startswith("agentrl_jax")]
+  fields = (
+    {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
+  )
+  for member in sorted(
+    {m for base in ours for m in vars(base) if not m.startswith("_")} | {*fields}
+  ):
+    value = inspect.getattr_static(kind, member, None)
+    if inspect.isfunction(value) or isinstance(value, staticmethod | classmethod):
+      yield f"{name}.{member}{parameters(getattr(kind, member))}"
+    elif not member.startswith("_") and member not in fields:
+      yield f"{name}.{member}"
+
+
+def names():
+  for module in ("", *(f".{name}" for name in agentrl_jax._PUBLIC_MODULES)):
+    loaded = importlib.import_module(f"agentrl_jax{module}")
+    for name in loaded.__all__:
+      value, path = getattr(loaded, name), f"agentrl_jax{module}.{name}"
+      if not inspect.isclass(value):
+        yield path + (parameters(value) if inspect.isfunction(value) else "")
+      elif issubclass(value, Exception):
+        yield path
+      elif issubclass(value, enum.Enum):
+        yield from (f"{path}.{member.name} = {member.value}" for member in value)
+      else:
+        yield path + parameters(value)
+        yield from members(path, value) if module == ".records" or not is_record(value) else ()
+
+
+def is_record(kind):
+  return kind.__module__ == "agentrl_jax.records"
+
+
+def commands():
+  [subparsers] = [
+    a for a in arguments._parser()._actions if isinstance(a, argparse._SubParsersAction)
+  ]
+  for command, parser in subparsers.choices.items():
+    for action in parser._actions[1:]:
+      yield f"agentrl {command} {(action.option_strings or [action.dest.upper()])[0]}"
+
+
+@functools.cache
+def lines():
+  keys = (f"config.{key} = {setting.default!r}" for key, setting in SETTINGS.items())
+  built_in = {"method": METHODS, "environment": ENVIRONMENTS, "tool": TOOLS}
+  built_in |= {"config": bundled("configs"), "study": bundled(STUDIES)}
+  named = (f"{kind} {name}" for kind, own in built_in.items() for name in own)
+  return [*names(), *commands(), *keys, *named]
+
+
+if __name__ == "__main__":
+  print(*lines(), sep="\n")
