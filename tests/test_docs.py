@@ -12,6 +12,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def anchors_of(page):
+  headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+  return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_the_table_of_keys_is_current():
   assert (ROOT / "docs" / "configuration.md").read_text().endswith(reference.table() + "\n")
 
@@ -20,7 +25,9 @@ def test_the_table_of_keys_is_current():
 def test_links_resolve_and_python_snippets_run(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   text = page.read_text()
-  assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", text))
+  for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+    assert (target := page.parent / link if link else page).exists()
+    assert not anchor or anchor in anchors_of(target)
   for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
     exec(snippet, {})
 
