@@ -8,18 +8,21 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from types import FrameType
 from typing import Any, TypeVar
 
-from agentrl_jax.errors import OverdueError, place_of
+from agentrl_jax.errors import InputError, OverdueError, place_of
 
 Result = TypeVar("Result")
 
 _warn_once = functools.lru_cache(64)(logging.getLogger(__name__).warning)
 _RING_AGAIN_SECONDS = 1.0  # In case the code caught the first alarm.
+_MAX_ABANDONED = 256  # Each may hold descriptors, of which a process often has 1,024.
 
 
 class _Abort(BaseException):
@@ -30,6 +33,11 @@ class Helper:
   """A thread for calls that may never return, so it does not keep the process from exiting."""
 
   def __init__(self) -> None:
+    if sum(thread.is_alive() for thread in _ABANDONED) >= _MAX_ABANDONED:
+      raise InputError(
+        f"{_MAX_ABANDONED} calls that timed out are still waiting, each on a thread. Give what "
+        "they wait for a time limit of its own, and resume."
+      )
     self._calls = queue.SimpleQueue[Any]()
     self._thread = threading.Thread(target=_serve, args=(self._calls,), name="call", daemon=True)
     self._thread.start()
@@ -47,6 +55,7 @@ class Helper:
     thread = ctypes.c_ulong(self._thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Abort))
     self._end()
+    _ABANDONED[:] = [self._thread, *filter(threading.Thread.is_alive, _ABANDONED)]
 
 
 class _OfThread(threading.local):
@@ -55,6 +64,7 @@ class _OfThread(threading.local):
 
 
 _THREAD = _OfThread()
+_ABANDONED: list[threading.Thread] = []
 
 
 def _serve(calls: queue.SimpleQueue[Any]) -> None:
@@ -83,19 +93,21 @@ def limited(seconds: float, function: Callable[..., Result]) -> Callable[..., Re
     except OverdueError as error:
       _warn_once(f"Gave up on a call: {error}")  # The step that counts it may be a long way off.
       raise
-    except SystemExit as error:
-      raise RuntimeError(f"it called exit({error.code})").with_traceback(
-        error.__traceback__
-      ) from None
+    except (Exception, KeyboardInterrupt, _Abort):
+      raise
+    except BaseException as error:  # Such as SystemExit, or asyncio's CancelledError.
+      raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
 
   return call
 
 
 def _under_alarm(seconds: float, work: Callable[[], Result]) -> Result:
   """The call stays on the main thread, which some libraries need, and even a regex is stopped."""
+  started, rings = time.monotonic(), list[traceback.StackSummary]()
 
-  def ring(*_: object) -> None:
+  def ring(number: int, frame: FrameType | None) -> None:
     if _THREAD.is_limited:
+      rings.append(traceback.extract_stack(frame))
       raise _Abort
 
   handler = signal.signal(signal.SIGALRM, ring)
@@ -103,15 +115,20 @@ def _under_alarm(seconds: float, work: Callable[[], Result]) -> Result:
   try:
     try:
       _THREAD.is_limited = True
-      return work()
+      result = work()
     finally:
       _THREAD.is_limited = False
-  except _Abort as abort:
-    raise _overdue(seconds, traceback.extract_tb(abort.__traceback__)) from None
+  except BaseException as error:
+    if not rings or isinstance(error, KeyboardInterrupt):
+      raise
   finally:
     _THREAD.is_limited = False
     signal.setitimer(signal.ITIMER_REAL, *timer)
     signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+  # The code may have caught the alarm, or cancelled it.
+  if rings or time.monotonic() - started > seconds:
+    raise _overdue(seconds, rings[0] if rings else ())
+  return result
 
 
 def _on_helper(seconds: float, work: Callable[[], Result]) -> Result:

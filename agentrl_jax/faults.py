@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from agentrl_jax.errors import InputError, OverdueError, ToolUnavailableError, describe
 from agentrl_jax.records import Episode, StopReason
@@ -11,6 +12,7 @@ from agentrl_jax.records import Episode, StopReason
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
+MAX_REWARD = 1e15  # Its square still fits in float32.
 _LONGEST_LEAD = 16  # Of failures over sound episodes. One in three failing gets there very rarely.
 
 
@@ -36,12 +38,45 @@ def attempt(work: Callable[[], Result]) -> Result | Fault:
     return Fault(StopReason.ERROR, describe(error))
 
 
+def finite(rewards: Mapping[str, Any]) -> dict[str, float]:
+  for name, value in rewards.items():
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or not abs(value) <= MAX_REWARD:
+      raise ValueError(f"the reward {name!r} is {value!r:.80}, not a finite number up to 1e15")
+  return {name: float(value) for name, value in rewards.items()}
+
+
+def verdict(value: Any) -> bool:
+  """NaN would count as true."""
+  if value != value:
+    raise ValueError("a checker's verdict, or `success`, is NaN")
+  return bool(value)
+
+
 def if_possible(work: Callable[[], Result], metrics: dict[str, float]) -> Result | None:
   """For help that a group can do without, such as hints. The metric `failed_help` counts faults."""
   if not isinstance(outcome := attempt(work), Fault):
     return outcome
   metrics["failed_help"] = metrics.get("failed_help", 0) + 1
   return None
+
+
+class Hangs:
+  """Stops a run in which call after call times out, before every episode has had its wait."""
+
+  def __init__(self) -> None:
+    self._streak: list[Episode] = []
+
+  def watch(self, call: Callable[[], None], ending: Callable[[], Episode | None]) -> None:
+    """Makes one episode's call, on any thread. `ending` gives the episode if that ended it."""
+    streak = self._streak  # A call that returns meanwhile starts another, so this one won't count.
+    if len(streak) >= _LONGEST_LEAD and len({episode.task.id for episode in streak}) > 2:
+      raise InputError(f"Stopped after {len(streak)} calls in a row ended in {streak[-1].error}")
+    call()
+    if (episode := ending()) and episode.stop is StopReason.TIMEOUT:
+      streak.append(episode)
+    else:
+      self._streak = []
 
 
 @dataclasses.dataclass

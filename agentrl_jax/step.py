@@ -4,7 +4,7 @@ import dataclasses
 import json
 import numbers
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from agentrl_jax.errors import InputError
@@ -21,7 +21,9 @@ class Step:
   number: int = 1  # Counted from 1.
   total: int = 1  # The step at which schedules end.
   seed: int = 0  # The run's.
-  memory: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON values.
+  memory: dict[str, Any] = dataclasses.field(
+    default_factory=dict
+  )  # JSON. Built-in keys start with _.
   metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # For this step's row.
   tasks_recur: bool = True  # If not, a note on one would never be read.
 
@@ -58,14 +60,16 @@ def after(step: Step) -> Step:
   return dataclasses.replace(step, number=step.number + 1, memory=memory, metrics={})
 
 
-def check_notes(step: Step) -> None:
-  """Refuses what a user's part has stored, if a checkpoint or the log would change it."""
+def check_notes(step: Step, taken: Collection[str]) -> None:
+  """Refuses what a user's part has stored, if saving would change it, or a name is `taken`."""
   for name, value in step.memory.items():
     if not isinstance(name, str) or not _is_json(value):
       raise InputError(
         f"step.memory[{name!r}] must be JSON: numbers, text, lists, and dicts with text as keys."
       )
   for name, value in step.metrics.items():
+    if not isinstance(name, str) or name in taken:
+      raise InputError(f"step.metrics[{name!r}]: name it with text that no built-in metric has.")
     if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
       raise InputError(f"step.metrics[{name!r}] must be one number, not {value!r:.80}.")
     step.metrics[name] = float(value)

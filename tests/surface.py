@@ -11,10 +11,14 @@ import agentrl_jax
 from agentrl_jax.ablation.plan import STUDIES
 from agentrl_jax.cli import arguments
 from agentrl_jax.config.loading import bundled
-from agentrl_jax.config.settings import SETTINGS
+from agentrl_jax.config.reward_settings import TERMS
+from agentrl_jax.config.settings import RESUMABLE, SETTINGS
+from agentrl_jax.config.update_settings import ESTIMATORS, OBJECTIVES
+from agentrl_jax.config.world import CHECKERS
 from agentrl_jax.envs import ENVIRONMENTS
-from agentrl_jax.methods import METHODS
+from agentrl_jax.methods import PRMS
 from agentrl_jax.tools import TOOLS
+from agentrl_jax.training.output import metrics
 
 _BARE = {"annotation": inspect.Parameter.empty}
 
@@ -78,10 +82,17 @@ def commands():
 
 @functools.cache
 def lines():
-  keys = (f"config.{key} = {setting.default!r}" for key, setting in SETTINGS.items())
-  built_in = {"method": METHODS, "environment": ENVIRONMENTS, "tool": TOOLS}
-  built_in |= {"config": bundled("configs"), "study": bundled(STUDIES)}
-  named = (f"{kind} {name}" for kind, own in built_in.items() for name in own)
+  keys = (
+    f"config.{key} = {setting.default!r}" + ", may change on resuming" * key.startswith(RESUMABLE)
+    for key, setting in SETTINGS.items()
+  )
+  rules = {key: setting.rule.description for key, setting in SETTINGS.items()}
+  built_in = {key: r[7:].split(", ") for key, r in rules.items() if r.startswith("one of ")}
+  built_in |= {"env.name": ENVIRONMENTS, "env.qa.tools": TOOLS, "env.qa.checker": CHECKERS}
+  built_in |= {"advantage.name": ESTIMATORS, "loss.objective": OBJECTIVES, "prm.name": PRMS}
+  built_in |= {"reward.weights": TERMS, "metric": metrics.names()}
+  built_in |= {"--config": bundled("configs"), "--study": bundled(STUDIES)}
+  named = (f"{kind}: {name}" for kind, own in built_in.items() for name in own)
   return [*names(), *commands(), *keys, *named]
 
 

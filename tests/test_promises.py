@@ -44,9 +44,9 @@ def test_a_stored_run_opens_whole_and_goes_on(stored, caplog):
   agentrl_jax.train(config, run)
   *earlier, newest = support.read_rows(run / "metrics.jsonl")
   memory = json.loads((run / "checkpoints/2/manifest.json").read_text())["memory"]
-  assert earlier == rows and newest["kl_coef"] == memory["kl_coef"] != config.loss.kl_coef
+  assert earlier == rows and newest["kl_coef"] == memory["_kl_coef"] != config.loss.kl_coef
   later = json.loads((run / "checkpoints/3/manifest.json").read_text())["memory"]
-  assert memory["replay"] and memory["replay"].items() <= later["replay"].items()
+  assert memory["_replay"] and memory["_replay"].items() <= later["_replay"].items()
   assert "damaged" not in caplog.text and "held out, step 0" in (run / "report.html").read_text()
 
 

@@ -15,7 +15,7 @@ from agentrl_jax.errors import InputError
 from agentrl_jax.prm.heads import Critic
 from agentrl_jax.prm.protocol import Models
 from agentrl_jax.training import assembly, searching
-from agentrl_jax.training.choices import prms
+from agentrl_jax.training.choices import needs, prms
 from agentrl_jax.training.output import directory
 from agentrl_jax.training.trained import evaluation, saved, saved_prms
 
@@ -34,13 +34,13 @@ def evaluate(
     for key in filter(flags.get, flags):
       loading.assign(config, f"eval.search.{key}", flags[key])
     configs[method] = validation.resolve(config)
-    searching.check_suits(configs[method], env)
+    needs.check_search(configs[method], env)
   guided = args.search != ["majority"]
   prm = (
     _prm(args.prm, workdir, step, config) if guided and config.eval.search.guide == "prm" else None
   )
   if guided and not prm:
-    searching.check_critic(
+    needs.check_critic(
       directory.config_from({}) if step is None else directory.read_config(workdir)
     )
 
@@ -74,5 +74,5 @@ def _prm(
     )
   else:
     prm = saved_prms.load(workdir, step, config)
-  searching.check_guide(type(prm.prm))
+  needs.check_guide(type(prm.prm))
   return prm

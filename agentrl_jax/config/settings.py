@@ -36,7 +36,7 @@ RESUMABLE = (
   *("steps", "eval.every", "eval.search.", "checkpoint.", "log.", "mesh.", "model.attention"),
   *("learner.micro_batch_tokens", "learner.remat"),
   *("rollout.slots", "rollout.workers", "rollout.wait_for_tools", "rollout.call_seconds"),
-  *("prm.judge_url", "prm.judge_seconds"),
+  *(key for key in (*PRM_SETTINGS, *WORLD_SETTINGS) if key.endswith(("url", "seconds"))),
 )
 
 # These have no effect on a cold start, so runs that differ only in them can share one.

@@ -20,6 +20,12 @@ from agentrl_jax.records import Task
 from agentrl_jax.tools import TOOLS
 from agentrl_jax.tools.toolbox import Tool
 
+CHECKERS = {
+  "math": rewards.math_equal,
+  "exact_match": rewards.exact_match,
+  "json_schema": rewards.matches_schema,
+  "unit_tests": rewards.passes_tests,
+}
 _GOLDS = {"unit_tests": "tests", "json_schema": "schema"}  # What these checkers compare with.
 
 
@@ -55,7 +61,7 @@ def _build(factory: Any, options: Mapping[str, Any], config: ConfigDict) -> Envi
     env = factory(**options) if callable(factory) else factory
     if not isinstance(env, Environment):
       raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {env!r}.")
-    checked.check_attributes(env)
+    checked.check_attributes(env, config.rollout.call_seconds)
   env, block = TimeLimited(env, config.rollout.call_seconds), config.env.block
   return Blocks(env, **block) if block.episodes > 1 or block.context == "window" else env
 
@@ -85,13 +91,7 @@ def _tools(choice: Any, settings: dict[str, Any]) -> Sequence[Tool]:
 
 
 def _checker(choice: Any, python: dict[str, Any]) -> Checker:
-  checkers = {
-    "math": rewards.math_equal,
-    "exact_match": rewards.exact_match,
-    "json_schema": rewards.matches_schema,
-    "unit_tests": rewards.passes_tests,
-  }
-  checker = plugins.resolve_function("env.qa.checker", choice, checkers)
+  checker = plugins.resolve_function("env.qa.checker", choice, CHECKERS)
   needs_sandbox = checker is rewards.passes_tests
   return functools.partial(checker, python=TOOLS["python"](**python)) if needs_sandbox else checker
 

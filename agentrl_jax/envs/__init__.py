@@ -16,7 +16,7 @@ from agentrl_jax.envs.games.gridworld import Gridworld
 from agentrl_jax.envs.games.minesweeper import Minesweeper
 from agentrl_jax.envs.games.sokoban import Sokoban
 from agentrl_jax.envs.memory import Memory
-from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.envs.protocol import Environment, Player, Prompt
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.envs.sat import Sat
 from agentrl_jax.envs.search import GraphSearch
@@ -58,6 +58,8 @@ __all__ = [
   "Environment",
   "Feedback",
   "Message",
+  "Player",
+  "Prompt",
   "Task",
   "Tool",
   "ToolEnvironment",

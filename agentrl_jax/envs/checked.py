@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from agentrl_jax.deadlines import limited
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.errors import InputError, describe
 from agentrl_jax.records import Feedback, Message, Task
@@ -41,12 +42,13 @@ def _within_limit(messages: Sequence[Message]) -> tuple[Message, ...]:
   return tuple(messages)
 
 
-def check_attributes(env: Environment[Any]) -> None:
+def check_attributes(env: Environment[Any], seconds: float = 0) -> None:
   for split in ("train", "eval"):
     tasks = env.tasks(split)
     if not hasattr(tasks, "__getitem__") or not len(tasks) or not isinstance(tasks[0], Task):
       raise TypeError(f"`tasks({split!r})` must return a non-empty list of Task")
-  if isinstance(env.stop_strings, str) or not all(env.stop_strings):
+  stops = limited(seconds, lambda: env.stop_strings)()  # It may reset the environment.
+  if isinstance(stops, str) or not all(stops):
     raise TypeError("`stop_strings` must be a tuple of non-empty strings")
 
 

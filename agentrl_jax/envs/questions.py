@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.faults import verdict
 from agentrl_jax.plugins import name_of
 from agentrl_jax.records import Task
 from agentrl_jax.rewards import math_equal
@@ -40,7 +41,7 @@ class QuestionAnswering(ToolEnvironment):
     return self._tools
 
   def is_correct(self, task: Task, answer: str) -> bool:
-    return any(self._checker(answer, gold) for gold in task.data["answers"])
+    return any(verdict(self._checker(answer, gold)) for gold in task.data["answers"])
 
   def gold(self, task: Task) -> str:
     return task.data["answers"][0]

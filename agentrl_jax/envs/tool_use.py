@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from agentrl_jax.envs.protocol import Environment, Prompt, opening, without_thoughts
+from agentrl_jax.faults import verdict
 from agentrl_jax.records import Feedback, Message, Task, ToolCall
 from agentrl_jax.rewards import extract_answer
 from agentrl_jax.text.calls import SYNTAXES, Request, Syntax
@@ -101,7 +102,7 @@ class ToolEnvironment(ToolCalling[ToolState]):
     answer = extract_answer(text)
     if answer is None:
       return state, Feedback(f"No call and no answer. {HOW_TO_ANSWER}", NO_REWARD, valid=False)
-    correct = bool(self.is_correct(state.task, answer))
+    correct = verdict(self.is_correct(state.task, answer))
     reward = self.rewards(state.task, answer, correct)
     return state, Feedback(reward=reward, done=True, success=correct, answer=answer)
 

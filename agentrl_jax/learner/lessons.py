@@ -44,11 +44,11 @@ def adapt_kl(target: float, horizon: int, lesson: Lesson, params: Params, step: 
 
   KL is the mean k1 of the step's tokens. The new coefficient applies from the next step.
   """
-  batch, coef = lesson.batch, step.memory.get("kl_coef", lesson.learner.loss.kl_coef or 0.0)
+  batch, coef = lesson.batch, step.memory.get("_kl_coef", lesson.learner.loss.kl_coef or 0.0)
   gaps = np.asarray(batch.targets.sampler_logprobs) - np.asarray(batch.targets.reference_logprobs)
   if (gaps := gaps[batch.trained & ~np.isnan(gaps)]).size:
     error = np.clip(float(gaps.mean()) / target - 1, -0.2, 0.2)
-    step.memory["kl_coef"] = coef * (1 + float(error) * min(len(batch.episodes) / horizon, 1))
+    step.memory["_kl_coef"] = coef * (1 + float(error) * min(len(batch.episodes) / horizon, 1))
   step.metrics["kl_coef"] = coef
   return lesson.with_loss(kl_coef=coef)
 

@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
+from typing import Any
 
+from agentrl_jax.faults import Hangs
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.records import Group, Origin, Segment, Task
 from agentrl_jax.rollout import threads
@@ -90,14 +92,22 @@ class Driver:
     playing: dict[int, Play] = {}  # By slot.
     taken = collections.Counter[Play]()  # Turns, in this stint.
     calls: dict[futures.Future[None], int] = {}  # Into the environment, with their slots.
-    finished = 0
+    finished, hangs = 0, Hangs()
+
+    def submit(slot: int, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+      play, work = playing[slot], functools.partial(call, *args, **kwargs)
+      calls[pool.submit(hangs.watch, work, lambda: play.episode)] = slot
+
     while queue or playing:
       yield finished
       while queue and free:
         slot = free.popleft()
         playing[slot] = queue.popleft()
-        calls[pool.submit(playing[slot].begin, root)] = slot
-      for call in self._answered(list(calls), decoding=slots.busy):
+        submit(slot, playing[slot].begin, root)
+        yield finished  # A call can take long, and a signal must not wait for them all.
+      while not self._have_answered(calls, decoding=slots.busy):
+        yield finished
+      for call in [call for call in calls if call.done()]:  # In the order they were made.
         call.result()
         play = playing[slot := calls.pop(call)]
         if play.episode or taken[play] == stint.turns:
@@ -120,18 +130,15 @@ class Driver:
       if slots.busy and not (queue and free):
         for slot, sample in slots.decode(len(calls), self.patience).items():
           action = _action(playing[slot], sample, stint.version)
-          calls[pool.submit(playing[slot].step, action, cut=not sample.stopped)] = slot
+          submit(slot, playing[slot].step, action, cut=not sample.stopped)
+          yield finished
     yield finished
 
-  def _answered(
-    self, calls: list[futures.Future[None]], *, decoding: bool
-  ) -> list[futures.Future[None]]:
-    """In the order they were made."""
+  def _have_answered(self, calls: Collection[futures.Future[None]], *, decoding: bool) -> bool:
+    """Waits for up to a second until enough have."""
     if self.wait_for_tools:
-      futures.wait(calls)
-    elif not decoding:
-      futures.wait(calls, return_when=futures.FIRST_COMPLETED)
-    return [call for call in calls if call.done()]
+      return not futures.wait(calls, 1).not_done
+    return decoding or not calls or bool(futures.wait(calls, 1, futures.FIRST_COMPLETED).done)
 
   def _begin_turn(self, slots: Slots, slot: int, play: Play) -> None:
     budget = min(play.builder.room, self.rules.budgets.max_turn_tokens)

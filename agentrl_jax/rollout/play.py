@@ -7,9 +7,8 @@ from typing import Any
 
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment
-from agentrl_jax.faults import Fault, attempt
+from agentrl_jax.faults import Fault, attempt, finite, verdict
 from agentrl_jax.records import Episode, Message, Segment, Source, StopReason, Task, Turn
-from agentrl_jax.rewards.terms import finite
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, with_hint
 from agentrl_jax.seeding import Address, rng_at
 from agentrl_jax.text import shorten
@@ -71,8 +70,9 @@ class Play:
       rng = rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
       self._state, feedback = checked.step(self._rules.env, self._state, text, rng)
-      feedback = dataclasses.replace(feedback, reward=finite(feedback.reward_parts))
-      won = feedback.done and feedback.success and feedback.answer is not None
+      reward, success = finite(feedback.reward_parts), verdict(feedback.success)
+      feedback = dataclasses.replace(feedback, reward=reward, success=success)
+      won = feedback.done and success and feedback.answer is not None
       progressed = None if before is None else bool(won or self._progress() > before)
       self.builder.add_turn(Turn(action, text, feedback, progressed), cut=cut)
       self._take_picture()

@@ -72,7 +72,7 @@ class ReplaySuccesses:
     return [self._helped(index, group, step) for index, group in enumerate(groups)]
 
   def _helped(self, index: int, group: Group, step: Step) -> Group:
-    task, kept = group.task, step.recall("replay", group.task, [])
+    task, kept = group.task, step.recall("_replay", group.task, [])
     won = [e for e in group.scored if e.success and e.source is not Source.CLOSED_BOOK]
     stuck = bool(group.scored) and not any(episode.success for episode in group.scored)
     if stuck and not kept and self.expert:
@@ -80,7 +80,7 @@ class ReplaySuccesses:
       won = [shown] if shown and shown.success else []
     if won:
       kept = [*kept, *map(stored, won[-self.per_task :])][-self.per_task :]
-      step.note("replay", task, kept, self.capacity // self.per_task)
+      step.note("_replay", task, kept, self.capacity // self.per_task)
     if not stuck or not kept:
       return group
     earlier = recalled(step.rng("replay", index).choice(kept), task)

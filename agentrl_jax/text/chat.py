@@ -70,6 +70,9 @@ class ChatFormat:
     self._closer_length = closer.end()
     self._message = functools.lru_cache(512)(self._encode_message)  # Simulators repeat themselves.
 
+  def has_tokens_of(self, other: "ChatFormat") -> bool:
+    return list(self.tokenizer.pieces) == list(other.tokenizer.pieces)
+
   def prompt(self, messages: Sequence[Message]) -> list[int]:
     """The opening of a conversation, up to where the assistant speaks."""
     return self._encode(self._render([(m.role, self._quote(m.content)) for m in messages]))

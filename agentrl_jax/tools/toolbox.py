@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import logging
-import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
@@ -103,7 +103,7 @@ class Toolbox:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
     try:
       result = tool(**arguments)
-      if isinstance(result, float) and math.isnan(result):
+      if isinstance(result, numbers.Real) and result != result:
         raise ValueError("the result is not a number")
       if not isinstance(result, str):
         result = json.dumps(result, ensure_ascii=False, default=str)

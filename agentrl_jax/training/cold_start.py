@@ -22,8 +22,8 @@ from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.play import Rules
 from agentrl_jax.training import hosts
 from agentrl_jax.training.choices.parts import with_warmup
-from agentrl_jax.training.output import directory
 from agentrl_jax.training.output.checkpoints import Checkpoints
+from agentrl_jax.training.output.lock import locked
 from agentrl_jax.training.phases import Phase
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.teacher import Teacher
@@ -40,7 +40,7 @@ def shared(
   check_signals: Callable[[], None],
 ) -> Params:
   """The first run to come trains in `folder`. The others wait for it, and take its weights."""
-  with directory.locked(folder, check_signals):
+  with locked(folder, check_signals):
     finished = Checkpoints(folder / "checkpoints", keep=1)
     if resumed := policy.resume(finished, learner.optimizer):
       state = resumed[1]

@@ -38,14 +38,14 @@ class Curriculum:
   keeps_records: bool = False
 
   def draw(self, step: Step, count: int, *attempt: int) -> list[Task]:
-    tasks = self.levels[step.memory.get("level", 0)]
+    tasks = self.levels[step.memory.get("_level", 0)]
     if not self.priority:
       return batch_at(tasks, step.number, count, (step.seed, "tasks", *attempt))
     rng, drawn = step.rng("tasks", *attempt), list[Task]()
     while len(drawn) < count:  # By rejection, which never has to look at all of them.
       task = tasks[rng.randrange(len(tasks))]
       if rng.random() < max(
-        self.priority(step.recall("record", task, _UNSEEN)[0]), _LEAST_PRIORITY
+        self.priority(step.recall("_record", task, _UNSEEN)[0]), _LEAST_PRIORITY
       ):
         drawn.append(task)
     return drawn
@@ -60,27 +60,27 @@ class Curriculum:
 
   def _promote(self, played: int, outcomes: Sequence[bool], step: Step) -> None:
     """With staleness, the level `played` may be an earlier one."""
-    level, recent = step.memory.get("level", 0), step.memory.get("recent", [])
+    level, recent = step.memory.get("_level", 0), step.memory.get("_recent", [])
     if played == level and outcomes:
       recent = [*recent, statistics.fmean(outcomes)][-self.window :]
     mastered = len(recent) == self.window and statistics.fmean(recent) >= self.threshold
     if mastered and level + 1 < len(self.levels):
       level, recent = level + 1, []
-    step.memory.update(level=level, recent=recent)
+    step.memory.update(_level=level, _recent=recent)
     step.metrics["curriculum/level"] = played
 
 
 def _record(episodes: Sequence[Episode], step: Step) -> None:
   """The rate is a moving average, in which the newest group counts half."""
-  rate, longest = step.recall("record", task := episodes[0].task, _UNSEEN)
+  rate, longest = step.recall("_record", task := episodes[0].task, _UNSEEN)
   rate = (rate + statistics.fmean(episode.success for episode in episodes)) / 2
   longest = max([longest, *(len(episode.turns) for episode in episodes if episode.success)])
-  step.note("record", task, (rate, longest))
+  step.note("_record", task, (rate, longest))
 
 
 def by_record(order: Order, step: Step) -> Order:
   """Half a group for an easy task, and one turn more than its longest success (DART)."""
-  rate, longest = step.recall("record", order.task, _UNSEEN)
+  rate, longest = step.recall("_record", order.task, _UNSEEN)
   members = order.members[: max(len(order.members) // 2, 2)] if rate > _EASY else order.members
   return order.of(member.with_turns(longest + 1) if longest else member for member in members)
 

@@ -43,7 +43,7 @@ class Sasr:
     norm = float(global_norm(_gradient(self.learner, params, shown)))
     chance = 0.0
     if 0 < norm < math.inf:
-      chance = norm / (norm + self.gamma * step.memory.setdefault("first_norm", norm))
+      chance = norm / (norm + self.gamma * step.memory.setdefault("_first_norm", norm))
     rng, count = step.rng("sasr"), 0
     while count < MAX_IN_A_ROW and rng.random() < chance:
       count += 1
@@ -67,16 +67,16 @@ class Amft:
   entropy_rate: float
 
   def __call__(self, lesson: Lesson, params: Params, step: Step) -> Lesson:
-    share, shown = step.memory.get("amft", self.weight), self.demonstrations(step.number)
+    share, shown = step.memory.get("_amft", self.weight), self.demonstrations(step.number)
     entropies = [h for e in lesson.batch.episodes for t in e.turns for h in t.action.entropies]
     change = 0.0
     if entropies:
       entropy = float(np.mean(entropies))
-      change += self.entropy_rate * (step.memory.setdefault("first_entropy", entropy) - entropy)
+      change += self.entropy_rate * (step.memory.setdefault("_first_entropy", entropy) - entropy)
     if self.meta_rate and step.number % META_EVERY == 0:
       change += self.meta_rate * self.meta_gradient(lesson, params, shown)
     if change and math.isfinite(change):
-      step.memory["amft"] = min(max(share + change, 0.05), 0.95)
+      step.memory["_amft"] = min(max(share + change, 0.05), 0.95)
     step.metrics["imitation/weight"] = share
     if not share:
       return lesson

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,12 @@ from agentrl_jax.training.assembly import eval_sampling
 from agentrl_jax.training.loop import Loop, Outcome
 from agentrl_jax.training.output import metrics, transcripts
 from agentrl_jax.training.output.checkpoints import Checkpoints, params_sha256
-from agentrl_jax.training.output.logs import EpisodeLog, MetricsLog, progress_bar
+from agentrl_jax.training.output.logs import EpisodeLog, MetricsLog
+from agentrl_jax.training.output.progress import progress_bar
 from agentrl_jax.training.output.tracking import tracking
 
 _log = logging.getLogger(__name__)
-_FAILING_STEPS_ALLOWED = 3
+_FAILING_STEPS_ALLOWED, _SKIPPING_STEPS_ALLOWED = 3, 10
 
 
 class Monitor(contextlib.ExitStack):
@@ -39,7 +41,7 @@ class Monitor(contextlib.ExitStack):
     self._evals = MetricsLog(workdir, "evaluations", step)
     self.episodes = EpisodeLog(workdir, step, config.log.keep)
     self._bar = self.enter_context(progress_bar("RL", step, config.steps, show=config.log.progress))
-    self._failing_steps, self._warned = 0, False
+    self._failing_steps, self._skipping_steps, self._warned = 0, 0, False
 
   def record(self, step: Step, outcome: Outcome) -> None:
     episodes, number = metrics.episodes_of(outcome.scored), step.number
@@ -54,6 +56,12 @@ class Monitor(contextlib.ExitStack):
     self._bar.update()
 
     self._warn_of_first_error(episodes)
+    self._skipping_steps = 0 if math.isfinite(row.get("grad_norm", 0)) else self._skipping_steps + 1
+    if self._skipping_steps == _SKIPPING_STEPS_ALLOWED:
+      raise InputError(
+        f"Stopped after {self._skipping_steps} steps whose gradient was not finite, so that "
+        "updates were skipped. Check any loss.objective of your own, and the learning rate."
+      )
     reason = metrics.why_most_failed(episodes)
     self._failing_steps = self._failing_steps + 1 if reason else 0
     if self._failing_steps == _FAILING_STEPS_ALLOWED:

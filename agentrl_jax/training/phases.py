@@ -11,7 +11,8 @@ from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.training import hosts
 from agentrl_jax.training.interrupts import Interrupted
 from agentrl_jax.training.output.checkpoints import Checkpoints, can_save_after
-from agentrl_jax.training.output.logs import MetricsLog, progress_bar
+from agentrl_jax.training.output.logs import MetricsLog
+from agentrl_jax.training.output.progress import progress_bar
 
 Update = Callable[[int, TrainState], tuple[TrainState, dict[str, float]]]  # Steps count from 1.
 

@@ -1,5 +1,6 @@
 """A whole run, from a config to its summary."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,7 @@ from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.monitor import Monitor
 from agentrl_jax.training.output import directory
 from agentrl_jax.training.output.checkpoints import Checkpoints, can_save_after
+from agentrl_jax.training.output.lock import locked
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.start import Start, delete_unfinished
 from agentrl_jax.training.supervision import models_of
@@ -56,7 +58,7 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
 
   with deferred_signals() as check_signals:
     loop = assemble(config, parts, policy, check_signals)
-    with directory.locked(workdir), loop.rollouts:
+    with locked(workdir), loop.rollouts:
       hosts.on_first(lambda: directory.check_belongs(workdir, config))  # One may have ended since.
       checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
@@ -100,7 +102,8 @@ def _reinforce(
     except (Exception, Interrupted) as error:
       if can_save_after(error, state):
         monitor.save(done, state)
-        _write_report(workdir)
+        with contextlib.suppress(InputError):  # It must not hide the cause.
+          _write_report(workdir)
       raise
   if config.eval.search.method != "none":
     rows = searching.after_training(config, loop, models_of(state, start), check_signals)

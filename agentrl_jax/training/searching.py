@@ -8,25 +8,22 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from agentrl_jax import plugins
 from agentrl_jax.analysis import attempts
-from agentrl_jax.envs import Environment
 from agentrl_jax.errors import InputError
 from agentrl_jax.models.distribution import Sampling
 from agentrl_jax.prm import search
 from agentrl_jax.prm.heads import Critic
-from agentrl_jax.prm.protocol import Models, ProcessReward
+from agentrl_jax.prm.protocol import Models
 from agentrl_jax.records import Episode, StopReason, Task
 from agentrl_jax.rollout.decoding import Weights
 from agentrl_jax.rollout.driver import OPEN_PER_SLOT, Driver
 from agentrl_jax.seeding import Address
 from agentrl_jax.training import assembly
-from agentrl_jax.training.choices import prms
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.output import metrics
-from agentrl_jax.training.output.logs import progress_bar
+from agentrl_jax.training.output.progress import progress_bar
 
-_TREES = ("beam", "mcts")
+TREES = ("beam", "mcts")
 _VOTES = ("majority", "weighted")
 
 
@@ -37,39 +34,6 @@ class _Found(NamedTuple):
   tokens: int
   env_steps: int
   scored: int
-
-
-def check_suits(config: ConfigDict, env: Environment[Any]) -> None:
-  method = config.eval.search.method
-  if method in _TREES and not env.supports("fork"):
-    raise InputError(
-      f"{method} goes back to earlier steps, and {plugins.name_of(env)} has no `fork` method for "
-      "that. Use best_of_n, weighted or majority, which play whole episodes."
-    )
-  if method != "none" and not config.eval.temperature:
-    raise InputError("A search needs different samples. Set eval.temperature above 0.")
-
-
-def check_own_guide(config: ConfigDict) -> None:
-  """For the search at the end of a run."""
-  if config.eval.search.method in ("none", "majority"):
-    return
-  if config.eval.search.guide == "prm":
-    check_guide(prms.kind_of(config))
-  else:
-    check_critic(config)
-
-
-def check_guide(kind: type[ProcessReward] | None) -> None:
-  if not kind:
-    raise InputError("This search needs a PRM. Train one, or let the value head guide it.")
-  if kind.reads_gold():
-    raise InputError("This PRM reads the right answer, so it may not guide a search. Use another.")
-
-
-def check_critic(config: ConfigDict) -> None:
-  if not config.loss.value_coef:
-    raise InputError("The value head is untrained, so it cannot guide. Train with method=ppo.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +55,7 @@ class Searcher:
       for start in range(0, len(tasks), size):
         chunk = enumerate(tasks[start : start + size], start)
         some: dict[Address, Task] = {(config.seed, "eval", index): task for index, task in chunk}
-        if method in _TREES:
+        if method in TREES:
           found += zip(*(self._by_steps(some, budget) for budget in budgets), strict=True)
         else:
           found += self._by_episodes(some, budgets)

@@ -33,8 +33,8 @@ class SelfImitation:
   capacity: int
 
   def __call__(self, lesson: Lesson, params: Params, step: Step) -> Lesson:
-    buffer = [e for e in step.memory.get("wins", []) if step.number - e["step"] <= self.max_age]
-    step.memory["wins"] = [*buffer, *_wins(lesson.batch, step)][-self.capacity :]
+    buffer = [e for e in step.memory.get("_wins", []) if step.number - e["step"] <= self.max_age]
+    step.memory["_wins"] = [*buffer, *_wins(lesson.batch, step)][-self.capacity :]
     baseline = _baseline(lesson.batch, step)
     weight = self.weight * (1 - math.cos(math.pi * min(step.progress / self.warmup, 1))) / 2
     better = [entry for entry in buffer if entry["reward"] > baseline and weight]
@@ -84,6 +84,6 @@ def _baseline(batch: Batch, step: Step) -> float:
   rewards = collections.defaultdict(list)
   for group, episode in zip(batch.groups, batch.episodes, strict=True):
     rewards[group].append(episode.reward)
-  means = [*step.memory.get("group_means", []), *map(statistics.fmean, rewards.values())]
-  step.memory["group_means"] = means[-_BASELINE_GROUPS:]
-  return statistics.median(step.memory["group_means"] or [0])
+  means = [*step.memory.get("_group_means", []), *map(statistics.fmean, rewards.values())]
+  step.memory["_group_means"] = means[-_BASELINE_GROUPS:]
+  return statistics.median(step.memory["_group_means"] or [0])

@@ -11,9 +11,8 @@ from ml_collections import ConfigDict
 from agentrl_jax.data.conversations import Conversation, read_conversations
 from agentrl_jax.envs.protocol import Environment, Player, players
 from agentrl_jax.errors import InputError
-from agentrl_jax.faults import Sieve, attempt
+from agentrl_jax.faults import Sieve, attempt, finite
 from agentrl_jax.records import Episode, Task
-from agentrl_jax.rewards.terms import finite
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.demonstrations import demonstrate, tokenize
 from agentrl_jax.rollout.orders import hint_of
@@ -22,7 +21,7 @@ from agentrl_jax.seeding import rng_at
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.training import hosts
 from agentrl_jax.training.order import batch_at
-from agentrl_jax.training.output.logs import progress_bar
+from agentrl_jax.training.output.progress import progress_bar
 
 Teacher = Callable[[int, int], list[Conversation]]  # (step, batch size)
 
@@ -88,6 +87,7 @@ def choose_expert(rules: Rules, seed: int) -> Callable[[Task], Episode]:
       raise InputError(
         f"The oracle's turns on task {task.id} need a higher rollout.max_turn_tokens."
       )
+    finite(episode.reward_parts)
     terms = finite({name: term(episode) for name, term in rules.reward_terms.items()})
     return dataclasses.replace(episode, final_rewards=terms)
 

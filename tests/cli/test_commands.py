@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from agentrl_jax import cli, load_config
 from agentrl_jax.config.validation import resolve
 from agentrl_jax.training.output import transcripts
@@ -15,6 +17,8 @@ from tests import support
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_sigterm_saves_and_another_process_ends_like_an_unbroken_run(tmp_path, monkeypatch, capsys):
   monkeypatch.setenv("JAX_PLATFORMS", "cpu")
   monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

@@ -61,7 +61,7 @@ def test_gsm8k_and_svamp_rows(tmp_path):
     (b'{"question": [], "answer": 1}', "line 2: the question must be text"),
     (b'"text"', "line 2: expected a JSON object"),
     (b'{"question": "caf\xe9"}', "line 2: not UTF-8"),
-    pytest.param(b"[" * 10**6, "line 2: nested too deeply", id="deep"),
+    pytest.param(b"[" * 10**6, "line 2: nested over 64 levels", id="deep"),
   ],
 )
 def test_a_bad_row_is_named(tmp_path, second_line, message):

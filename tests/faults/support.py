@@ -50,7 +50,8 @@ def lines_in(path):
 
 def result(workdir):
   """The summary and everything logged, but for timings."""
-  logs = {str(p.relative_to(workdir)): support.read_rows(p) for p in workdir.rglob("*.jsonl")}
+  paths = [*workdir.glob("*.jsonl"), *workdir.glob("episodes/*")]
+  logs = {str(p.relative_to(workdir)): support.read_rows(p) for p in paths}
   for row in logs["metrics.jsonl"]:
     del row["time/rollout"], row["time/update"], row["tokens_per_second"]
   return json.loads((workdir / "summary.json").read_text()), logs

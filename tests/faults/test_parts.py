@@ -1,5 +1,7 @@
 """Environments, tools and rewards that raise, hang or give NaN."""
 
+import asyncio
+import contextlib
 import dataclasses
 import json
 import math
@@ -10,17 +12,18 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import agentrl_jax
-from agentrl_jax import InputError
+from agentrl_jax import InputError, deadlines
 from agentrl_jax.algos.advantages import grpo
 from agentrl_jax.config.validation import as_json, resolve
 from agentrl_jax.deadlines import limited
 from agentrl_jax.envs import GraphSearch, Task
 from agentrl_jax.errors import OverdueError
-from agentrl_jax.faults import Fault, Sieve
+from agentrl_jax.faults import Fault, Sieve, attempt
 from agentrl_jax.records import StopReason
 from agentrl_jax.text.calls import Request
 from agentrl_jax.tools.toolbox import Toolbox
@@ -43,10 +46,21 @@ def spin():
       continue
 
 
+def swallow():
+  with contextlib.suppress(BaseException):
+    sleep()
+
+
+def cancel():
+  raise asyncio.CancelledError
+
+
 FAULTS = {"raises": lambda: 1 / 0, "exits": sys.exit, "hangs": sleep, "gives NaN": lambda: math.nan}
 
 
-@pytest.mark.parametrize("hang", [sleep, spin, lambda: re.match(r"(a+)+$", "a" * 50 + "!")])
+@pytest.mark.parametrize(
+  "hang", [sleep, spin, swallow, lambda: re.match(r"(a+)+$", "a" * 50 + "!")]
+)
 def test_a_call_on_the_main_thread_stays_there_and_is_stopped(hang):
   handler = signal.getsignal(signal.SIGALRM)
   assert limited(60, threading.current_thread)() is threading.main_thread()
@@ -54,6 +68,21 @@ def test_a_call_on_the_main_thread_stays_there_and_is_stopped(hang):
     limited(0.05, hang)()
   assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
   assert signal.getsignal(signal.SIGALRM) is handler
+
+
+def test_a_late_result_and_a_cancellation_are_faults():
+  assert attempt(limited(0.01, lambda: signal.alarm(0) and time.sleep(0.05))).stop == "timeout"
+  assert "CancelledError" in attempt(limited(60, cancel)).error
+
+
+def test_threads_that_are_left_waiting_are_bounded(monkeypatch):
+  monkeypatch.setattr(deadlines, "_MAX_ABANDONED", 2)
+  monkeypatch.setattr(deadlines, "_ABANDONED", [])
+  never = threading.Event()
+  with ThreadPoolExecutor(1) as pool:
+    errors = [pool.submit(limited(0.05, never.wait)).exception() for _ in range(3)]
+  never.set()
+  assert list(map(type, errors)) == [OverdueError, OverdueError, InputError]
 
 
 def test_on_another_thread_a_loop_is_ended_and_the_next_call_works():
@@ -115,6 +144,9 @@ class Flaky(GraphSearch):
     reward = {**feedback.reward_parts, "more": self.maybe("step", state.task)}
     return state, dataclasses.replace(feedback, reward=reward)
 
+  def is_correct(self, task, answer):
+    return self.maybe("checker", task) or super().is_correct(task, answer)
+
   def fork(self, state):
     self.maybe("fork", state.task)
     return state
@@ -168,6 +200,7 @@ CASES = [
     if fault != "exits"
   ),
   ("reset", "raises", ""),
+  ("checker", "gives NaN", ""),
   ("tool", "hangs", ""),
   ("tool", "hangs", "rollout.workers=4"),
   ("fork", "raises", "method=arpo branching.chance=1"),
@@ -224,13 +257,40 @@ def test_a_cold_start_leaves_out_the_demonstrations_that_fail(tmp_path, caplog, 
   count("step raises in the cold start: 8 of 48 demonstrations lost, as failed_episodes")
 
 
-def test_a_run_whose_episodes_all_hang_saves_stops_and_says_where(resume, tmp_path, count):
-  config = config_for(make("", ""), "steps=9 rollout.call_seconds=0.02")
-  config.reward.terms = {"slow": lambda episode: int(episode.task.id) < 100 and sleep()}
-  with pytest.raises(InputError, match=r"3 steps in which 16 of 16 .*=0\.02 at .*test_parts\.py"):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_run_in_which_call_after_call_hangs_stops_early_and_says_where(workers, resume, count):
+  config = config_for(env := make("step", "hangs"), f"rollout.workers={workers} rollout.tasks=12")
+  config.rollout.call_seconds = 0.05
+  with (
+    mock.patch.object(Flaky, "strikes", lambda *_: True),
+    pytest.raises(InputError, match=r"calls in a row .*=0\.05 at .*test_parts\.py"),
+  ):
+    resume(config)
+  assert 16 <= len(env.struck) < 20
+  count(f"every step hangs, with {workers} workers: stopped after {len(env.struck)} of 48 calls")
+
+
+def test_a_run_whose_rewards_are_all_nan_saves_stops_and_says_why(resume, tmp_path, count):
+  config = config_for(make("", ""), "steps=9")
+  config.reward.terms = {"own": lambda episode: int(episode.task.id) < 100 and math.nan}
+  with pytest.raises(InputError, match=r"3 steps in which 16 of 16 .*'own' is nan"):
     resume(config)
   assert (tmp_path / "checkpoints/3").is_dir()
-  count("every reward hangs: saved and stopped after 3 steps, naming the line")
+  count("every reward is NaN: saved and stopped after 3 steps, naming the reward")
+
+
+def test_a_run_whose_gradients_are_all_nan_stops(resume, monkeypatch):
+  monkeypatch.setattr("agentrl_jax.learner.optimizer.global_norm", lambda _: math.nan)
+  with pytest.raises(InputError, match="10 steps whose gradient was not finite"):
+    resume(config_for(make("", ""), "steps=20"))
+
+
+@pytest.mark.parametrize("name", ["step", "success", 1])
+def test_a_metric_of_your_own_cannot_replace_a_built_in_one(name, resume):
+  config = config_for(make("", ""))
+  config.filter.custom = lambda groups, step: step.metrics.update({name: 7}) or groups
+  with pytest.raises(InputError, match="no built-in metric"):
+    resume(config)
 
 
 def test_any_other_error_saves_first(resume, tmp_path):

@@ -64,7 +64,10 @@ def test_a_damaged_newest_checkpoint_is_kept_and_passed_over(kind, run, unbroken
   DAMAGE[kind](run / "checkpoints/6")
   train(run)
   assert "Checkpoint 6 is damaged" in caplog.text and "using step 4" in caplog.text
-  assert result(run) == result(unbroken) and len(list(run.glob("checkpoints/6.damaged*"))) == 1
+  assert (
+    result(run) == result(unbroken)
+    and lines_in(next(run.glob("checkpoints/6.damaged*/metrics.jsonl"))) == 6
+  )
   count(f"a checkpoint with {kind}: set aside, and the same end from the one before")
 
 
@@ -81,6 +84,17 @@ def test_another_model_or_method_is_refused(change, message, run, count):
     train(run, change)
   assert contents(run) == before
   count(f"resuming with {change}: refused, and no file changed")
+
+
+def test_a_checkpoint_that_memory_cannot_hold_is_not_taken_for_damaged(run, monkeypatch):
+  def restore(*_):
+    raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+  before = contents(run)
+  monkeypatch.setattr("orbax.checkpoint.StandardCheckpointer.restore", restore)
+  with pytest.raises(InputError, match=r"Cannot load .*6 .*Out of memory"):
+    train(run)
+  assert contents(run) == before
 
 
 def test_a_damaged_tokenizer_is_named_and_can_be_trained_again(run, unbroken):

@@ -105,7 +105,7 @@ def test_amfts_meta_gradient_is_the_slope_of_the_other_halfs_objective(params):
   slope = controller.meta_gradient(lesson, params, SHOWN)
   assert slope == pytest.approx(utility(shown) - utility(own), rel=0.03)
   controller(lesson, params, step := Step(imitation.META_EVERY))
-  assert step.memory["amft"] == pytest.approx(0.5 + slope, abs=1e-7)
+  assert step.memory["_amft"] == pytest.approx(0.5 + slope, abs=1e-7)
 
 
 @pytest.mark.parametrize(("target", "share"), [(3.0, 0.6), (1.0, 0.4), (99.0, 0.95)])
@@ -113,16 +113,16 @@ def test_amft_imitates_more_when_entropy_is_low(target, share, params):
   [turn] = (episode := support.episode([1], [2])).turns
   turn = dataclasses.replace(turn, action=dataclasses.replace(turn.action, entropies=(2.0,)))
   lesson = Lesson(PLAIN, Batch([dataclasses.replace(episode, turns=(turn,))], Targets()), 0)
-  step = Step(memory={"first_entropy": target})
+  step = Step(memory={"_first_entropy": target})
   imitation.Amft(SUPERVISED, lambda _: SHOWN, 0.5, 0, 0.1)(lesson, params, step)
-  assert step.memory["amft"] == pytest.approx(share)
+  assert step.memory["_amft"] == pytest.approx(share)
 
 
 def test_sasr_imitates_less_as_its_gradient_shrinks(params):
   controller, lesson = imitation.Sasr(SUPERVISED, lambda _: SHOWN, 1.0), lesson_of(params)
   controller(lesson, params, step := Step())
   assert step.metrics["imitation/chance"] == 0.5
-  step.memory["first_norm"] *= 3
+  step.memory["_first_norm"] *= 3
   counts = [len(controller(lesson, params, step := after(step)).after) for _ in range(150)]
   assert step.metrics["imitation/chance"] == pytest.approx(0.25)
   assert np.mean(counts) == pytest.approx(0.25 / 0.75, abs=0.12)

@@ -135,10 +135,10 @@ def test_router_r1_places_a_cost_among_recent_ones():
 
   term, step = bound(costs.router_r1, {"big": 4}), Step()
   check(term, [routed(1, won=True)], [0.75], Step(), weight=0.5)
-  step.memory["router_r1"] = [8] * 1000 + [0] * 100
+  step.memory["_router_r1"] = [8] * 1000 + [0] * 100
   episodes = [routed(1, won=True), routed(25, won=True), routed(1)]
   check(term, episodes, [0.5 + 0.5 * 0.75, 0.5, 0], step, weight=0.5)
-  assert len(step.memory["router_r1"]) == 1000
+  assert len(step.memory["_router_r1"]) == 1000
 
 
 def test_trace_ranks_in_bands_and_tightens():

@@ -151,8 +151,8 @@ def test_tasks_are_drawn_by_priority(priority, weights):
   settings = resolve(support.smoke(f"curriculum.priority={priority} curriculum.pool=3")).curriculum
   curriculum, step = choose_curriculum(settings, support.environment("smoke")[0]), Step()
   never, unseen, always = curriculum.levels[0]
-  step.note("record", never, (0, 0))
-  step.note("record", always, (1, 2))
+  step.note("_record", never, (0, 0))
+  step.note("_record", always, (1, 2))
   counts = collections.Counter(task.id for task in curriculum.draw(step, 5000))
   shares = [counts[task.id] / 5000 for task in (never, unseen, always)]
   assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.02)

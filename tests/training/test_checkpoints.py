@@ -8,6 +8,7 @@ import pytest
 from agentrl_jax import InputError, Step
 from agentrl_jax.learner.optimizer import Optimizer, abstract_state, init_state
 from agentrl_jax.records import Task
+from agentrl_jax.step import check_notes
 from agentrl_jax.training.output.checkpoints import Checkpoints, params_sha256
 from tests import support
 
@@ -60,7 +61,7 @@ def test_a_write_that_fails_in_the_background_fails_the_save(tmp_path, monkeypat
       raise OSError("No space left on device")
     finalize(self, directory)
 
-  with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+  with monkeypatch.context() as patch, pytest.raises(InputError, match="No space"):
     patch.setattr(ocp.StandardCheckpointHandler, "finalize", fill_the_disk)
     checkpoints.save(2, state(2))
   assert checkpoints.steps() == [1]
@@ -70,7 +71,7 @@ def test_a_write_that_fails_in_the_background_fails_the_save(tmp_path, monkeypat
 def test_empty_arrays_and_numeric_task_ids_come_back_in_a_steps_memory(tmp_path):
   step = Step(memory={"empty": np.zeros(0), "nested": {"none": {}}})
   step.note("record", Task(7), np.int32([1, 2]))
-  step.check()
+  check_notes(step, ())
   Checkpoints(tmp_path, keep=1).save_items(1, {}, {}, step.memory)
   resumed = Step(memory=Checkpoints(tmp_path, keep=1).memory(1))
   assert resumed.memory == {"empty": [], "nested": {"none": {}}, "record": {"7": [1, 2]}}
@@ -79,7 +80,7 @@ def test_empty_arrays_and_numeric_task_ids_come_back_in_a_steps_memory(tmp_path)
 
 def test_a_typed_key_in_a_steps_memory_is_refused():
   with pytest.raises(InputError, match="must be JSON"):
-    Step(memory={"key": jax.random.key(0)}).check()
+    check_notes(Step(memory={"key": jax.random.key(0)}), ())
 
 
 def test_wrong_weights_are_noticed_and_nothing_moves_if_no_checkpoint_is_sound(tmp_path):

@@ -18,7 +18,7 @@ from agentrl_jax.envs import ENVIRONMENTS, Environment, Feedback, GraphSearch
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.training.choices.parts import choose_parts
 from agentrl_jax.training.order import batch_at
-from agentrl_jax.training.output import directory
+from agentrl_jax.training.output.lock import locked
 from tests import support
 from tests.support import smoke
 
@@ -131,7 +131,7 @@ def test_a_run_resumes_on_another_mesh(unbroken, tmp_path):
 
 
 def test_directories_that_are_not_ours_to_use(tmp_path):
-  with directory.locked(tmp_path), pytest.raises(InputError, match="Another run"):
+  with locked(tmp_path), pytest.raises(InputError, match="Another run"):
     agentrl_jax.train(smoke(), tmp_path)
   for name, content, message in [
     ("metrics.jsonl", "", "no config.json"),

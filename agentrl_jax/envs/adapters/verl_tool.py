@@ -10,6 +10,7 @@ from typing import Any
 from agentrl_jax.envs.protocol import Environment, Prompt, opening, without_thoughts
 from agentrl_jax.envs.questions import Checker
 from agentrl_jax.envs.tool_use import HOW_TO_ANSWER, NO_REWARD, with_earlier
+from agentrl_jax.faults import verdict
 from agentrl_jax.records import CallStatus, Feedback, Task, ToolCall
 from agentrl_jax.rewards import extract_answer, math_equal
 from agentrl_jax.tools import ToolUnavailableError, http
@@ -46,7 +47,7 @@ class VerlTool(Environment[Trajectory]):
   def step(self, state: Trajectory, action: str, rng: random.Random) -> tuple[Trajectory, Feedback]:
     calls_a_tool = action.rstrip().endswith(self.stop_strings[:-1])
     if not calls_a_tool and (answer := extract_answer(without_thoughts(action))) is not None:
-      right = any(self._checker(answer, gold) for gold in state.task.data["answers"])
+      right = any(verdict(self._checker(answer, gold)) for gold in state.task.data["answers"])
       return state, Feedback("", {"correct": float(right)}, True, right, answer=answer)
     return state, self._server.post("/get_observation", _request(state, action), _feedback)
 

@@ -6,18 +6,16 @@ weight 0 changes nothing.
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.errors import InputError
-from agentrl_jax.faults import Fault, attempt
+from agentrl_jax.faults import Fault, attempt, finite
 from agentrl_jax.records import Episode, Group, StopReason
 from agentrl_jax.step import Step
 
 GroupTerm = Callable[[Group, Step], Sequence[float]]  # A value for each episode.
 NOISE = "verifier_noise"
-MAX_REWARD = 1e15  # Its square still fits in float32.
 
 
 def outcome(episode: Episode) -> float:
@@ -37,14 +35,6 @@ def turns_with_calls(episode: Episode) -> int:
 def each(term: Callable[..., float], *settings: Any) -> GroupTerm:
   """From a function of any settings and one episode."""
   return lambda group, step: list(map(functools.partial(term, *settings), group.episodes))
-
-
-def finite(rewards: Mapping[str, Any]) -> dict[str, float]:
-  for name, value in rewards.items():
-    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_number or not abs(value) <= MAX_REWARD:
-      raise ValueError(f"the reward {name!r} is {value!r:.80}, not a finite number up to 1e15")
-  return {name: float(value) for name, value in rewards.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,10 +21,10 @@ def otc(limit: int, group: Group, step: Step) -> list[float]:
   n is the fewest calls that have ever solved the task (Wang et al. 2025).
   """
   solved = [episode.tool_calls for episode in group.episodes if episode.success]
-  fewest = min([*solved, step.recall("otc", group.task, math.inf)])
+  fewest = min([*solved, step.recall("_otc", group.task, math.inf)])
   if fewest == math.inf:
     return [0] * len(group.episodes)
-  step.note("otc", group.task, fewest)
+  step.note("_otc", group.task, fewest)
 
   def factor(m: int) -> float:
     if fewest == 0:
@@ -84,7 +84,7 @@ def router_r1(prices: Mapping[str, float], group: Group, step: Step) -> list[flo
     math.sqrt(sum(prices.get(c.name, DEFAULT_PRICE) * len(c.result.split()) for c in e.calls))
     for e in group.episodes
   ]
-  window = step.memory["router_r1"] = [*step.memory.get("router_r1", []), *roots][-_WINDOW:]
+  window = step.memory["_router_r1"] = [*step.memory.get("_router_r1", []), *roots][-_WINDOW:]
   low, high = np.percentile(window, [5, 95])
 
   def term(root: float, episode: Episode) -> float:
@@ -104,11 +104,11 @@ def trace(expert: Callable[[Task], Episode] | None, group: Group, step: Step) ->
   The reference starts as the expert's effort, or without one as the first success's.
   """
   efforts = sorted({_effort(e) for e in group.episodes if e.success and e.tool_calls})
-  known = step.recall("trace", group.task) or (expert and _effort(expert(group.task)))
+  known = step.recall("_trace", group.task) or (expert and _effort(expert(group.task)))
   if not (known := known or (efforts and efforts[0])):
     return [0] * len(group.episodes)
   rounds, calls = known
-  step.note("trace", group.task, min([(rounds, calls), *efforts]))
+  step.note("_trace", group.task, min([(rounds, calls), *efforts]))
   lean = [effort for effort in efforts if effort[0] <= rounds and effort[1] <= calls]
   bonuses = _spread(lean, 0.2, 0.05) | _spread([e for e in efforts if e not in lean], -0.02, -0.1)
 

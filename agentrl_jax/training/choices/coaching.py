@@ -65,7 +65,7 @@ def _distiller(config: ConfigDict, learner: Learner, rules: Rules) -> Coach:
     teacher = saved.load_named(config.distill.teacher, learner.decoder.mesh)
   except InputError as error:
     raise InputError(f"distill.teacher: {str(error).removeprefix('model.source: ')}") from error
-  if list(teacher.chat.tokenizer.pieces) != list(rules.chat.tokenizer.pieces):
+  if not teacher.chat.has_tokens_of(rules.chat):
     raise InputError(
       f"distill.teacher: {config.distill.teacher} has another tokenizer than the policy. Choose a "
       "model of the same family, or a run with the same environment and cold start text."

@@ -18,6 +18,7 @@ from agentrl_jax.rollout.replay import ReplaySuccesses
 from agentrl_jax.step import Stage, Step, check_notes
 from agentrl_jax.training import hosts
 from agentrl_jax.training.choices.planning import most_episodes
+from agentrl_jax.training.output import metrics
 
 Result = TypeVar("Result")
 Expert = Callable[[Task], Episode]
@@ -61,8 +62,8 @@ def term_table(config: ConfigDict, rules: Rules, expert: Expert) -> Mapping[str,
     "trace": bound(costs.trace, expert if env.supports("oracle") else None),
     "router_r1": bound(costs.router_r1, reward.prices),
     "toolrl": bound(graded.toolrl, expert),
-    "tool_star": each(graded.tool_star, env.gold),
-    "ans_f1": each(graded.answer_f1, env.gold),
+    "tool_star": _agreed(config, each(graded.tool_star, env.gold)),
+    "ans_f1": _agreed(config, each(graded.answer_f1, env.gold)),
     "ssrl": each(shaping.self_search_format),
     "rubric": _agreed(config, bound(graded.rubric_score, env.rubric)),
     "c_grpo": _agreed(config, bound(graded.c_grpo, env.rubric)),
@@ -106,7 +107,7 @@ def _agreed(
 
 
 def _check_notes(groups: Sequence[Group], step: Step) -> Sequence[Group]:
-  hosts.each(lambda: check_notes(step))
+  hosts.each(lambda: check_notes(step, ["step", *metrics.names()]))
   return groups
 
 

@@ -14,6 +14,7 @@ from agentrl_jax.config.sampling_settings import branches
 from agentrl_jax.envs import Criterion, Environment, checked
 from agentrl_jax.errors import InputError
 from agentrl_jax.faults import Sieve, attempt
+from agentrl_jax.prm.protocol import ProcessReward
 from agentrl_jax.records import Task
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.training import searching
@@ -27,8 +28,8 @@ _OF_TERMS |= {"rubric": "rubric", "c_grpo": "rubric"}
 
 def check_parts_suit(config: ConfigDict, env: Environment[Any]) -> None:
   prms.check_suits(config, env)
-  searching.check_suits(config, env)
-  searching.check_own_guide(config)
+  check_search(config, env)
+  _check_own_guide(config)
   guidance, curriculum, world = config.guidance, config.curriculum, plugins.name_of(env)
   imitates = config.imitation.name != "none" and not config.cold_start.data
   needs = [
@@ -87,3 +88,36 @@ def check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) 
   outcomes = (attempt(functools.partial(length, task)) for task in env.tasks("train")[:16])
   if (typical := statistics.median_high(Sieve().sound(outcomes, needed=True))) >= max_tokens:
     raise InputError(f"rollout.max_tokens={max_tokens} is too low: a prompt alone takes {typical}.")
+
+
+def check_search(config: ConfigDict, env: Environment[Any]) -> None:
+  method = config.eval.search.method
+  if method in searching.TREES and not env.supports("fork"):
+    raise InputError(
+      f"{method} goes back to earlier steps, and {plugins.name_of(env)} has no `fork` method for "
+      "that. Use best_of_n, weighted or majority, which play whole episodes."
+    )
+  if method != "none" and not config.eval.temperature:
+    raise InputError("A search needs different samples. Set eval.temperature above 0.")
+
+
+def _check_own_guide(config: ConfigDict) -> None:
+  """For the search at the end of a run."""
+  if config.eval.search.method in ("none", "majority"):
+    return
+  if config.eval.search.guide == "prm":
+    check_guide(prms.kind_of(config))
+  else:
+    check_critic(config)
+
+
+def check_guide(kind: type[ProcessReward] | None) -> None:
+  if not kind:
+    raise InputError("This search needs a PRM. Train one, or let the value head guide it.")
+  if kind.reads_gold():
+    raise InputError("This PRM reads the right answer, so it may not guide a search. Use another.")
+
+
+def check_critic(config: ConfigDict) -> None:
+  if not config.loss.value_coef:
+    raise InputError("The value head is untrained, so it cannot guide. Train with method=ppo.")

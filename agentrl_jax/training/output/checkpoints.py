@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 import shutil
 import time
 import zlib
@@ -30,6 +31,7 @@ from agentrl_jax.training import hosts
 from agentrl_jax.training.interrupts import Interrupted
 
 _log = logging.getLogger(__name__)
+_NOT_DAMAGE = r"RESOURCE_EXHAUSTED|Permission denied|Too many open files|Stale file handle"
 
 
 class Checkpoints:
@@ -81,6 +83,8 @@ class Checkpoints:
           checkpointer.save(partial / name, tree)
         checkpointer.wait_until_finished()
     except (OSError, ValueError) as error:  # TensorStore reports a disk's errors as ValueError.
+      if jax.process_count() > 1:  # The others do not share this error.
+        raise
       shutil.rmtree(partial, ignore_errors=True)
       raise StorageError(
         f"Cannot save a checkpoint in {self._folder} ({error!s:.300}). The earlier ones are "
@@ -99,9 +103,14 @@ class Checkpoints:
         self.memory(step)
         self.check_frozen(step, like.frozen)
         items = {name: self._restore(step, name, tree) for name, tree in _items(like).items()}
-      except InputError:
-        raise
       except Exception as error:
+        if isinstance(error, InputError):
+          raise
+        if isinstance(error, MemoryError) or re.search(_NOT_DAMAGE, str(error)):
+          raise InputError(
+            f"Cannot load {self._folder / str(step)} ({error!r:.300}). Nothing was changed: mend "
+            "that, and run the same command again."
+          ) from error
         damaged[step] = error
         continue
       for bad, reason in damaged.items():
@@ -137,6 +146,9 @@ class Checkpoints:
     hosts.on_first(lambda: shutil.rmtree(self._folder, ignore_errors=True))
 
   def _set_aside(self, step: int) -> Path:
+    """With a copy of the logs beside the checkpoints, which resuming then cuts back."""
+    for log in self._folder.parent.glob("*.jsonl"):
+      shutil.copy(log, self._folder / str(step))
     return (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{time.time_ns()}")
 
   def _manifest(self, step: int) -> dict[str, Any]:

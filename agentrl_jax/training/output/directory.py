@@ -1,4 +1,4 @@
-"""The run directory: who may use it, and whether it belongs to this config."""
+"""What a run directory records of its config, and whether it belongs to another."""
 
 import contextlib
 import hashlib
@@ -7,11 +7,10 @@ import json
 import logging
 import platform
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 
 from agentrl_jax import storage
@@ -85,31 +84,6 @@ def config_from(recorded: dict[str, Any]) -> ConfigDict:
 
 def _has_checkpoints(workdir: Path) -> bool:
   return any(workdir.glob("checkpoints/[0-9]*")) or any(workdir.glob("checkpoints/*/[0-9]*"))
-
-
-@contextlib.contextmanager
-def locked(workdir: Path, while_waiting: Callable[[], None] | None = None) -> Iterator[None]:
-  """Refuses a directory that is in use, or with `while_waiting` waits for it."""
-  lock = filelock.FileLock(workdir / ".lock", timeout=1 if while_waiting else 0)
-
-  def acquire() -> bool:
-    workdir.mkdir(parents=True, exist_ok=True)
-    try:
-      lock.acquire()
-    except filelock.Timeout:
-      if not while_waiting:
-        raise InputError(
-          f"Another run is using {workdir}. Stop it, or use a new --workdir."
-        ) from None
-      while_waiting()
-    return lock.is_locked
-
-  while not hosts.write(workdir, acquire):
-    pass
-  try:
-    yield
-  finally:
-    lock.release()
 
 
 def saved_tokenizer(workdir: Path) -> bytes | None:

@@ -1,13 +1,10 @@
-"""Writes metrics, transcripts and progress bars. Every host calls these, and the first writes."""
+"""Writes metrics and transcripts. Every host calls these, and the first writes."""
 
 import json
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import tqdm
 
 from agentrl_jax import storage
 from agentrl_jax.errors import InputError
@@ -95,16 +92,3 @@ class EpisodeLog:
 
   def _path(self, split: str, step: int) -> Path:
     return self._folder / f"{split}-{step:08d}.jsonl"
-
-
-def progress_bar(label: str, done: int, total: int, *, show: bool, unit: str = "step") -> Any:
-  return tqdm.tqdm(
-    desc=label,
-    initial=done,
-    total=total,
-    unit=unit,
-    disable=not show or done == total or not hosts.is_first(),
-    leave=unit == "step",
-    dynamic_ncols=True,
-    mininterval=0.2 if sys.stderr.isatty() else 5,
-  )

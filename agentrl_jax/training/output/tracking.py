@@ -1,6 +1,7 @@
 """Sends a run's metrics to Weights & Biases."""
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +10,10 @@ from ml_collections import ConfigDict
 
 from agentrl_jax import plugins, storage
 from agentrl_jax.config.validation import as_json
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, describe
 from agentrl_jax.training import hosts
+
+_log = logging.getLogger(__name__)
 
 Tracker = Callable[[str, int, Mapping[str, float]], None]  # (log's name, step, metrics)
 
@@ -49,7 +52,11 @@ def tracking(config: ConfigDict, workdir: Path) -> Iterator[Tracker]:
 
   def track(log: str, step: int, metrics: Mapping[str, float]) -> None:
     for run in runs:
-      run.log({f"{log}/{name}": value for name, value in {"step": step, **metrics}.items()})
+      try:
+        run.log({f"{log}/{name}": value for name, value in {"step": step, **metrics}.items()})
+      except Exception as error:  # The run directory has everything, so training goes on.
+        _log.warning(f"log.wandb: no more is sent after {describe(error)}")
+        runs.clear()
 
   if config.log.wandb:
     hosts.on_first(connect)

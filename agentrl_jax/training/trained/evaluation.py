@@ -12,7 +12,7 @@ from agentrl_jax.rollout.play import Rules
 from agentrl_jax.rollout.sampler import Sampler, prompt_rows_for
 from agentrl_jax.seeding import Address
 from agentrl_jax.training import assembly
-from agentrl_jax.training.output.logs import progress_bar
+from agentrl_jax.training.output.progress import progress_bar
 from agentrl_jax.training.trained.saved import SavedPolicy
 
 

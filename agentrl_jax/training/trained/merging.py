@@ -60,7 +60,7 @@ def _dense(policy: saved.SavedPolicy) -> merging.Flat:
 
 def _like(first: saved.SavedPolicy, name: str) -> merging.Flat:
   other = _load(name)
-  if list(other.chat.tokenizer.pieces) != list(first.chat.tokenizer.pieces):
+  if not other.chat.has_tokens_of(first.chat):
     raise InputError(f"{name} has another tokenizer than the first. Give models of one base.")
   own, theirs = vars(first.decoder.architecture), vars(other.decoder.architecture)
   if differences := [

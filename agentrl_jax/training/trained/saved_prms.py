@@ -163,7 +163,7 @@ def weights_for(config: ConfigDict, decoder: Decoder, chat: ChatFormat) -> Param
 
 
 def check_reads_alike(prm: ChatFormat, policy: ChatFormat) -> None:
-  if list(prm.tokenizer.pieces) != list(policy.tokenizer.pieces):
+  if not prm.has_tokens_of(policy):
     raise InputError(
       "The PRM has another tokenizer than the policy. Train it on the same pretrained family or, "
       "from scratch, with the same environment, cold start and seed."
