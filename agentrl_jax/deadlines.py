@@ -16,7 +16,7 @@ from concurrent import futures
 from types import FrameType
 from typing import Any, TypeVar
 
-from agentrl_jax.errors import InputError, OverdueError, place_of
+from agentrl_jax.errors import OverdueError, StoppedError, place_of
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ class Helper:
 
   def __init__(self) -> None:
     if sum(thread.is_alive() for thread in _ABANDONED) >= _MAX_ABANDONED:
-      raise InputError(
+      raise StoppedError(
         f"{_MAX_ABANDONED} calls that timed out are still waiting, each on a thread. Give what "
         "they wait for a time limit of its own, and resume."
       )

@@ -16,6 +16,10 @@ class StorageError(InputError):
   """A disk is full, or cannot be written to."""
 
 
+class StoppedError(InputError):
+  """Training was under way, and kept failing. A later try may do better, as after an outage."""
+
+
 class ToolUnavailableError(RuntimeError):
   """A tool's backend is down. The episode counts as failed, not as answered wrongly."""
 

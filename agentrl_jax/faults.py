@@ -6,7 +6,13 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from agentrl_jax.errors import InputError, OverdueError, ToolUnavailableError, describe
+from agentrl_jax.errors import (
+  InputError,
+  OverdueError,
+  StoppedError,
+  ToolUnavailableError,
+  describe,
+)
 from agentrl_jax.records import Episode, StopReason
 
 Result = TypeVar("Result")
@@ -71,7 +77,7 @@ class Hangs:
     """Makes one episode's call, on any thread. `ending` gives the episode if that ended it."""
     streak = self._streak  # A call that returns meanwhile starts another, so this one won't count.
     if len(streak) >= _LONGEST_LEAD and len({episode.task.id for episode in streak}) > 2:
-      raise InputError(f"Stopped after {len(streak)} calls in a row ended in {streak[-1].error}")
+      raise StoppedError(f"Stopped after {len(streak)} calls in a row ended in {streak[-1].error}")
     call()
     if (episode := ending()) and episode.stop is StopReason.TIMEOUT:
       streak.append(episode)
@@ -95,7 +101,7 @@ class Sieve:
         kept.append(outcome)
         continue
       if not self._latest:
-        _log.warning(f"An episode without the policy failed, and is left out: {outcome.error}")
+        _log.warning(f"A demonstration or a trial episode failed, and is left out: {outcome.error}")
       self._lead, self._latest = self._lead + 1, outcome
       if self._lead >= _LONGEST_LEAD:
         break

@@ -42,7 +42,7 @@ class CallStatus(enum.StrEnum):
   MALFORMED = "malformed"
   UNKNOWN_TOOL = "unknown_tool"
   BAD_ARGUMENTS = "bad_arguments"
-  FAILED = "failed"  # The tool raised.
+  FAILED = "failed"  # The tool raised, or gave NaN.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +51,7 @@ class ToolCall:
   arguments: Mapping[str, Any]
   status: CallStatus
   result: str  # What the policy is told, an error message included.
+  raised: bool = False  # It failed by another exception than ValueError, the way to refuse.
 
 
 @dataclasses.dataclass(frozen=True)

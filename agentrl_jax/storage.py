@@ -91,7 +91,14 @@ def json_line(row: Mapping[str, Any]) -> bytes:
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
   """A missing file has none. A last line without its end, which a kill can leave, is dropped."""
   lines = path.read_bytes().split(b"\n") if path.exists() else []
-  try:
-    return [json.loads(line) for line in lines[:-1] if line.strip()]
-  except ValueError as error:
-    raise InputError(f"{path} has a damaged line ({error}). Mend it or delete it.") from None
+  rows = []
+  for number, line in enumerate(lines[:-1], 1):
+    try:
+      rows += [json.loads(line)] if line.strip() else []
+    except ValueError:
+      raise damaged_line(path, number) from None
+  return rows
+
+
+def damaged_line(path: Path, number: int) -> InputError:
+  return InputError(f"{path}, line {number}, is damaged. Mend that line, or delete it.")

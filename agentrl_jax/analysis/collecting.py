@@ -16,6 +16,7 @@ _INCIDENTAL = (
   "seed",
   "package_versions.",
   "input_files.",
+  "tokens_sha256",
   "log.",
   "checkpoint.",
 )  # They make no new arm.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl_jax.cli import arguments, commands
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, StoppedError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.list_names(as_json=args.json)
       case "data":
         commands.print_tasks(args.file, args.column)
+  except StoppedError as error:
+    print(f"error: {error}\nOnce that is mended, the same command goes on.", file=sys.stderr)
+    return 3
   except InputError as error:
     print(f"error: {error}", file=sys.stderr)
     return 2

@@ -16,7 +16,10 @@ _CONFIGURED = ("launch", "ablate", "eval", "fit", "play", "check")
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
   """The flags, and the text of each config override by its key."""
   parser, (arguments, overrides) = _parser(), _split_overrides(argv)
-  args = parser.parse_args(arguments)
+  args, unknown = parser.parse_known_args(arguments)
+  if unknown:
+    hint = f". Set a config key as in {_OVERRIDE}steps=3" * (args.command in _CONFIGURED)
+    parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
   if overrides and args.command not in _CONFIGURED:
     parser.error(f"only {', '.join(_CONFIGURED)} take {_OVERRIDE}KEY=VALUE")
   return args, overrides

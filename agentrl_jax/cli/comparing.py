@@ -50,4 +50,6 @@ def _print(results: Json) -> None:
     print(tables.of_comparisons(results).text(), end="\n\n")
     print(printable(f"Claim: {results['claim']}\nVerdict: {results['verdict']}"))
   if results["unfinished"]:
-    print(f"{len(results['unfinished'])} run(s) are not finished.")
+    first = results["unfinished"][0]
+    status = printable(f"{first['run']} of {first['arm']}: {first['status']:.200}")
+    print(f"{len(results['unfinished'])} run(s) are not finished, such as {status}")

@@ -39,14 +39,16 @@ def check_environment(env: Environment[Any], max_turns: int = 50, tasks: int = 3
   }
   with checked.stopping_on_faults():
     checked.check_attributes(env)
-  trial, failures = _Trial(env, max_turns, env.tasks("eval")[:tasks]), []
+  trial = _Trial(env, max_turns, env.tasks("eval")[:tasks])
+  failures: list[str] = []
   names = [name for name, (_, method) in checks.items() if env.supports(method)]
   for name in names:
     try:
       failure = checks[name][0](trial)
     except Exception as error:
       failure = describe(error)
-    failures += [f"{name}: {failure}"] if failure else []
+    if failure and not any(known.endswith(failure) for known in failures):
+      failures.append(f"{name}: {failure}")
   if failures:
     raise InputError("\n  ".join(["The environment fails these checks:", *failures]))
   return names
@@ -97,7 +99,7 @@ class _Game:
       action = player(self.state, rng_at(*address, "player"))
       self.state, feedback = checked.step(self.env, self.state, action, rng_at(*address, "luck"))
       if not all(map(math.isfinite, feedback.reward_parts.values())):
-        raise ValueError(f"the reward is {feedback.reward}")
+        raise ValueError(f"on task {self.task.id}, the reward is {feedback.reward}")
       self.turns.append(feedback)
     return self.turns
 

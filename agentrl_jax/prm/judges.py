@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from agentrl_jax.errors import InputError, describe
+from agentrl_jax.errors import StoppedError, describe
 from agentrl_jax.prm.protocol import Assessment, Models, ProcessReward, on_turn_ends
 from agentrl_jax.records import Episode
 from agentrl_jax.tools.http import ChatEndpoint
@@ -41,7 +41,7 @@ class Judged(ProcessReward):
     if faults := [reply for reply in replies if isinstance(reply, str)]:
       summary = f"failed on {len(faults)} of {len(episodes)} episodes, first with {faults[0]}"
       if len(faults) == len(episodes) >= _ENOUGH_TO_STOP:
-        raise InputError(f"prm.judge {summary}")
+        raise StoppedError(f"prm.judge {summary}")
       _log.warning(f"The judge {summary}")
     scores = np.full((len(episodes), max(len(episode.turns) for episode in episodes)), np.nan)
     for row, reply in zip(scores, replies, strict=True):

@@ -82,13 +82,26 @@ class Toolbox:
     return tuple(call.result() for call in calls)
 
   def run(self, request: Request) -> ToolCall:
-    status, result = self._outcome(request)
+    try:
+      (status, result), raised = self._outcome(request), False
+    except ToolUnavailableError:
+      raise
+    except ValueError as error:  # A tool's way to refuse its input.
+      status, result, raised = CallStatus.FAILED, str(error), False
+    except (Exception, SystemExit) as error:
+      status, result, raised = CallStatus.FAILED, f"{type(error).__name__}: {error}", True
+      if (request.name, type(error)) not in _WARNED:
+        _WARNED.add((request.name, type(error)))
+        _log.warning(
+          f"The tool {request.name} raised {describe(error)!r:.300}, perhaps by a bug. The policy "
+          "is trained on that. For an outage, raise agentrl_jax.tools.ToolUnavailableError."
+        )
     if status is CallStatus.OK:
       result = shorten.to_characters(result, MAX_RESULT_CHARACTERS)
     else:
       result = shorten.to_characters(f"Error: {result}", MAX_ERROR_CHARACTERS)
     arguments = request.arguments if isinstance(request.arguments, dict) else {}
-    return ToolCall(request.name, arguments, status, result)
+    return ToolCall(request.name, arguments, status, result, raised)
 
   def _outcome(self, request: Request) -> tuple[CallStatus, str]:
     if request.problem:
@@ -101,21 +114,11 @@ class Toolbox:
     arguments, problems = _checked_arguments(tool, request.arguments)
     if problems:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
-    try:
-      result = tool(**arguments)
-      if isinstance(result, numbers.Real) and result != result:
-        raise ValueError("the result is not a number")
-      if not isinstance(result, str):
-        result = json.dumps(result, ensure_ascii=False, default=str)
-    except ToolUnavailableError:
-      raise
-    except ValueError as error:  # A tool's way to refuse its input.
-      return CallStatus.FAILED, str(error)
-    except (Exception, SystemExit) as error:
-      if (request.name, type(error)) not in _WARNED:
-        _WARNED.add((request.name, type(error)))
-        _log.warning(f"The tool {request.name} raised {describe(error)!r:.300}, perhaps by a bug.")
-      return CallStatus.FAILED, f"{type(error).__name__}: {error}"
+    result = tool(**arguments)
+    if isinstance(result, numbers.Real) and result != result:
+      return CallStatus.FAILED, "the result is not a number"
+    if not isinstance(result, str):
+      result = json.dumps(result, ensure_ascii=False, default=str)
     return CallStatus.OK, result
 
 

@@ -32,6 +32,8 @@ def closing(
     f"Held-out success on {summary['eval_episodes']} tasks: {before} before RL, "
     f"{after} after {summary['steps']} steps."
   )
+  if failed := summary["eval_failed_episodes"]:
+    print(f"{failed} of the last evaluation's episodes failed. evaluations.jsonl has the reasons.")
   last = storage.read_json_lines(workdir / "evaluations.jsonl")[-1]
   if names := [n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None]:
     print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")

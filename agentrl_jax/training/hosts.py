@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from agentrl_jax import storage
-from agentrl_jax.errors import InputError, StorageError, describe
+from agentrl_jax.errors import InputError, StoppedError, StorageError, describe
 from agentrl_jax.training.interrupts import Interrupted
 
 Result = TypeVar("Result")
@@ -112,7 +112,8 @@ def _for_others(error: BaseException) -> BaseException:
     return error
   host = f"On host {jax.process_index()}"
   if isinstance(error, InputError):
-    return (StorageError if isinstance(error, StorageError) else InputError)(f"{host}: {error}")
+    kind = type(error) if type(error) in (StorageError, StoppedError) else InputError
+    return kind(f"{host}: {error}")
   return RuntimeError(f"{host}: {describe(error)}")
 
 

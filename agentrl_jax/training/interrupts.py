@@ -6,6 +6,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+_NOTICE = (
+  "\nSaving, once the current update or call to the environment has ended. Press Ctrl-C again to "
+  "stop without saving."
+)
+
 
 class Interrupted(KeyboardInterrupt):
   """Raised once the run has been saved."""
@@ -28,7 +33,7 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
       raise KeyboardInterrupt
     received.append(number)
     with contextlib.suppress(RuntimeError, OSError):  # Mid-write, or the terminal is gone.
-      print("\nSaving, then stopping. Press Ctrl-C again to stop without saving.", file=sys.stderr)
+      print(_NOTICE, file=sys.stderr)
 
   def check() -> None:
     if received:

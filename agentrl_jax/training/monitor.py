@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from agentrl_jax.errors import InputError
+from agentrl_jax.errors import InputError, StoppedError
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.records import Episode, Group
@@ -58,14 +58,14 @@ class Monitor(contextlib.ExitStack):
     self._warn_of_first_error(episodes)
     self._skipping_steps = 0 if math.isfinite(row.get("grad_norm", 0)) else self._skipping_steps + 1
     if self._skipping_steps == _SKIPPING_STEPS_ALLOWED:
-      raise InputError(
+      raise StoppedError(
         f"Stopped after {self._skipping_steps} steps whose gradient was not finite, so that "
         "updates were skipped. Check any loss.objective of your own, and the learning rate."
       )
-    reason = metrics.why_most_failed(episodes)
+    reason = metrics.why_most_failed(episodes) or metrics.why_a_tool_is_broken(episodes)
     self._failing_steps = self._failing_steps + 1 if reason else 0
     if self._failing_steps == _FAILING_STEPS_ALLOWED:
-      raise InputError(f"Stopped after {self._failing_steps} steps in which {reason}")
+      raise StoppedError(f"Stopped after {self._failing_steps} steps in which {reason}")
 
   def attend_to(self, done: Step, state: TrainState, start: Params | None) -> None:
     """Saves and evaluates if either is due and not yet done."""
@@ -103,7 +103,7 @@ class Monitor(contextlib.ExitStack):
       )
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):
-      raise InputError(f"In evaluation, {reason}")
+      raise (StoppedError if step else InputError)(f"In evaluation, {reason}")
     self._warn_of_first_error(episodes)
     scored = self._supervisor.review(state, start, groups).groups
     self._save_transcripts("eval", step, scored)

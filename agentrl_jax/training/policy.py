@@ -72,7 +72,8 @@ def choose_policy(config: ConfigDict, saved_tokenizer: bytes | None, text: Itera
 def describe(model: ConfigDict, tokenizer: bytes | None) -> tuple[Architecture, ChatFormat]:
   if model.source != "scratch":
     return reading.describe(model.source)
-  assert tokenizer is not None
+  if tokenizer is None:
+    raise InputError("The run has no tokenizer.model. Put back a copy, or launch it to train one.")
   chat = scratch_chat(tokenizer)
   return scratch_architecture(model, len(chat.tokenizer.pieces)), chat
 

@@ -63,8 +63,11 @@ def run(config: ConfigDict, workdir: Path, cold_starts: Path | None = None) -> d
       checkpoints = Checkpoints(workdir / "checkpoints", config.checkpoint.keep)
       if (newest := max(checkpoints.steps(), default=0)) > config.steps:
         raise InputError(f"steps={config.steps}, but {workdir} is already at step {newest}.")
+      hosts.on_first(lambda: directory.check_tokens(workdir, policy.chat))
       resumed = policy.resume(checkpoints, loop.learner.optimizer, with_prm=prms.is_learned(config))
-      directory.record(workdir, config, policy.sentencepiece_model, parts.env.stop_strings)
+      directory.record(
+        workdir, config, policy.chat, policy.sentencepiece_model, parts.env.stop_strings
+      )
       if config.log.progress and hosts.is_first():
         announcing.opening(workdir, resumed[0] if resumed else None, loop.learner.decoder.mesh)
       if resumed is None:

@@ -22,7 +22,7 @@ from agentrl_jax.algos.advantages import grpo
 from agentrl_jax.config.validation import as_json, resolve
 from agentrl_jax.deadlines import limited
 from agentrl_jax.envs import GraphSearch, Task
-from agentrl_jax.errors import OverdueError
+from agentrl_jax.errors import OverdueError, StoppedError
 from agentrl_jax.faults import Fault, Sieve, attempt
 from agentrl_jax.records import StopReason
 from agentrl_jax.text.calls import Request
@@ -82,7 +82,7 @@ def test_threads_that_are_left_waiting_are_bounded(monkeypatch):
   with ThreadPoolExecutor(1) as pool:
     errors = [pool.submit(limited(0.05, never.wait)).exception() for _ in range(3)]
   never.set()
-  assert list(map(type, errors)) == [OverdueError, OverdueError, InputError]
+  assert list(map(type, errors)) == [OverdueError, OverdueError, StoppedError]
 
 
 def test_on_another_thread_a_loop_is_ended_and_the_next_call_works():
@@ -277,6 +277,18 @@ def test_a_run_whose_rewards_are_all_nan_saves_stops_and_says_why(resume, tmp_pa
     resume(config)
   assert (tmp_path / "checkpoints/3").is_dir()
   count("every reward is NaN: saved and stopped after 3 steps, naming the reward")
+
+
+def test_a_run_whose_tool_raises_on_every_call_stops(resume, tmp_path, count):
+  with (
+    mock.patch.object(Flaky, "strikes", lambda *_: True),
+    pytest.raises(
+      StoppedError, match=r"3 steps in which every call to search raised.*ZeroDivision"
+    ),
+  ):
+    resume(config_for(make("tool", "raises"), "steps=9"))
+  assert (tmp_path / "checkpoints/3").is_dir()
+  count("a tool raises on every call: saved and stopped after 3 steps, naming the tool")
 
 
 def test_a_run_whose_gradients_are_all_nan_stops(resume, monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -14,6 +15,7 @@ from tensorboardX.record_writer import RecordWriter
 import agentrl_jax
 from agentrl_jax import InputError, storage
 from agentrl_jax.config.validation import resolve
+from agentrl_jax.envs import GraphSearch
 from agentrl_jax.training.output import directory
 from agentrl_jax.training.output.logs import EpisodeLog, MetricsLog
 from tests import support
@@ -51,6 +53,7 @@ def flip_a_bit(path):
 
 DAMAGE = {
   "a flipped bit": lambda folder: flip_a_bit(largest(folder / "optimizer")),
+  "a cut file": lambda folder: largest(folder / "params").write_bytes(b"\0" * 100),
   "a missing file": lambda folder: largest(folder / "params").unlink(),
   "an empty manifest": lambda folder: (folder / "manifest.json").write_bytes(b""),
   "a changed memory": lambda folder: (folder / "manifest.json").write_text(
@@ -97,11 +100,16 @@ def test_a_checkpoint_that_memory_cannot_hold_is_not_taken_for_damaged(run, monk
   assert contents(run) == before
 
 
-def test_a_damaged_tokenizer_is_named_and_can_be_trained_again(run, unbroken):
+def test_a_damaged_tokenizer_is_trained_again_only_if_it_comes_out_the_same(run, unbroken):
   (run / "tokenizer.model").write_bytes(b"\0" * 99)
   with pytest.raises(InputError, match=r"tokenizer\.model is damaged"):
     train(run)
   (run / "tokenizer.model").unlink()
+  with (
+    mock.patch.object(GraphSearch, "question", lambda *_: "other words"),
+    pytest.raises(InputError, match="trained with another tokenizer"),
+  ):
+    train(run)
   assert train(run) == result(unbroken)[0]
   assert (run / "tokenizer.model").read_bytes() == (unbroken / "tokenizer.model").read_bytes()
 
@@ -128,10 +136,10 @@ def test_no_checkpoint_gets_ahead_of_a_row_that_could_not_be_written(
   count("a quota met in the middle of a metrics line: one message, then the same end")
 
 
-def test_a_changed_data_file_is_pointed_out(tmp_path, caplog):
+def test_a_changed_data_file_is_pointed_out(tmp_path, caplog, chatml):
   tasks = support.write_rows(tmp_path / "tasks", [{"question": "?", "answer": 1}])
   config = resolve(support.smoke(f"env.name=qa data.train={tasks} data.eval={tasks}"))
-  record = functools.partial(directory.record, tmp_path, config, None, ())
+  record = functools.partial(directory.record, tmp_path, config, chatml, None, ())
   record()
   (tmp_path / "checkpoints/0").mkdir(parents=True)
   record()

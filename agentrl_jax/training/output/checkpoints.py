@@ -97,7 +97,7 @@ class Checkpoints:
 
     Frozen weights are not saved, so `like` must hold the real ones.
     """
-    damaged: dict[int, Exception] = {}
+    damaged: dict[int, str] = {}
     for step in reversed(self.steps()):
       try:
         self.memory(step)
@@ -111,12 +111,12 @@ class Checkpoints:
             f"Cannot load {self._folder / str(step)} ({error!r:.300}). Nothing was changed: mend "
             "that, and run the same command again."
           ) from error
-        damaged[step] = error
+        damaged[step] = _cause(error)
         continue
       for bad, reason in damaged.items():
         moved = hosts.write(self._folder, functools.partial(self._set_aside, bad))
         _log.warning(
-          f"Checkpoint {bad} is damaged ({reason!s:.200}). It is now {moved}; using step {step}."
+          f"Checkpoint {bad} is damaged ({reason}). It is now {moved}; using step {step}."
         )
       return step, _filled(like, items)
     if damaged:
@@ -127,7 +127,7 @@ class Checkpoints:
     try:
       return self._restore(step, name, like)
     except Exception as error:
-      raise self._unreadable(step, error) from error
+      raise self._unreadable(step, _cause(error)) from error
 
   def memory(self, step: int) -> dict[str, Any]:
     manifest = self._manifest(step)
@@ -169,11 +169,15 @@ class Checkpoints:
       raise ValueError(f"the checksum of {name} differs")
     return tree
 
-  def _unreadable(self, step: int, error: Exception) -> InputError:
+  def _unreadable(self, step: int, cause: str) -> InputError:
     return InputError(
-      f"Cannot read the checkpoint {self._folder / str(step)} ({error!s:.200}), and no other will "
+      f"Cannot read the checkpoint {self._folder / str(step)} ({cause}), and no other will "
       "do. Put back a copy of it, or use a new --workdir."
     )
+
+
+def _cause(error: Exception) -> str:
+  return str(error).partition("See full TensorStore details")[0].strip()[:200]
 
 
 def can_save_after(error: BaseException, state: TrainState) -> bool:

@@ -18,7 +18,7 @@ from agentrl_jax.config.loading import flatten, nest
 from agentrl_jax.config.settings import AFTER_COLD_START, SETTINGS
 from agentrl_jax.config.validation import as_json, identity
 from agentrl_jax.errors import InputError
-from agentrl_jax.text.chat import scratch_chat
+from agentrl_jax.text.chat import ChatFormat, scratch_chat
 from agentrl_jax.training import hosts
 
 _log = logging.getLogger(__name__)
@@ -100,14 +100,32 @@ def saved_tokenizer(workdir: Path) -> bytes | None:
   return model
 
 
+def check_tokens(workdir: Path, chat: ChatFormat) -> None:
+  """With other ids the weights would load, and write nonsense."""
+  if _has_checkpoints(workdir) and storage.read_run_config(workdir)["tokens_sha256"] != _hash(chat):
+    raise InputError(
+      f"The checkpoints in {workdir} were trained with another tokenizer. Put back their "
+      "tokenizer.model or the environment that it came from, or the original model.source."
+    )
+
+
+def _hash(chat: ChatFormat) -> str:
+  return hashlib.sha256(repr(list(chat.tokenizer.pieces)).encode()).hexdigest()
+
+
 def record(
-  workdir: Path, config: ConfigDict, tokenizer: bytes | None, stop_strings: Sequence[str]
+  workdir: Path,
+  config: ConfigDict,
+  chat: ChatFormat,
+  tokenizer: bytes | None,
+  stop_strings: Sequence[str],
 ) -> None:
   versions = {"python": platform.python_version()}
   for package in _PACKAGES:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       versions[package] = importlib.metadata.version(package)
   header: dict[str, Any] = {"format_version": storage.RUN_FORMAT, "package_versions": versions}
+  header["tokens_sha256"] = _hash(chat)
   header["stop_strings"] = stop_strings  # So that its PRM can read text without the environment.
 
   def write() -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from agentrl_jax import storage
-from agentrl_jax.errors import InputError
 from agentrl_jax.training import hosts
 from agentrl_jax.training.output.board import Board
 
@@ -54,7 +53,7 @@ def _cut_back(path: Path, step: int) -> tuple[Row, Row]:
       except (ValueError, LookupError, TypeError):
         stays, damaged = False, damaged or number * bool(line.strip())
       if stays and damaged:
-        raise InputError(f"{path}, line {damaged}, is damaged. Mend that line or delete it.")
+        raise storage.damaged_line(path, damaged)
       if stays:
         first, last, end = first or row, row, file.tell()
     file.truncate(end)

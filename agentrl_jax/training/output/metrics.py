@@ -108,6 +108,20 @@ def why_most_failed(episodes: Sequence[Episode]) -> str | None:
   return f"{len(failed)} of {len(episodes)} episodes failed, most often because: {reason}"
 
 
+def why_a_tool_is_broken(episodes: Sequence[Episode]) -> str | None:
+  """An explanation, if most of the episodes called a tool that raised every time."""
+  calls = [call for episode in episodes for call in episode.calls]
+  working = {call.name for call in calls if call.status is CallStatus.OK}
+  for name, result in {call.name: call.result for call in calls if call.raised}.items():
+    callers = sum(any(c.raised and c.name == name for c in episode.calls) for episode in episodes)
+    if name not in working and 2 * callers > len(episodes):
+      return (
+        f"every call to {name} raised, as in {result!r}. If the policy is to blame, raise "
+        "ValueError, and for an outage agentrl_jax.tools.ToolUnavailableError"
+      )
+  return None
+
+
 def _mean(values: Iterable[float]) -> float:
   values = list(values)
   return sum(values) / len(values) if values else float("nan")

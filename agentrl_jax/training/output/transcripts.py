@@ -86,4 +86,5 @@ def to_text(episode: dict[str, Any]) -> str:
   for turn in episode["turns"]:
     lines += [("agent", turn["action"]), ("env", turn["observation"])]
   outcome = outcome_line(episode["success"], episode["reward"], episode["stop"])
+  lines.append(("error", episode["error"]))
   return "\n".join([*(spoken(speaker, text) for speaker, text in lines if text), outcome])

@@ -70,6 +70,7 @@ def host_mesh() -> Mesh:
 def load_policy(workdir: Path, step: int, mesh: Mesh | None = None) -> SavedPolicy:
   config, checkpoints = directory.read_config(workdir), Checkpoints(workdir / "checkpoints", keep=1)
   architecture, chat = describe(config.model, directory.saved_tokenizer(workdir))
+  directory.check_tokens(workdir, chat)
   decoder = decoder_for(config, architecture, mesh or make_mesh())
   check_divides(decoder.mesh, architecture)
   frozen = frozen_params(config.model.source, decoder)
