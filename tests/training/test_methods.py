@@ -225,11 +225,11 @@ OWN = f"reward.group_terms.mine={__name__}:count_steps reward.terms.stop={__name
     (
       f"method=dart {RECUR} curriculum.priority=failure loss.kl_target=1e-3 imitation.name=amft "
       "reward.weights={'otc':1,'trace':1,'router_r1':0.5} branching.roots=0.5 filter.rounds=2",
-      "seen record replay otc trace router_r1 kl_coef amft first_entropy",
+      "seen _record _replay _otc _trace _router_r1 _kl_coef _amft _first_entropy",
     ),
     (
       "method=spear imitation.name=sasr prm.name=oprl guidance.retries=2 advantage.name=gigpo",
-      "seen wins group_means first_norm",
+      "seen _wins _group_means _first_norm",
     ),
   ],
   ids=["dart", "spear"],
