@@ -51,6 +51,8 @@ def test_the_other_examples_learn_to_use_their_tool(name, tmp_path):
   assert json.loads((tmp_path / "metrics.jsonl").read_text())["tool_calls/ok"] > 0.3
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_guide_to_your_own_method_is_its_example_and_that_study_runs(tmp_path, monkeypatch):
   monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For the worker, as in conftest.py.
   monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")

@@ -30,6 +30,7 @@ from agentrl_jax.training.run import run
 from agentrl_jax.training.trained import saved
 from tests import support
 
+pytestmark = [pytest.mark.slow, pytest.mark.ci]  # Each of these makes whole runs.
 # So hot that episodes differ in their calls, and that some turns are void.
 COMMON = "rollout.temperature=1.5 optimizer.learning_rate=3e-3 optimizer.decay_steps=4"
 RECUR = "curriculum.pool=4"

@@ -20,6 +20,7 @@ from agentrl_jax.prm import Assessment, ProcessReward, learning, on_turn_ends
 from agentrl_jax.training.run import run
 from tests import support
 
+pytestmark = [pytest.mark.slow, pytest.mark.ci]  # Each of these makes whole runs.
 BASES = {"grpo": "grpo", "rloo": "rloo", "gae": "ppo"}
 LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper"]
 EXTRA = {
@@ -131,8 +132,6 @@ class Peeking(Brief):
   gold: object = dataclasses.field(kw_only=True)
 
 
-@pytest.mark.slow
-@pytest.mark.ci
 def test_a_runs_own_episodes_are_read_back_even_if_they_were_cut(train):
   short = "rollout.max_tokens=11 cold_start.steps=0"
   source, _ = train(f"{short} steps=1")
@@ -161,8 +160,6 @@ def test_an_exported_prm_scores_as_it_did_in_its_run(name, train, tmp_path, caps
   assert not list(tmp_path.rglob("*optimizer*"))
 
 
-@pytest.mark.slow
-@pytest.mark.ci
 def test_under_lora_it_is_a_second_set_of_adapters(tmp_path):
   support.write_llama(tmp_path)
   sizes = "rollout.max_turns=2 rollout.max_turn_tokens=4 eval.tasks=2 env.instructions=false"
