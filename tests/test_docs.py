@@ -22,13 +22,20 @@ def test_the_table_of_keys_is_current():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_python_snippets_run(page, tmp_path, monkeypatch):
-  monkeypatch.chdir(tmp_path)
-  text = page.read_text()
-  for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+def test_links_resolve(page):
+  for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
     assert (target := page.parent / link if link else page).exists()
     assert not anchor or anchor in anchors_of(target)
-  for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+
+
+@pytest.mark.parametrize(
+  "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda page: page.name
+)
+@pytest.mark.slow
+@pytest.mark.ci
+def test_python_snippets_run(page, tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
     exec(snippet, {})
 
 

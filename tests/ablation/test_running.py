@@ -103,6 +103,8 @@ def test_shards_make_each_run_once_and_overrides_are_not_recorded(study, tmp_pat
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.slow
+@pytest.mark.ci
 def test_workers_end_with_their_study_and_a_second_launch_is_refused(
   study, tmp_path, number, capsys, monkeypatch
 ):

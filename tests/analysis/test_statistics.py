@@ -51,6 +51,8 @@ SCORES = {
 
 @pytest.mark.parametrize("shape", [(5, 1), (6, 2), (10, 1)], ids=str)
 @pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.slow
+@pytest.mark.ci
 def test_identical_arms_are_supported_no_more_often_than_the_error_rate(kind, shape):
   rng, trials = np.random.default_rng(0), 4000
   pairs = (SCORES[kind](rng, (2, *shape)) for _ in range(trials))

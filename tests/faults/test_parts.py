@@ -208,6 +208,8 @@ CASES = [
 
 
 @pytest.mark.parametrize(("where", "fault", "overrides"), CASES)
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_fault_costs_its_episode_and_is_counted(where, fault, overrides, resume, count):
   config = config_for(env := make(where, fault), overrides)
   config.reward.terms = {"own": lambda episode: env.maybe("reward", episode.task)}

@@ -90,6 +90,8 @@ def test_easy_to_hard_by_hand():
   assert levels == [0, 0, 1, 1, 1, 2, 2, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_curriculum_resumes_exactly_and_a_shared_cold_start_changes_nothing(tmp_path):
   levels = "curriculum.levels.entities=[8,12,16] curriculum.threshold=0 curriculum.window=2"
   whole = agentrl_jax.train(smoke(f"{levels} steps=5"), tmp_path / "whole")
