@@ -116,6 +116,8 @@ class Segment:
   logprobs: tuple[float, ...] = ()  # Each token has one, under the distribution that sampled it.
   entropies: tuple[float, ...] = ()  # Each token has the entropy of that distribution.
   version: int = 0  # The weights that sampled it had been trained for this many RL steps.
+  # If the weights changed while it was sampled, each token has a version. `version` is the oldest.
+  versions: tuple[int, ...] = ()
 
   def path(self) -> list["Segment"]:
     """This returns the segments from the root to this one, inclusive."""
