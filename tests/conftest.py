@@ -33,7 +33,10 @@ else:
 
 
 def pytest_configure(config):
-  """Workers and subprocesses compile the same small functions, so they share a new cache."""
+  """Workers and subprocesses compile the same small functions, so they share a new cache.
+
+  Naming a folder also keeps every test out of the cache in the user's home.
+  """
   if not hasattr(config, "workerinput"):
     folder = tempfile.TemporaryDirectory(prefix="jax-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)

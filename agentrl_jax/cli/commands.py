@@ -40,7 +40,9 @@ def launch(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
   """This prints the scores of a run's checkpoint or a Hugging Face model, or of a search."""
   from agentrl_jax.cli import evaluating
+  from agentrl_jax.runs import compilation_cache
 
+  compilation_cache.enable()
   evaluating.evaluate(args, args.overrides)
 
 
@@ -72,8 +74,9 @@ def export(args: Namespace) -> None:
   """This writes a run's policy as a Hugging Face folder, or its PRM as a folder of its own."""
   os.environ["JAX_PLATFORMS"] = "cpu"  # The run may still hold the accelerator.
 
-  from agentrl_jax.runs import exporting
+  from agentrl_jax.runs import compilation_cache, exporting
 
+  compilation_cache.enable()
   if args.prm and args.dtype != "float32":
     raise InputError("A PRM is exported in float32. Leave out --dtype.")
   out = args.out or args.run / ("prm" if args.prm else "export")
@@ -85,8 +88,9 @@ def merge(args: Namespace) -> None:
   """This merges several models into one Hugging Face folder."""
   os.environ["JAX_PLATFORMS"] = "cpu"
 
-  from agentrl_jax.runs import merging
+  from agentrl_jax.runs import compilation_cache, merging
 
+  compilation_cache.enable()
   print(merging.merge(args.models, args.out, args.method, args.base, args.rescale, args.dtype))
 
 
@@ -107,9 +111,10 @@ def play(args: Namespace) -> None:
   if not (tasks := env.tasks("eval")[args.task : args.task + args.episodes]):
     raise InputError(f"--task must be below {len(env.tasks('eval'))}, the number held out.")
   if workdir:
-    from agentrl_jax.runs import saved, transcripts
+    from agentrl_jax.runs import compilation_cache, saved, transcripts
     from agentrl_jax.training import evaluation
 
+    compilation_cache.enable()
     policy = saved.load_policy(workdir, step_of(workdir, args.step))
     groups = evaluation.play_out(parts, env, policy, dict(enumerate(tasks, args.task)))
     episodes = transcripts.of_groups(groups, policy.chat.tokenizer, len(groups))

@@ -21,7 +21,7 @@ from agentrl_jax.models import lora
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.trainer import models_of
-from agentrl_jax.runs import directory
+from agentrl_jax.runs import compilation_cache, directory
 from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import console, searching
@@ -54,6 +54,7 @@ def run(
   Runs that are given the same `cold_starts` folder make each distinct cold start only once.
   """
   hosts.connect(distributed=config.mesh.distributed, timeout_seconds=config.mesh.timeout_seconds)
+  compilation_cache.enable()
   identity = identity or Identity(config)
   with identity.ignoring_changes():
     parts, store = validation.choose_parts(config), RunStore(workdir)

@@ -1,10 +1,7 @@
 """What holds over a whole run, and of the installed package."""
 
 import gc
-import os
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -60,20 +57,6 @@ def test_the_reference_stays_the_first_policy_while_updates_consume_the_weights(
   for step in seen:
     support.assert_trees_close(step["reference"], first["policy"], rtol=0)
   assert not np.array_equal(last["policy"]["embedding"], first["policy"]["embedding"])
-
-
-@pytest.mark.slow
-def test_a_run_does_not_turn_on_the_persistent_compilation_cache(tmp_path):
-  script = (
-    "import sys, jax\nfrom agentrl_jax import cli\n"
-    "settings = '--config=smoke', '--config.steps=0', '--config.cold_start.steps=0'\n"
-    "assert cli.main(['launch', *settings, f'--workdir={sys.argv[1]}']) == 0\n"
-    "assert jax.config.jax_compilation_cache_dir is None"
-  )
-  variables = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-  command = [sys.executable, "-c", script, tmp_path]
-  done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-  assert done.returncode == 0, done.stderr
 
 
 def test_an_install_brings_what_tfds_imports_and_not_tensorflow():
