@@ -20,15 +20,21 @@ def random_tokens(least, most=None):
   return lambda context, rng: rng.choices(range(300), k=rng.randint(least, most or least))
 
 
+def versions_of(action):
+  return action.versions or (action.version,) * len(action.tokens)
+
+
 class ScriptedEngine(Engine):
   """It replies with `script(context, rng)`, cut to the budget, and checks how it is called.
 
-  Each step finishes only the shortest pending replies, so episodes go at different paces. It
-  records every request in `requests`, and those that were forks in `forks` too.
+  Each step decodes until the first pending reply ends, so episodes go at different paces. It
+  records every request in `requests`, and those that were forks in `forks` too. A token's
+  log-probability is -1 minus the version that sampled it.
   """
 
   def __init__(self, script, capacity=4):
     self.script, self.capacity, self.requests, self.forks = script, capacity, [], []
+    self.decoding_steps = 0
     self.load({}, version=0)
 
   def load(self, params, version, *, copy=False):
@@ -36,12 +42,14 @@ class ScriptedEngine(Engine):
     self.free_cache()
 
   def free_cache(self):
-    self.pending, self.idle = {}, set()
+    self.pending, self.left, self.idle = {}, {}, set()
 
-  def generate(self, context, stop, budget, seed, sampling, *, share=True, replaces=None):
+  def generate(
+    self, context, stop, budget, seed, sampling, *, share=True, replaces=None, begun=None
+  ):
     if replaces or context.parent in self.idle:
       self.idle.remove(replaces or context.parent)
-    return self._submit(Request(context, budget, seed, share))
+    return self._submit(Request(context, budget, seed, share), begun)
 
   def fork(self, request, seed):
     if len(self.pending) + len(self.idle) == self.capacity:
@@ -50,23 +58,41 @@ class ScriptedEngine(Engine):
     return self._submit(self.forks[-1])
 
   def step(self, waiting=0):
-    shortest = min(len(sample.action.tokens) for _, sample in self.pending.values())
+    self.decoding_steps += (steps := min(self.left.values()))
     for future, (_, sample) in list(self.pending.items()):
-      if len(sample.action.tokens) == shortest:
-        del self.pending[future]
+      self.left[future] -= steps
+      if not self.left[future]:
+        del self.pending[future], self.left[future]
         self.idle.add(sample.action)
         future.set_result(sample)
+
+  def cancel(self, request):
+    action = self.pending.pop(request)[1].action
+    count = len(action.tokens) - self.left.pop(request)
+    request.cancel()
+    return Sample(self._action(action.parent, action.tokens[:count], versions_of(action)), False)
 
   def release(self, context):
     if context:
       self.idle.remove(context)
 
-  def _submit(self, request):
+  def _action(self, context, tokens, earlier):
+    versions = (*earlier, *[self.version] * len(tokens))[: len(tokens)]
+    logprobs, entropies = tuple(-1.0 - version for version in versions), (1.0,) * len(tokens)
+    oldest, each = min(versions, default=self.version), versions * (len(set(versions)) > 1)
+    return Segment(tokens, Origin.POLICY, context, logprobs, entropies, oldest, each)
+
+  def _submit(self, request, begun=None):
     assert len(self.pending) + len(self.idle) < self.capacity and request.budget > 0
     reply = self.script(request.context, random.Random(request.seed))
     tokens = tuple(reply[: request.budget])
-    logprobs, entropies = (-1.0,) * len(tokens), (1.0,) * len(tokens)
-    action = Segment(tokens, Origin.POLICY, request.context, logprobs, entropies, self.version)
+    earlier = versions_of(begun.action) if begun else ()
+    if begun:
+      assert begun.action.parent is request.context and len(earlier) < len(tokens)
+      assert begun.action.tokens == tokens[: len(earlier)]
+      assert begun.action.logprobs == tuple(-1.0 - version for version in earlier)
+    action = self._action(request.context, tokens, earlier)
     self.requests.append(request)
     self.pending[future := Future()] = request, Sample(action, len(reply) <= request.budget)
+    self.left[future] = len(tokens) - len(earlier)
     return future
