@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import random
 import statistics
 
@@ -26,12 +25,9 @@ def main() -> None:
   rig = Rig(SMALL, "float32", _SHAPE, slots=episodes, micro_batch_tokens=1024, latency=latency)
   # Both make a turn's calls at the same time, and both draw the same latencies.
   worker = dataclasses.replace(rig.worker, workers=episodes)
-  setups = {
-    "lockstep": (worker, dataclasses.replace(rig.slots, patience=math.inf)),
-    "no waiting": (dataclasses.replace(worker, wait_for_tools=False), rig.slots),
-  }
+  setups = {"lockstep": worker, "no waiting": dataclasses.replace(worker, wait_for_tools=False)}
   seconds = {}
-  for name, (rig.worker, rig.slots) in setups.items():
+  for name, rig.worker in setups.items():
     seconds[name] = [rig.roll_out(step)[1] for step in range(args.steps + 1)][1:]
     print(f"{name}: {', '.join(f'{s:.1f}' for s in seconds[name])} s", flush=True)
   lockstep, eager = (statistics.mean(times) for times in seconds.values())

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.core.records import Episode, Origin
+from agentrl_jax.core.records import Episode, Origin, Segment
 from agentrl_jax.models.architecture import Architecture
 
 
@@ -57,7 +57,11 @@ class Work:
 
 
 def work_of(a: Architecture, dtype: str, episodes: Sequence[Episode], slots: int) -> Work:
-  """For episodes of equal shape, decoded `slots` at a time."""
+  """This counts the work of episodes that are decoded up to `slots` at a time.
+
+  Decoding reads the weights in every step, and takes at least as many steps as the longest episode
+  has sampled tokens. A prompt's keys and values are read once for all the episodes that share it.
+  """
   matrices = a.layers * a.width * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp_width)
   table, itemsize = a.vocab_size * a.width, jnp.dtype(dtype).itemsize
   starts = {}  # Each segment's first position.
@@ -75,13 +79,17 @@ def work_of(a: Architecture, dtype: str, episodes: Sequence[Episode], slots: int
     else:
       read += count * (2 * matrices + attention)
 
-  prompts = [len(s.tokens) for s in starts if s.origin is Origin.PROMPT]
+  longest: dict[Segment, int] = {}  # For each prompt, the most tokens that an episode samples.
+  for episode in episodes:
+    prompt = episode.turns[-1].action.path()[0]
+    longest[prompt] = max(longest.get(prompt, 0), episode.policy_tokens)
   actions = [s for s in starts if s.origin is Origin.POLICY]
   own = sum(
     len(s.tokens) * (starts[s] - len(s.path()[0].tokens) + len(s.tokens) / 2) for s in actions
   )
-  cached = own + sum(prompts) * episodes[0].policy_tokens  # Summed over the decoding steps.
-  steps = episodes[0].policy_tokens * -(-len(episodes) // slots)
+  # The cached tokens that are read, summed over the decoding steps.
+  cached = own + sum(len(prompt.tokens) * steps for prompt, steps in longest.items())
+  steps = max(*longest.values(), -(-sum(len(s.tokens) for s in actions) // slots))
   weight_bytes = matrices * itemsize + table * 4
   token_bytes = 2 * a.layers * a.kv_heads * a.head_dim * itemsize
   return Work(read, decode, steps * weight_bytes + cached * token_bytes, 3 * (read + decode))

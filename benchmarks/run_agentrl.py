@@ -1,6 +1,7 @@
 """Times our steps, through the same loop as a run."""
 
 import dataclasses
+import itertools
 import random
 import time
 
@@ -12,45 +13,52 @@ from agentrl_jax.analysis.metrics import episodes_of
 from agentrl_jax.config.validation import choose_parts, resolve
 from agentrl_jax.core.records import Episode, Origin
 from agentrl_jax.envs import Environment, Feedback, Task
-from agentrl_jax.inference.slots import SlotEngine
+from agentrl_jax.inference.engine import Engine
 from agentrl_jax.learner.optimizer import States, init_state
-from agentrl_jax.training.assembly import assemble, slot_config
+from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.demonstrators import Demonstrator
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.policy import Policy, choose_policy
 from benchmarks import limits, workloads
-from benchmarks.synthetic import counting_automaton
+from benchmarks.synthetic import with_fixed_lengths
 from benchmarks.workloads import Step, Workload
+
+_State = tuple[int, str]  # The turns that are left, and what the policy has said.
 
 
 @dataclasses.dataclass
-class Prompts(Environment[tuple[str, ...]]):
+class Prompts(Environment[_State]):
   workload: Workload
+
+  def __post_init__(self) -> None:
+    self.rewind()
+
+  def rewind(self) -> None:
+    """After this, the next reset starts the workload's first episode."""
+    self._turns = itertools.cycle(map(len, self.workload.episodes))
 
   def tasks(self, split: str) -> list[Task]:
     return [Task(prompt) for prompt in self.workload.prompts]
 
-  def reset(self, task: Task) -> tuple[tuple[str, ...], str]:
-    return (), task.id
+  def reset(self, task: Task) -> tuple[_State, str]:
+    return (next(self._turns), ""), task.id
 
-  def step(
-    self, said: tuple[str, ...], action: str, rng: random.Random
-  ) -> tuple[tuple[str, ...], Feedback]:
-    said = (*said, action)
-    if len(said) < self.workload.turns:
-      return said, Feedback(self.workload.observation, inline=True)
-    return said, Feedback(reward=workloads.reward("".join(said)), done=True)
+  def step(self, state: _State, action: str, rng: random.Random) -> tuple[_State, Feedback]:
+    left, said = state[0] - 1, state[1] + action
+    if left:
+      return (left, said), Feedback(self.workload.observation, inline=True)
+    return (left, said), Feedback(reward=workloads.reward(said), done=True)
 
 
 def _build(workload: Workload, dtype: str) -> tuple[Policy, Loop]:
   config, single = default_config(), workload.turns == 1
   config.model.source, config.model.dtype = workloads.MODEL, dtype
-  config.env.name = Prompts(workload)
+  config.env.name = prompts = Prompts(workload)
   config.rollout.tasks = len(workload.prompts)
   config.rollout.group_size = workload.group_size
-  config.rollout.max_turns = workload.turns
-  config.rollout.max_turn_tokens = workload.turn_tokens
-  config.rollout.max_tokens = 192 if single else 512
+  config.rollout.max_turns = max(map(len, workload.episodes))
+  config.rollout.max_turn_tokens = max(map(max, workload.episodes))
+  config.rollout.max_tokens = 192 if single else 1024 if workload.sigma else 512
   config.learner.micro_batch_tokens = 1216 if single else 2048  # The batch, or one group.
   config.optimizer.learning_rate = workloads.LEARNING_RATE
   parts = choose_parts(resolve(config))
@@ -58,10 +66,13 @@ def _build(workload: Workload, dtype: str) -> tuple[Policy, Loop]:
   policy.chat.end_tokens = frozenset()  # Every turn runs to its full length.
   demonstrator = Demonstrator(env, parts.cold_start, parts.env, parts.rollout, parts.seed)
   built = assemble(parts, env, policy, demonstrator)
-  decoder = policy.decoders.sampling
-  automaton = counting_automaton(workload.turn_tokens, decoder.architecture.token_count)
-  slots = slot_config(parts.rollout, decoder, lambda stop: automaton, host_count=1)
-  built.rollouts.new_engine = lambda: SlotEngine(slots)
+  plain_engine = built.rollouts.new_engine
+
+  def new_engine() -> Engine:
+    prompts.rewind()
+    return with_fixed_lengths(plain_engine(), workload.episodes)
+
+  built.rollouts.new_engine = new_engine
   return policy, built.loop
 
 
@@ -70,7 +81,7 @@ def _count(episodes: list[Episode], origin: Origin) -> int:
   return sum(len(segment.tokens) for segment in segments if segment.origin is origin)
 
 
-def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
+def main(workload: Workload, dtype: str, steps: int) -> None:
   policy, loop = _build(workload, dtype)
   decoder, timed = loop.learner.decoder, []
   states: States = {"policy": init_state(decoder, loop.learner.optimizer, policy.initial_params())}
@@ -80,6 +91,7 @@ def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
     groups, statistics = outcome.rewarded, current.metrics
     jax.block_until_ready(states)
     seconds, episodes = time.perf_counter() - started, episodes_of(groups)
+    workload.check([[len(turn.action.tokens) for turn in e.turns] for e in episodes])
     timed.append(
       Step(
         seconds,
@@ -99,4 +111,4 @@ def main(workload: Workload, dtype: str, steps: int, split: int | None) -> None:
 
 
 if __name__ == "__main__":
-  main(**vars(workloads.job()))
+  main(**vars(workloads.job_parser().parse_args()))

@@ -1,5 +1,6 @@
 """Times TRL's GRPOTrainer, in TRL's own environment."""
 
+import itertools
 import tempfile
 import time
 from typing import Any
@@ -8,9 +9,13 @@ import datasets
 import torch
 import transformers
 import trl
+from trl.models import unwrap_model_for_generation
 
 from benchmarks import workloads
 from benchmarks.workloads import MODEL, Step, Workload
+
+Tokens = list[list[int]]  # A row for each sequence.
+PAGE, BATCH = 32, 256
 
 
 class Clock(transformers.TrainerCallback):
@@ -25,26 +30,81 @@ class Clock(transformers.TrainerCallback):
     self.steps[-1].seconds = time.perf_counter() - self.started
 
 
-def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
+def _generate(trainer: Any, contexts: Tokens, lengths: list[int]) -> Tokens:
+  """This is TRL's default generation, in which a finished row stays until the longest ends.
+
+  So cutting each row afterwards takes as long as stopping it would.
+  """
+  trainer.generation_config.update(min_new_tokens=max(lengths), max_new_tokens=max(lengths))
+  actions = trainer._generate_single_turn(contexts, None, {}, 1)[0]
+  return [action[:length] for action, length in zip(actions, lengths, strict=True)]
+
+
+def _generate_continuously(trainer: Any, contexts: Tokens, lengths: list[int]) -> Tokens:
+  """This is TRL's call of `generate_batch`, with a length for each request.
+
+  A finished request leaves the batch, and equal prefixes share pages. As in TRL, the KV cache
+  lasts for one turn.
+  """
+  pages = sum((len(c) + length) // PAGE + 2 for c, length in zip(contexts, lengths, strict=True))
+  config = transformers.ContinuousBatchingConfig(
+    page_size=PAGE,
+    num_blocks=pages,  # The default would take half of the machine's memory.
+    max_batch_tokens=BATCH,
+    safety_margin=0.0,
+  )
+  with (
+    unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model,
+    model.continuous_batching_context_manager(
+      trainer.generation_config, continuous_batching_config=config, warmup=False
+    ) as manager,
+  ):
+    requests = [
+      manager.add_request(context, max_new_tokens=length, eos_token_id=-1)
+      for context, length in zip(contexts, lengths, strict=True)
+    ]
+    results = itertools.islice(manager, len(requests))
+    actions = {result.request_id: result.generated_tokens for result in results}
+  model.train()
+  return [actions[request] for request in requests]
+
+
+def main(
+  workload: Workload,
+  dtype: str,
+  steps: int,
+  *,
+  micro_batch: int,
+  continuous_batching: bool,
+  checkpointing: bool,
+) -> None:
   tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), Clock()
   size, observation = workload.group_size, tokenizer.encode(workload.observation)
+  episodes = workload.episodes
+  generate = _generate_continuously if continuous_batching else _generate
 
-  def tokenize(prompts: Any) -> list[list[int]]:
+  def tokenize(prompts: Any) -> Tokens:
     return tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
 
   def play(prompts: Any, trainer: Any) -> dict[str, Any]:
-    """TRL's own tool loop needs a parsed call to go on. This makes the same generation calls."""
+    """TRL's own tool loop needs a parsed call to go on. This makes the same generation calls.
+
+    Like that loop, it leaves the episodes that have ended out of later turns.
+    """
     starts = tokenize(prompts)
-    replies: list[list[int]] = [[] for _ in starts]
-    masks: list[list[int]] = [[] for _ in starts]
-    for turn in range(1, workload.turns + 1):
-      contexts = [start + reply for start, reply in zip(starts, replies, strict=True)]
-      actions = trainer._generate_single_turn(contexts, None, {}, 1)[0]
-      shown = observation * (turn < workload.turns)
-      for reply, mask, action in zip(replies, masks, actions, strict=True):
-        reply += action + shown
-        mask += [1] * len(action) + [0] * len(shown)
-      clock.steps[-1].observed_tokens += len(shown) * len(starts)
+    replies: Tokens = [[] for _ in starts]
+    masks: Tokens = [[] for _ in starts]
+    sampled: list[list[int]] = [[] for _ in starts]
+    for turn in range(max(map(len, episodes))):
+      live = [n for n, lengths in enumerate(episodes) if turn < len(lengths)]
+      contexts, lengths = [starts[n] + replies[n] for n in live], [episodes[n][turn] for n in live]
+      for n, action in zip(live, generate(trainer, contexts, lengths), strict=True):
+        shown = observation * (turn + 1 < len(episodes[n]))
+        replies[n] += action + shown
+        masks[n] += [1] * len(action) + [0] * len(shown)
+        sampled[n].append(len(action))
+        clock.steps[-1].observed_tokens += len(shown)
+    workload.check(sampled)
     return {"prompt_ids": starts, "completion_ids": replies, "logprobs": None, "env_mask": masks}
 
   def score(prompts: Any, completions: Any, completion_ids: Any, **_: Any) -> list[float]:
@@ -61,12 +121,12 @@ def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
     settings = trl.GRPOConfig(
       output_dir=folder,
       max_steps=steps,
-      per_device_train_batch_size=len(rows) * size // split,
-      gradient_accumulation_steps=split,
-      gradient_checkpointing=False,  # It would trade time for memory.
+      # TRL sorts the episodes by length, and trims each micro-batch to its longest.
+      per_device_train_batch_size=micro_batch,
+      gradient_accumulation_steps=len(episodes) // micro_batch,
+      activation_checkpointing=checkpointing,
+      optim="adamw_torch_fused",
       num_generations=size,
-      max_completion_length=workload.turn_tokens,
-      generation_kwargs={"min_new_tokens": workload.turn_tokens},
       learning_rate=workloads.LEARNING_RATE,
       beta=0.0,
       bf16=dtype == "bfloat16",  # Mixed precision over float32 weights, as ours is.
@@ -77,10 +137,12 @@ def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
       disable_tqdm=True,
     )
     trl.GRPOTrainer(
-      model=transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+      model=transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, attn_implementation="sdpa"
+      ),
       processing_class=tokenizer,
       reward_funcs=score,
-      rollout_func=play if workload.turns > 1 else None,
+      rollout_func=play,
       args=settings,
       train_dataset=datasets.Dataset.from_list(rows * steps),
       callbacks=[clock],
@@ -89,4 +151,8 @@ def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
 
 
 if __name__ == "__main__":
-  main(**vars(workloads.job()))
+  parser = workloads.job_parser()
+  parser.add_argument("--micro-batch", type=int, required=True, help="in episodes")
+  parser.add_argument("--continuous-batching", action="store_true")
+  parser.add_argument("--checkpointing", action="store_true", help="recompute the activations")
+  main(**vars(parser.parse_args()))

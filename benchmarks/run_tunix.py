@@ -63,7 +63,7 @@ class TimedCluster(rl_cluster.RLCluster):
     return output
 
 
-def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
+def main(workload: Workload, dtype: str, steps: int) -> None:
   tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
   texts = [
     tokenizer.apply_chat_template(
@@ -85,7 +85,7 @@ def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
         eval_every_n_steps=steps + 1,
         max_steps=steps,
         mini_batch_size=len(texts),
-        train_micro_batch_size=len(texts) // split,
+        train_micro_batch_size=len(texts),
         rollout_micro_batch_size=len(texts),
       ),
       rollout_config=base_rollout.RolloutConfig(
@@ -114,4 +114,4 @@ def main(workload: Workload, dtype: str, steps: int, split: int) -> None:
 
 
 if __name__ == "__main__":
-  main(**vars(workloads.job()))
+  main(**vars(workloads.job_parser().parse_args()))

@@ -3,33 +3,57 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import trainers
-from benchmarks.trainers import OURS, PEER_PACKAGES, Result
+from benchmarks.trainers import CHECKOUT, OURS, PEER_PACKAGES, Result
 from benchmarks.workloads import WORKLOADS
 
-# Each peer, with a number of micro-batches. The fastest counts.
+
+class Peer(NamedTuple):
+  trainer: str
+  settings: str = ""  # These are flags of its script.
+  is_lean: bool = False  # It is here for its memory, which peaks in the second step.
+
+
 _PEERS = {
-  "single_turn": (("trl", 1), ("trl", 4), ("tunix", 1)),
-  # A whole batch would take TRL over 20 GiB. Tunix's multi-turn learner has a token budget for
-  # the episode and none for a turn, so it cannot sample these turns.
-  "multi_turn": (("trl", 4),),
+  "single_turn": (
+    Peer("trl", "--micro-batch=4"),
+    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
+    Peer("tunix"),
+  ),
+  # Tunix's multi-turn learner has a token budget for the episode and none for a turn, so it cannot
+  # sample these turns.
+  "multi_turn": (
+    Peer("trl", "--micro-batch=1"),
+    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
+  ),
+  "uneven": (
+    Peer("trl", "--micro-batch=1"),
+    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
+  ),
 }
 
 
-def compare(ours: Result, peers: Sequence[Result]) -> dict[str, float]:
-  """Against the fastest peer. It refuses results that did different work."""
-  steps = [step for result in (ours, *peers) for step in result.steps]
+def compare(
+  ours: Result, peers: Sequence[Result], other_checkout: Result | None = None
+) -> dict[str, float]:
+  """This returns our speed and memory as multiples of the others'. It refuses unequal work."""
+  steps = [step for result in (ours, *peers, other_checkout) if result for step in result.steps]
   work = {(s["prompt_tokens"], s["sampled_tokens"], s["observed_tokens"]) for s in steps}
   if len(work) > 1 or any(step["tied_groups"] for step in steps):
     raise SystemExit(f"The trainers did not do the same work, or a group was tied: {steps}")
-  fastest = min(peers, key=Result.median)
-  return {
-    "speedup": round(fastest.median() / ours.median(), 2),
-    "memory_ratio": round(ours.peak_bytes / fastest.peak_bytes, 2),
-  }
+  ratios = {}
+  if peers:
+    fastest = min(peers, key=Result.median)
+    ratios["speedup"] = fastest.median() / ours.median()
+    ratios["memory_ratio"] = ours.peak_bytes / fastest.peak_bytes
+    ratios["leanest_memory_ratio"] = ours.peak_bytes / min(peer.peak_bytes for peer in peers)
+  if other_checkout:
+    ratios["checkout_speedup"] = other_checkout.median() / ours.median()
+  return {name: round(ratio, 2) for name, ratio in ratios.items()}
 
 
 def _describe(result: Result) -> str:
@@ -49,29 +73,56 @@ def _describe(result: Result) -> str:
   return text
 
 
-def _results(workload: str, dtype: str, args: argparse.Namespace) -> Iterator[tuple[str, Result]]:
-  for trainer, split in ((OURS, 0), *_PEERS[workload]):
-    if trainer not in args.trainers:
-      continue
-    label = f"{trainer}, batch split in {split}" if split else trainer
-    job = [workload, dtype, str(args.steps + 1), str(split)]
-    kept = (
-      trainer != OURS
-      and args.keep
-      and args.keep / f"{'-'.join([trainer, *job, args.allocator])}.json"
-    )
-    if kept and kept.exists():
-      result, label = Result(**json.loads(kept.read_text())), f"{label} (from {kept})"
-    else:
-      try:
-        result = trainers.run(trainer, job, args.allocator, vars(args).get(f"{trainer}_python"))
-      except trainers.TrainerFailedError as error:
-        raise SystemExit(f"{label} failed: {error}\n--trainers can leave it out.") from None
-      if kept:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(dataclasses.asdict(result)))
-    print(f"  {label}: {_describe(result)}", flush=True)
-    yield trainer, result
+def _run(
+  label: str, trainer: str, job: list[str], args: argparse.Namespace, checkout: Path = CHECKOUT
+) -> Result:
+  """This runs a trainer, or reads a peer's result that was kept, and prints a line about it."""
+  name = "-".join([trainer, *(part.lstrip("-") for part in job), args.allocator])
+  kept = trainer != OURS and args.keep and args.keep / f"{name}.json"
+  if kept and kept.exists():
+    result, label = Result(**json.loads(kept.read_text())), f"{label} (from {kept})"
+  else:
+    python = vars(args).get(f"{trainer}_python")
+    try:
+      result = trainers.run(trainer, job, args.allocator, python, checkout)
+    except trainers.TrainerFailedError as error:
+      fix = "\n--trainers can leave it out." if checkout == CHECKOUT else ""
+      raise SystemExit(f"{label} failed: {error}{fix}") from None
+    if kept:
+      kept.parent.mkdir(parents=True, exist_ok=True)
+      kept.write_text(json.dumps(dataclasses.asdict(result)))
+  print(f"  {label}: {_describe(result)}", flush=True)
+  return result
+
+
+def _run_workload(workload: str, args: argparse.Namespace) -> dict[str, float]:
+  """This runs each chosen trainer in turn, and returns the ratios that it has printed."""
+
+  def job(timed_steps: int) -> list[str]:
+    return [workload, args.dtype, str(timed_steps + 1)]
+
+  print(f"{workload}, {args.dtype}:", flush=True)
+  ours = _run(OURS, OURS, job(args.steps), args) if OURS in args.trainers else None
+  other, peers = None, []
+  if args.against and workload in trainers.workloads_of(args.against):
+    other = _run(f"{OURS} in {args.against}", OURS, job(args.steps), args, args.against)
+  elif args.against:
+    print(f"  {args.against} does not have this workload.")
+  for trainer, settings, is_lean in _PEERS[workload]:
+    if trainer in args.trainers:
+      arguments = [*job(1 if is_lean else args.steps), *settings.split()]
+      peers.append(_run(f"{trainer} {settings}".strip(), trainer, arguments, args))
+  if not ours:
+    return {}
+  ratios = compare(ours, peers, other)
+  text = "  {prompt_tokens} prompt tokens, {sampled_tokens} sampled and {observed_tokens} observed."
+  if peers:
+    text += "\n  Against the fastest peer: {speedup}x the speed in {memory_ratio}x the memory."
+    text += "\n  Against the leanest peer: {leanest_memory_ratio}x the memory."
+  if other:
+    text += "\n  Against the other checkout: {checkout_speedup}x the speed."
+  print(text.format(**ours.steps[0], **ratios), flush=True)
+  return ratios
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,28 +135,26 @@ def _parser() -> argparse.ArgumentParser:
   parser.add_argument("--trainers", nargs="+", choices=everyone, default=everyone)
   parser.add_argument("--allocator", choices=trainers.ALLOCATORS, default="retain")
   parser.add_argument("--keep", type=Path, help="a folder of the peers' results, to use again")
+  parser.add_argument(
+    "--against", type=Path, metavar="CHECKOUT", help="also time another checkout of this project"
+  )
   for peer in PEER_PACKAGES:
     parser.add_argument(f"--{peer}-python", help=f"a Python with {peer} (default: install one)")
   return parser
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
   parser = _parser()
-  args, summary = parser.parse_args(), {}
+  args, summary = parser.parse_args(argv), {}
   if args.steps < 1:
     parser.error("--steps must be 1 or more")
+  if args.against and not (args.against / "benchmarks" / "run_agentrl.py").is_file():
+    parser.error(f"--against needs the root of a checkout, and {args.against} has no benchmarks")
+  if args.against and OURS not in args.trainers:
+    parser.error(f"--against needs {OURS} among the --trainers")
   for workload in args.workloads:
-    print(f"{workload}, {args.dtype}:", flush=True)
-    results = list(_results(workload, args.dtype, args))
-    if len(results) > 1 and results[0][0] == OURS:
-      ours, *peers = (result for _, result in results)
-      summary[workload] = compare(ours, peers)
-      print(
-        "  {prompt_tokens} prompt tokens, {sampled_tokens} sampled and {observed_tokens} observed. "
-        "Against the fastest peer: {speedup}x the speed in {memory_ratio}x the memory.".format(
-          **ours.steps[0], **summary[workload]
-        )
-      )
+    if ratios := _run_workload(workload, args):
+      summary[workload] = ratios
   if args.json:
     print(json.dumps(summary))
 

@@ -1,19 +1,22 @@
 """Episodes of a fixed shape, through the real worker and learner, with nothing to download."""
 
 import dataclasses
+import itertools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, cast
 
 import jax
-import numpy as np
 
 from agentrl_jax.algos import advantages, aggregation, losses
-from agentrl_jax.core.records import Group
+from agentrl_jax.core.records import Group, Segment
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.envs import Environment, Feedback, Task
-from agentrl_jax.inference.slot_config import SlotConfig
+from agentrl_jax.inference.engine import Engine, Sample, Stop
+from agentrl_jax.inference.slot_config import SlotConfig, stop_compiler
 from agentrl_jax.inference.slots import SlotEngine
 from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.learner.optimizer import Optimizer, init_state
@@ -25,9 +28,8 @@ from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.models.transformer import init_params
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.runner import EpisodeSpec
-from agentrl_jax.rollout.worker import RolloutWorker
+from agentrl_jax.rollout.worker import OnProgress, RolloutWorker
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.text.stops import STOPPED
 from agentrl_jax.text.tokenizer import Tokenizer
 
 SMALL = Architecture(
@@ -35,10 +37,36 @@ SMALL = Architecture(
 )
 
 
-def counting_automaton(turn_tokens: int, token_count: int) -> np.ndarray:
-  """Stops every turn after exactly this many tokens, as a stop string would."""
-  after = np.array([*range(2, turn_tokens + 1), STOPPED], np.int32)
-  return np.repeat(np.insert(after, STOPPED, STOPPED)[:, None], token_count, axis=1)
+class _FixedLengths:
+  def __init__(self, engine: Engine, episodes: Iterable[Sequence[int]]) -> None:
+    self._engine, self._episodes = engine, itertools.cycle(episodes)
+    self._later: dict[Segment | None, Sequence[int]] = {}  # The turns that follow each action.
+
+  def __getattr__(self, name: str) -> Any:
+    return getattr(self._engine, name)
+
+  def generate(
+    self, context: Segment, stop: Stop, budget: int, *args: Any, **kwargs: Any
+  ) -> Future[Sample]:
+    length, *later = self._later.get(context.parent) or next(self._episodes)
+    stopped = Future[Sample]()
+
+    def finish(request: Future[Sample]) -> None:
+      self._later[request.result().action] = later
+      stopped.set_result(request.result()._replace(stopped=length <= budget))
+
+    request = self._engine.generate(context, stop, min(length, budget), *args, **kwargs)
+    request.add_done_callback(finish)
+    return stopped
+
+
+def with_fixed_lengths(engine: Engine, episodes: Iterable[Sequence[int]]) -> Engine:
+  """This wraps an engine, so that each turn ends at a given length as if at a stop string.
+
+  `episodes` has the turns' lengths for each episode, in the order of their first requests. The
+  caller must see to it that no stop string or token ends a turn sooner.
+  """
+  return cast(Engine, _FixedLengths(engine, episodes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +134,9 @@ class Rig:
     chat = ChatFormat(_Characters(count), "{% for m in messages %}{{ m.content }}\0{% endfor %}")
     chat.end_tokens = frozenset()
     budgets = Budgets(shape.turns, shape.tokens, shape.turn_tokens, shape.observation_tokens)
-    automaton, size = counting_automaton(shape.turn_tokens, count), shape.group_size
-    self.slots = SlotConfig(decoder, lambda stop: automaton, shape.tokens, slots, shape.tasks, size)
+    stops, size = stop_compiler(decoder, chat.pieces), shape.group_size
+    config = SlotConfig(decoder, stops, shape.tokens, slots, shape.tasks, size)
+    self.new_engine: Callable[[], Engine] = lambda: SlotEngine(config)
     self.worker = RolloutWorker(EpisodeSpec(_Tool(shape, latency), chat, budgets))
     self.learner = Learner(
       decoder,
@@ -121,15 +150,17 @@ class Rig:
     )
     self._state = init_state(decoder, Optimizer(), init_params(decoder, jax.random.key(0)))
 
-  def roll_out(self, step: int) -> tuple[list[Group], float]:
+  def roll_out(
+    self, step: int, on_progress: OnProgress = lambda finished: None
+  ) -> tuple[list[Group], float]:
     """The groups, and the seconds that they took."""
-    started, engine = time.perf_counter(), SlotEngine(self.slots)
+    started, turns = time.perf_counter(), [self._shape.turn_tokens] * self._shape.turns
+    engine = with_fixed_lengths(self.new_engine(), [turns])
     tasks: dict[Address, Task] = {(step, n): Task(str(n), n) for n in range(self._shape.tasks)}
     engine.load(self._state.params, version=0)
-    groups = self.worker.roll_out(engine, tasks, self._shape.group_size, Sampling())
+    groups = self.worker.roll_out(engine, tasks, self._shape.group_size, Sampling(), on_progress)
     seconds = time.perf_counter() - started
-    wanted = self._shape.turns * self._shape.turn_tokens
-    if any(e.policy_tokens != wanted for group in groups for e in group.episodes):
+    if any(e.policy_tokens != sum(turns) for group in groups for e in group.episodes):
       raise SystemExit(f"An episode did not run to its end: {groups[0].episodes[0].error}")
     return groups, seconds
 

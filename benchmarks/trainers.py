@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "agentrl"
+CHECKOUT = Path(__file__).parents[1]
 PEER_PACKAGES = {"trl": ("torch==2.13.0", "trl==1.20.0"), "tunix": ("google-tunix==0.1.7",)}
 # Every side gets the same allocator settings. These keep freed memory, which spares page faults.
 ALLOCATORS = {
@@ -39,19 +40,35 @@ class Result:
     return statistics.median(step[key] for step in self.steps[1:])
 
 
-def run(trainer: str, arguments: list[str], allocator: str, python: str | None) -> Result:
+def run(
+  trainer: str, arguments: list[str], allocator: str, python: str | None, checkout: Path = CHECKOUT
+) -> Result:
+  """This runs the trainer's script in `checkout`. Our own imports that checkout's package."""
   python = python or (sys.executable if trainer == OURS else _install(trainer))
+  done = _python([python, "-m", f"benchmarks.run_{trainer}", *arguments], checkout, allocator)
+  return Result(**json.loads(done.splitlines()[-1]))
+
+
+def workloads_of(checkout: Path) -> list[str]:
+  """This returns the names of another checkout's workloads."""
+  script = "from benchmarks.workloads import WORKLOADS; print(*WORKLOADS)"
+  return _python([sys.executable, "-c", script], checkout, "default").split()
+
+
+def _python(command: list[str], checkout: Path, allocator: str) -> str:
+  # The checkout comes first on the path, whichever one is installed.
+  path = os.pathsep.join(filter(None, (str(checkout.resolve()), os.environ.get("PYTHONPATH"))))
   done = subprocess.run(
-    [python, "-m", f"benchmarks.run_{trainer}", *arguments],
-    cwd=Path(__file__).parents[1],
-    env={**os.environ, "JAX_PLATFORMS": "cpu", **ALLOCATORS[allocator]},
+    command,
+    cwd=checkout,
+    env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path, **ALLOCATORS[allocator]},
     capture_output=True,
     text=True,
   )
   if done.returncode:
     cause = "killed, probably for its memory" if done.returncode == -9 else done.stderr[-3000:]
     raise TrainerFailedError(cause)
-  return Result(**json.loads(done.stdout.splitlines()[-1]))
+  return done.stdout
 
 
 @functools.cache

@@ -2,8 +2,11 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
+import math
 import resource
+import statistics
 import sys
 import zlib
 from collections.abc import Sequence
@@ -14,13 +17,48 @@ LEARNING_RATE = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-  """One GRPO step: sample exactly `turn_tokens` in every turn, then one AdamW update, no KL."""
+  """A workload is one GRPO step, with turns of fixed lengths, one AdamW update and no KL.
+
+  With a `sigma`, the number of tokens that an episode samples is log-normal, and the median
+  episode has `turns` turns of `turn_tokens` on average. Without one, all turns are that long.
+  """
 
   prompts: tuple[str, ...]  # User messages, for the model's chat template.
   group_size: int
   turn_tokens: int
   turns: int = 1
   observation: str = ""  # Between turns. It continues the message, as a tool's result does.
+  sigma: float = 0.0
+
+  @property
+  def episodes(self) -> list[tuple[int, ...]]:
+    """This is the length of each turn of each episode, one group after another.
+
+    An episode that samples four times the tokens has twice the turns, which are twice as long.
+    Its turns share its tokens in log-normal proportions too.
+    """
+    episodes = []
+    for index, scale in enumerate(_log_normal(len(self.prompts) * self.group_size, self.sigma)):
+      turns = max(round(self.turns * math.sqrt(scale)), 1)
+      spare = max(round(self.turns * self.turn_tokens * scale) - turns, 0)  # Beyond one a turn.
+      shares = [0.0, *itertools.accumulate(_log_normal(turns, self.sigma, start=index))]
+      ends = (round(spare * share / shares[-1]) for share in shares)
+      episodes.append(tuple(1 + end - start for start, end in itertools.pairwise(ends)))
+    return episodes
+
+  def check(self, episodes: Sequence[Sequence[int]]) -> None:
+    """This ends a trainer that has sampled turns of other lengths than the workload's."""
+    if sorted(map(tuple, episodes)) != sorted(self.episodes):
+      raise SystemExit(f"The turns had the lengths {episodes}, and not {self.episodes}.")
+
+
+def _log_normal(count: int, sigma: float, start: int = 0) -> list[float]:
+  """This returns evenly spaced quantiles of a log-normal distribution whose median is 1.
+
+  Multiples of the golden ratio shuffle them, so that there is no seed to choose.
+  """
+  order = sorted(range(count), key=lambda n: (start + n) * (1 + math.sqrt(5)) / 2 % 1)
+  return [math.exp(sigma * statistics.NormalDist().inv_cdf((n + 0.5) / count)) for n in order]
 
 
 def _counting(start: int, tokens: int) -> str:
@@ -52,6 +90,8 @@ WORKLOADS = {
     observation=f" The tool says:{_counting(500, 26)}. So",  # 32 tokens.
   ),
 }
+# The mean is well above the median, so half the turn length gives about as many tokens in all.
+WORKLOADS["uneven"] = dataclasses.replace(WORKLOADS["multi_turn"], turn_tokens=16, sigma=1.0)
 
 
 def reward(completion: str) -> float:
@@ -74,14 +114,13 @@ class Step:
   tied_groups: int = 0
 
 
-def job() -> argparse.Namespace:
-  """A trainer's command line, which `benchmarks.step` writes."""
+def job_parser() -> argparse.ArgumentParser:
+  """This parses a trainer's command line, which `benchmarks.step` writes. A peer adds settings."""
   parser = argparse.ArgumentParser()
   parser.add_argument("workload", type=WORKLOADS.__getitem__)
   parser.add_argument("dtype", choices=("float32", "bfloat16"))
   parser.add_argument("steps", type=int)
-  parser.add_argument("split", type=int, nargs="?", help="a peer's number of micro-batches")
-  return parser.parse_args()
+  return parser
 
 
 def peak_bytes() -> int:
