@@ -24,6 +24,11 @@ _BUDGETS = Rule(
   "a list of positive integers, such as [1, 4, 16]",
   lambda budgets: bool(budgets) and all(type(each) is int and each > 0 for each in budgets),
 )
+_STEPS = Rule(
+  list,
+  "a list of steps, counted from 1, such as [3, 10]",
+  lambda steps: all(type(each) is int and each > 0 for each in steps),
+)
 
 
 class Search(Part):
@@ -96,3 +101,8 @@ class Logging(Part):
   keep: int = setting(100, integer(1), "The newest files of transcripts kept, besides the first.")
   progress: bool = setting(True, FLAG, "The run prints progress bars and its final result.")
   wandb: str = setting("", TEXT, "A Weights & Biases `PROJECT` or `ENTITY/PROJECT` to log to.")
+  profile_steps: list[int] = setting([], _STEPS, "RL steps to write a JAX trace of, in `profile/`.")
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if (last := max(self.profile_steps, default=0)) > parts.steps:
+      yield f"log.profile_steps has step {last}, but steps={parts.steps}. Choose an earlier one."

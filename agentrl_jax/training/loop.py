@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from jax.profiler import TraceAnnotation
+
 from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.algos.refinements import Refinement, refine
 from agentrl_jax.core.records import Group
@@ -55,21 +57,25 @@ class Loop:
     `reference` holds the policy's weights before RL, if any part reads them.
     """
     started, params = time.perf_counter(), states["policy"].full_params
-    groups = self.source(step, {"policy": params} | ({"reference": reference} if reference else {}))
+    weights = {"policy": params} | ({"reference": reference} if reference else {})
+    with TraceAnnotation("sampling"):
+      groups = self.source(step, weights)
     sampled = time.perf_counter()
 
-    rewarded = _through([*self.replay, *self.rewards], groups, step)
-    kept = self.prm_trainer.score(states, reference, _through(self.filters, rewarded, step))
+    with TraceAnnotation("update"):
+      rewarded = _through([*self.replay, *self.rewards], groups, step)
+      kept = self.prm_trainer.score(states, reference, _through(self.filters, rewarded, step))
 
-    estimator = self.prm_trainer.with_process_rewards(self.estimator, step.number)
-    transform = functools.partial(refine, self.refinements, step)
-    batch = self.learner.prepare_batch(params, reference, kept.groups, estimator, transform)
-    plan = UpdatePlan(self.learner, batch, float(self.schedule(step.number - 1)))
-    plan = _through(self.hooks, plan, params, step)
+      estimator = self.prm_trainer.with_process_rewards(self.estimator, step.number)
+      transform = functools.partial(refine, self.refinements, step)
+      batch = self.learner.prepare_batch(params, reference, kept.groups, estimator, transform)
+      plan = UpdatePlan(self.learner, batch, float(self.schedule(step.number - 1)))
+      plan = _through(self.hooks, plan, params, step)
 
-    # The updates donate the old weights, so from here on the step cannot be interrupted and saved.
-    states, prm_metrics = self.prm_trainer.learn(states, reference, kept, step.number)
-    policy, policy_metrics = plan.learn(states["policy"], seed_at(step.seed, "train", step.number))
+      # The updates donate the old weights, so from here the step cannot be interrupted and saved.
+      states, prm_metrics = self.prm_trainer.learn(states, reference, kept, step.number)
+      seed = seed_at(step.seed, "train", step.number)
+      policy, policy_metrics = plan.learn(states["policy"], seed)
 
     times = {"time/rollout": sampled - started, "time/update": time.perf_counter() - sampled}
     step.metrics.update(policy_metrics | prm_metrics | times, learning_rate=plan.learning_rate)

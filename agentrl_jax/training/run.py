@@ -21,7 +21,7 @@ from agentrl_jax.models import lora
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.trainer import models_of
-from agentrl_jax.runs import compilation_cache, directory
+from agentrl_jax.runs import compilation_cache, directory, profiling
 from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import console, searching
@@ -120,8 +120,10 @@ def _rl_steps(
     try:
       monitor.save_and_evaluate(finished, states, reference)
       while finished.number < parts.steps:
-        states, outcome = loop.step(current := next_step(finished), states, reference)
-        finished = current  # If the step fails, the last finished one is what gets saved.
+        current = next_step(finished)
+        with profiling.tracing(store.root, current.number, parts.log.profile_steps):
+          states, outcome = loop.step(current, states, reference)
+          finished = current  # If the step fails, the last finished one is what gets saved.
         monitor.record(finished, outcome)
         monitor.save_and_evaluate(finished, states, reference)
     except (Exception, Interrupted) as error:
