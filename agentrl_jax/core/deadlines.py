@@ -1,5 +1,6 @@
 """This module puts a time limit on calls into the user's code, from any thread."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import functools
@@ -14,7 +15,6 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from types import FrameType
 from typing import Any, TypeVar
 
 from agentrl_jax.core.errors import OverdueError, StoppedError, place_of
@@ -103,27 +103,28 @@ def limited(seconds: float, function: Callable[..., Result]) -> Callable[..., Re
 
   0 means no limit. A limited call inside another one shares the outer call's deadline.
   """
+  return lambda *args: call_limited(seconds, function, args)
 
-  def call(*args: Any) -> Result:
-    work = functools.partial(function, *args)
-    has_alarm = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
+
+def call_limited(seconds: float, function: Callable[..., Result], args: Sequence[Any]) -> Result:
+  """This makes one call as `limited` would."""
+  try:
+    if not seconds or _THREAD.is_limited:
+      return function(*args)
+    _THREAD.deadline = time.monotonic() + seconds
     try:
-      if not seconds or _THREAD.is_limited:
-        return work()
-      _THREAD.deadline = time.monotonic() + seconds
-      try:
-        return (_under_alarm if has_alarm else _on_call_thread)(seconds, work)
-      finally:
-        _THREAD.deadline = math.inf
-    except OverdueError as error:
-      _warn_once(f"Gave up on a call: {error}")  # The step's metrics may come much later.
-      raise
-    except (Exception, KeyboardInterrupt, _Abort):
-      raise
-    except BaseException as error:  # Such as SystemExit, or asyncio's CancelledError.
-      raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
-
-  return call
+      if threading.get_ident() == threading.main_thread().ident and sys.platform != "win32":
+        return _under_alarm(seconds, function, args)
+      return _on_call_thread(seconds, functools.partial(function, *args))
+    finally:
+      _THREAD.deadline = math.inf
+  except OverdueError as error:
+    _warn_once(f"Gave up on a call: {error}")  # The step's metrics may come much later.
+    raise
+  except (Exception, KeyboardInterrupt, _Abort):
+    raise
+  except BaseException as error:  # Such as SystemExit, or asyncio's CancelledError.
+    raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
 
 
 def seconds_left() -> float:
@@ -140,24 +141,25 @@ def pause(seconds: float) -> None:
     time.sleep(min(left, 0.2))
 
 
-def _under_alarm(seconds: float, work: Callable[[], Result]) -> Result:
+def _under_alarm(seconds: float, function: Callable[..., Result], args: Sequence[Any]) -> Result:
   """This limits a call with SIGALRM, which stops even a regex.
 
   The call stays on the main thread, which some libraries need.
   """
-  started, alarm_stacks = time.monotonic(), list[traceback.StackSummary]()
+  alarm_stacks: list[traceback.StackSummary] = []
 
-  def on_alarm(number: int, frame: FrameType | None) -> None:
+  def on_alarm(number: int, frame: Any) -> None:
     if _THREAD.is_limited:
       alarm_stacks.append(traceback.extract_stack(frame))
       raise _Abort
 
-  handler = signal.signal(signal.SIGALRM, on_alarm)
+  # `signal.signal` wraps this, and takes 15 times as long to convert the handlers to enums.
+  handler = _signal.signal(signal.SIGALRM, on_alarm)
   timer = signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT_ALARM_SECONDS)
   try:
     try:
       _THREAD.is_limited = True
-      result = work()
+      result = function(*args)
     finally:
       _THREAD.is_limited = False
   except BaseException as error:
@@ -166,9 +168,9 @@ def _under_alarm(seconds: float, work: Callable[[], Result]) -> Result:
   finally:
     _THREAD.is_limited = False
     signal.setitimer(signal.ITIMER_REAL, *timer)
-    signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+    _signal.signal(signal.SIGALRM, handler or _signal.SIG_DFL)
   # The code may have caught the alarm, or cancelled it.
-  if alarm_stacks or time.monotonic() - started > seconds:
+  if alarm_stacks or time.monotonic() > _THREAD.deadline:
     raise _overdue(seconds, alarm_stacks[0] if alarm_stacks else ())
   return result
 

@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 MAX_REWARD = 1e15  # Its square still fits in float32.
 # A run stops once failures outnumber successes by this many, which a rate of 1 in 3 rarely reaches.
 _MAX_EXCESS_FAILURES = 16
+_REAL = float | numbers.Real  # A concrete class is quicker to test for, so it comes first.
 
 
 class Fault(NamedTuple):
@@ -61,11 +62,13 @@ def finite(rewards: Mapping[str, Any]) -> dict[str, float]:
 
   A magnitude above `MAX_REWARD` is refused too.
   """
+  floats = {}
   for name, value in rewards.items():
-    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    is_number = isinstance(value, _REAL) or getattr(value, "shape", None) == ()
     if not is_number or not abs(value) <= MAX_REWARD:
       raise ValueError(f"the reward {name!r} is {value!r:.80}, not a finite number up to 1e15")
-  return {name: float(value) for name, value in rewards.items()}
+    floats[name] = float(value)
+  return floats
 
 
 def verdict(value: Any, name: str = "a checker's verdict") -> bool:
@@ -74,6 +77,8 @@ def verdict(value: Any, name: str = "a checker's verdict") -> bool:
   It takes what conditions give, such as 1, None or a regex match. It refuses 0.25, "False" and NaN,
   which Python would count as true.
   """
+  if value is True or value is False:
+    return value
   is_single = math.prod(getattr(value, "shape", ())) == 1
   if not is_single or (value and value != 1 and not isinstance(value, re.Match)):
     raise TypeError(f"{name} must be True or False, not {value!r:.80}")

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from agentrl_jax.core import aliases
 
@@ -91,7 +91,8 @@ class Feedback:
   @property
   def reward_parts(self) -> Mapping[str, float]:
     """This is the reward as named parts. A plain number gets the name "env"."""
-    return self.reward if isinstance(self.reward, Mapping) else {"env": self.reward}
+    reward = self.reward
+    return reward if type(reward) is dict or isinstance(reward, Mapping) else {"env": reward}
 
 
 class Origin(enum.StrEnum):
@@ -286,3 +287,14 @@ class Criterion:
 
 
 Rubric = Callable[[Task], Sequence[Criterion]]
+Record = TypeVar("Record", ToolCall, Feedback, Turn, Episode)
+
+
+def replaced(record: Record, **changes: Any) -> Record:
+  """This is a faster `dataclasses.replace` for the records that each turn copies."""
+  if type(record) in (Feedback, ToolCall, Turn, Episode):  # A subclass may need its constructor.
+    fields = record.__dict__ | changes
+    if len(fields) == len(record.__dataclass_fields__):
+      object.__setattr__(copy := object.__new__(type(record)), "__dict__", fields)
+      return copy
+  return dataclasses.replace(record, **changes)

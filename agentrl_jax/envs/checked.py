@@ -1,8 +1,8 @@
 """This module calls an environment, and says what was expected if it returns something else."""
 
 import contextlib
-import dataclasses
 import numbers
+import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from agentrl_jax.core.deadlines import limited
 from agentrl_jax.core.errors import InputError, describe
 from agentrl_jax.core.faults import verdict
-from agentrl_jax.core.records import CallStatus, Feedback, Message, Task, ToolCall
+from agentrl_jax.core.records import CallStatus, Feedback, Message, Task, ToolCall, replaced
 from agentrl_jax.envs.protocol import Environment
 from agentrl_jax.text import shorten
 
@@ -19,7 +19,12 @@ MAX_PROMPT_CHARACTERS = 1 << 22
 # An observation is cut to this at once, so that nothing holds more before its tokens are counted.
 MAX_OBSERVATION_CHARACTERS = 1 << 20
 _FLAGS = ("done", "success", "valid", "inline", "truncated", "boundary")
+_flags_of = operator.attrgetter(*_FLAGS)
 _ROLES = ("user", "tool", "system", "developer", "ipython", "function")  # None is the policy's.
+_MESSAGE_ROLES, _STATUSES = (*_ROLES, "assistant"), tuple(CallStatus)
+# Concrete classes come first in these, since they are much quicker to test for.
+_TUPLE, _DICT, _SEQUENCE = tuple | list, dict | Mapping, tuple | list | Sequence
+_ANSWER, _ID = None | str | numbers.Real, str | numbers.Integral
 
 
 def reset(env: Environment[Any], task: Task) -> tuple[Any, tuple[Message, ...]]:
@@ -50,39 +55,41 @@ def step(
 
 
 def _feedback(feedback: Feedback) -> Feedback:
-  def cut(text: str) -> str:
-    return shorten.to_characters(text, MAX_OBSERVATION_CHARACTERS)
-
   _expect("Feedback.observation", feedback.observation, str, "text")
   _expect_among("Feedback.role", feedback.role, _ROLES)
   for name in feedback.reward_parts:
     _expect("a key of Feedback.reward", name, str, "text")
-  _expect("Feedback.answer", feedback.answer, str | numbers.Real | None, "text or None")
-  _expect("Feedback.calls", feedback.calls, tuple | list, "a tuple of ToolCall")
+  _expect("Feedback.answer", feedback.answer, _ANSWER, "text or None")
+  _expect("Feedback.calls", feedback.calls, _TUPLE, "a tuple of ToolCall")
   context = feedback.context
-  flags: dict[str, Any] = {n: verdict(getattr(feedback, n), f"Feedback.{n}") for n in _FLAGS}
-  return dataclasses.replace(
+  if {*map(type, _flags_of(feedback))} != {bool}:
+    flags = {name: verdict(getattr(feedback, name), f"Feedback.{name}") for name in _FLAGS}
+    feedback = replaced(feedback, **flags)
+  return replaced(
     feedback,
-    observation=cut(feedback.observation),
+    observation=_cut(feedback.observation),
     calls=tuple(map(_call, feedback.calls)),
-    context=None if context is None else _messages(context, "Feedback.context", cut),
-    answer=None if feedback.answer is None else cut(str(feedback.answer)),
-    **flags,
+    context=None if context is None else _messages(context, "Feedback.context", _cut),
+    answer=None if feedback.answer is None else _cut(str(feedback.answer)),
   )
+
+
+def _cut(text: str) -> str:
+  return shorten.to_characters(text, MAX_OBSERVATION_CHARACTERS)
 
 
 def _call(call: ToolCall) -> ToolCall:
   _expect("each of Feedback.calls", call, ToolCall, "a ToolCall")
   _expect("ToolCall.name", call.name, str, "text")
-  _expect("ToolCall.arguments", call.arguments, Mapping, "a dict")
+  _expect("ToolCall.arguments", call.arguments, _DICT, "a dict")
   for name in call.arguments:
     _expect("a key of ToolCall.arguments", name, str, "text")
-  _expect_among("ToolCall.status", call.status, tuple(CallStatus))
+  _expect_among("ToolCall.status", call.status, _STATUSES)
   _expect("ToolCall.result", call.result, str, "text")
-  return dataclasses.replace(
+  return replaced(
     call,
     arguments=dict(call.arguments),
-    status=CallStatus(call.status),
+    status=call.status if type(call.status) is CallStatus else CallStatus(call.status),
     result=shorten.to_characters(call.result, shorten.MAX_RESULT_CHARACTERS),
     raised=verdict(call.raised, "ToolCall.raised"),
   )
@@ -92,16 +99,18 @@ def _messages(
   messages: Sequence[Message], name: str, cut: Callable[[str], str] | None = None
 ) -> tuple[Message, ...]:
   """This checks a prompt or a context. With `cut`, its observations are cut and not counted."""
-  _expect(name, messages, Sequence, "a tuple of Message")
+  _expect(name, messages, _SEQUENCE, "a tuple of Message")
   if not messages:
     raise TypeError(f"{name} must have a message, or be None")
   for message in messages:
     _expect(f"each item of {name}", message, Message, "a Message")
-    _expect_among("Message.role", message.role, (*_ROLES, "assistant"))
+    _expect_among("Message.role", message.role, _MESSAGE_ROLES)
     _expect("Message.content", message.content, str, "text")
     _expect("Message.reasoning", message.reasoning, str, "text")
+    if message.tool_calls == message.tools == ():
+      continue
     for field in ("tool_calls", "tools"):
-      _expect(f"Message.{field}", items := getattr(message, field), tuple | list, "a tuple")
+      _expect(f"Message.{field}", items := getattr(message, field), _TUPLE, "a tuple")
       for item in items:
         _expect(f"each of Message.{field}", item, Mapping, "a dict")
     for call in message.tool_calls:
@@ -115,9 +124,7 @@ def _messages(
 
 def _check_task(task: Task) -> None:
   _expect("each item of `tasks`", task, Task, "a Task")
-  _expect(
-    "Task.id", task.id, str | numbers.Integral, "text"
-  )  # Only the environment reads the rest.
+  _expect("Task.id", task.id, _ID, "text")  # Only the environment reads the rest.
 
 
 def _expect(name: str, value: Any, kind: Any, description: str) -> None:

@@ -63,10 +63,12 @@ class ToolCalling(Environment[State]):
 
   def _prompt(self, text: str, toolbox: Toolbox, rules: str) -> tuple[Message, ...]:
     """This returns a user's text, after any system message with the tools and the rules."""
-    if self.instructions and isinstance(self._syntax, Native):
+    if not self.instructions:
+      return chat_prompt(text, None)
+    if isinstance(self._syntax, Native):
       return Message("system", rules, tools=tuple(toolbox.schemas)), Message("user", text)
     tools = f"{self._syntax.instructions(toolbox.schemas)}\n" if toolbox.schemas else ""
-    return chat_prompt(text, tools + rules if self.instructions else None)
+    return chat_prompt(text, tools + rules)
 
   def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
     action, syntax = without_thoughts(action), self._syntax
@@ -133,6 +135,8 @@ def with_history(task: Task, prompt: Sequence[Message]) -> Prompt:
 
   All system messages are merged into one, which comes first.
   """
+  if not task.data.get("earlier") and not any(m.role == "system" for m in prompt):
+    return list(prompt)
   messages = [*(Message(*pair) for pair in task.data.get("earlier", ())), *prompt]
   system = "\n\n".join(message.content for message in messages if message.role == "system")
   merged = Message("system", system, tools=tuple(x for each in messages for x in each.tools))

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.core.deadlines import limited
+from agentrl_jax.core.deadlines import call_limited
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import Criterion, Feedback, Task
 from agentrl_jax.envs.protocol import Environment, Player, Prompt, State
@@ -98,13 +98,13 @@ class TimeLimited(Wrapper[Any]):
     self.env, self._seconds = env, seconds
 
   def _call(self, env: Environment[Any], method: str, *args: Any) -> Any:
-    return limited(self._seconds, getattr(env, method))(*args)
+    return call_limited(self._seconds, getattr(env, method), args)
 
   def reset(self, task: Task) -> tuple[Any, Prompt]:
     return self._call(self.env, "reset", task)
 
   def step(self, state: Any, action: str, rng: random.Random) -> tuple[Any, Feedback]:
-    return self._delegate("step", state, action, rng)
+    return self._call(self.env, "step", state, action, rng)
 
   def fork(self, state: Any) -> Any:
     return self._delegate("fork", state)

@@ -1,6 +1,7 @@
 """This module extracts the final answer from a reply, and compares text answers."""
 
 import collections
+import functools
 import re
 import string
 import unicodedata
@@ -93,7 +94,8 @@ def exact_match(answer: str | None, golds: str | Iterable[str]) -> bool:
   if answer is None or not answer.strip():
     return False
   golds = [golds] if isinstance(golds, str) else golds
-  return any(_same_text(answer, gold) for gold in golds)
+  same = _same_short_text if len(answer) < 100 else _same_text
+  return any(same(answer, gold) for gold in golds)
 
 
 def _same_text(answer: str, gold: str) -> bool:
@@ -101,6 +103,9 @@ def _same_text(answer: str, gold: str) -> bool:
   if all(signs) and signs[0] != signs[1]:
     return False
   return any(_normalize(answer, hyphen) == _normalize(gold, hyphen) for hyphen in ("", " "))
+
+
+_same_short_text = functools.lru_cache(1024)(_same_text)  # A group often repeats an answer.
 
 
 def word_f1(answer: str, gold: str) -> float:

@@ -29,7 +29,8 @@ class RolloutContext(contextlib.ExitStack):
   ) -> EpisodeRunner:
     """This returns a runner for the group's episode `index`, or for `episode` at that index."""
     episode = episode or group.episodes[index]
-    spec = dataclasses.replace(self.worker.spec, budgets=episode.budgets)
+    if (spec := self.worker.spec).budgets is not episode.budgets:
+      spec = dataclasses.replace(spec, budgets=episode.budgets)
     runner = EpisodeRunner(spec, group.task, (*group.address, index), episode.source, episode.hint)
     return self.enter_context(runner)
 

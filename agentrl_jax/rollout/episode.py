@@ -4,7 +4,16 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 
-from agentrl_jax.core.records import Episode, Message, Origin, Segment, StopReason, Task, Turn
+from agentrl_jax.core.records import (
+  Episode,
+  Message,
+  Origin,
+  Segment,
+  StopReason,
+  Task,
+  Turn,
+  replaced,
+)
 from agentrl_jax.text import shorten
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
@@ -86,9 +95,10 @@ class EpisodeBuilder:
     self._length += len(action.tokens)
     self._unsampled -= len(action.tokens)
     closed = action.tokens[-1] in self.chat.end_tokens
-    inline = feedback.inline and not closed
-    feedback = dataclasses.replace(shorten.feedback(feedback, self._shortened), inline=inline)
-    self.turns.append(dataclasses.replace(turn, feedback=feedback))
+    feedback = shorten.feedback(feedback, self._shortened)
+    if feedback.inline and closed:
+      feedback = replaced(feedback, inline=False)
+    self.turns.append(turn if feedback is turn.feedback else replaced(turn, feedback=feedback))
     if cut:  # The environment has still scored the partial action.
       self.stop = StopReason.MAX_TURN_TOKENS if self.room else StopReason.MAX_TOKENS
     elif feedback.done:
@@ -122,8 +132,8 @@ class EpisodeBuilder:
   def _shortened(self, text: str) -> str:
     """Several tools' results share the limit if they exceed it, so that none is lost whole."""
     limit, tokenizer = self.budgets.max_observation_tokens, self.chat.tokenizer
-    short, results = shorten.to_tokens(text, limit, tokenizer), text.split(RESULT_SEPARATOR, 9)
-    if short == text or len(results) == 1:
+    short = shorten.to_tokens(text, limit, tokenizer)
+    if short == text or len(results := text.split(RESULT_SEPARATOR, 9)) == 1:
       return short
     share = max(limit // len(results), 16)
     return RESULT_SEPARATOR.join(shorten.to_tokens(each, share, tokenizer) for each in results)

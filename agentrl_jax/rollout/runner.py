@@ -7,8 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentrl_jax.core.faults import Fault, attempt, finite
-from agentrl_jax.core.records import Episode, Message, Segment, Source, StopReason, Task, Turn
-from agentrl_jax.core.seeding import Address, rng_at, seed_at
+from agentrl_jax.core.records import (
+  Episode,
+  Message,
+  Segment,
+  Source,
+  StopReason,
+  Task,
+  Turn,
+  replaced,
+)
+from agentrl_jax.core.seeding import Address, lazy_rng_at, seed_at
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, action_for
 from agentrl_jax.inference.engine import Sample
@@ -68,6 +77,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     def reset() -> None:
       self._state, messages = checked.reset(self.spec.env, self.task)
       self._is_open = True
+      self._renders = self.spec.env.supports("render_text")
       spec, first = self.spec, root(with_hint(messages, self.hint))
       self.builder = EpisodeBuilder(spec.chat, spec.budgets, self.task, messages, first, self.hint)
       self._record_frame()
@@ -87,10 +97,10 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       chat, tokens = self.spec.chat, sample.action.tokens
       text = chat.open_thought(self.builder.context.tokens) + chat.decode(tokens)
       action = action_for(self.spec.env, self.builder.prompt, text, thinks=chat.thinks)
-      rng = rng_at(*self.address, len(self.builder.turns), "env")
+      rng = lazy_rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
       self._state, feedback = checked.step(self.spec.env, self._state, action, rng)
-      feedback = dataclasses.replace(feedback, reward=finite(feedback.reward_parts))
+      feedback = replaced(feedback, reward=finite(feedback.reward_parts))
       won = feedback.done and feedback.success and feedback.answer is not None
       progressed = None if before is None else bool(won or self._progress() > before)
       masked = tuple(n in sample.inserted for n in range(len(tokens))) if sample.inserted else ()
@@ -144,7 +154,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     return self.spec.env.progress(self._state) if known else None
 
   def _record_frame(self) -> None:
-    if self.spec.env.supports("render_text"):
+    if self._renders:
       frame = str(self.spec.env.render_text(self._state))
       self._frames.append(shorten.to_characters(frame, _MAX_FRAME_CHARACTERS))
 
@@ -152,7 +162,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     self._close()
     episode = self.builder.build(self.builder.stop or StopReason.ERROR)
     guided = self.source is Source.GUIDED
-    episode = dataclasses.replace(
+    episode = replaced(
       episode,
       turns=self.builder.turns_without_hint() if guided else episode.turns,
       frames=tuple(self._frames),
@@ -162,9 +172,9 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     )
 
     def score() -> None:
-      terms = {} if episode.failed or self._fault else self.spec.reward_terms
-      rewards = finite({name: term(episode) for name, term in terms.items()})
-      self.episode = dataclasses.replace(episode, final_rewards=rewards)
+      if self.spec.reward_terms and not episode.failed and not self._fault:
+        rewards = finite({name: term(episode) for name, term in self.spec.reward_terms.items()})
+        self.episode = replaced(episode, final_rewards=rewards)
 
     self.episode = episode
     self.guard(score)

@@ -143,6 +143,8 @@ class RolloutWorker:
 
   def _wait(self, calls: Collection[futures.Future[None]], *, decoding: bool) -> bool:
     """This waits up to a second for the environments, and says whether the loop can go on."""
+    if not self.workers:  # The calls were made inline.
+      return True
     if self.wait_for_tools:
       return not futures.wait(calls, 1).not_done
     return decoding or not calls or bool(futures.wait(calls, 1, futures.FIRST_COMPLETED).done)

@@ -17,7 +17,7 @@ _CALL_FENCE = re.compile(
   r"<answer>|(?<!`)(`{3,}+)([\w.-]*+)[ \t]*+\n(.*?)(?:(^[ \t]*+\1|\1[ \t]*+$)|\Z)",
   re.DOTALL | re.MULTILINE,
 )
-_SPACE = re.compile(r"\s*")
+_JSON_START, _SPACE = re.compile(r"\s*+(?=[{\[])"), re.compile(r"\s*")
 _MAX_REQUESTS = 100  # A parser stops here, far above what a turn may make.
 # In a tool message this separates results, which the chat template then renders one by one.
 RESULT_SEPARATOR = "\n\x1e"
@@ -305,17 +305,13 @@ def call_id(index: int) -> str:
 
 def _json_before(text: str, start: int, closer: str) -> tuple[Any, int] | None:
   """This returns the JSON object or list at `start` and its end, if `closer` comes next."""
-
-  def skip_space(position: int) -> int:
-    return next(_SPACE.finditer(text, position)).end()
-
-  if not text.startswith(("{", "["), start := skip_space(start)):
+  if not (space := _JSON_START.match(text, start)):
     return None
   try:
-    value, end = nesting.decode_at(nesting.STRICT, text, start)
+    value, end = nesting.decode_at(nesting.STRICT, text, space.end())
   except ValueError:
     return None
-  return (value, end) if text.startswith(closer, skip_space(end)) else None
+  return (value, end) if text.startswith(closer, next(_SPACE.finditer(text, end)).end()) else None
 
 
 def _typed(text: str, parameter: Schema) -> Any:
@@ -341,13 +337,16 @@ def _read_object(call: Any, key: str) -> Request:
 
 def _read_body(body: str, schema: Schema) -> Request:
   """This parses a call's body: bare text if the tool needs one argument, or else a JSON object."""
-  body, parameters = textwrap.dedent(body).strip(), schema["parameters"].get("properties", {})
-  (value, problem), key = _loads(body or "{}"), _sole_parameter(schema)
+  body = (textwrap.dedent(body) if "\n" in body else body).strip()
+  parameters, key = schema["parameters"].get("properties", {}), _sole_parameter(schema)
+  takes_text = key is not None and "string" in _types(parameters.get(key, {}))
+  if takes_text and body and body[0] != "{":
+    return Request(schema["name"], {key: body})
+  value, problem = _loads(body or "{}")
   is_named = isinstance(value, dict) and (len(parameters) > 1 or list(value) == [key])
   if key is None or is_named:
     return Request(schema["name"], value, problem)
-  is_text = problem or "string" in _types(parameters.get(key, {}))
-  return Request(schema["name"], {key: body if is_text else value})
+  return Request(schema["name"], {key: body if problem or takes_text else value})
 
 
 def _types(parameter: Schema) -> list[Any]:

@@ -14,7 +14,13 @@ import jinja2.sandbox
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Message
 from agentrl_jax.text import calls, thoughts
-from agentrl_jax.text.tokenizer import SentencePieceTokenizer, Tokenizer, well_formed
+from agentrl_jax.text.tokenizer import (
+  CACHED_TEXTS,
+  MAX_CACHED_CHARACTERS,
+  SentencePieceTokenizer,
+  Tokenizer,
+  well_formed,
+)
 
 SCRATCH_SPECIALS = ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>")
 _SCRATCH_TEMPLATE = (
@@ -89,6 +95,8 @@ class ChatFormat:
     self.end_tokens = frozenset({self.end_token, *end_tokens})
     self._closer_length = closer.end()
     self._message = functools.lru_cache(512)(self._encode_message)  # Simulators repeat themselves.
+    self._prompt = functools.lru_cache(CACHED_TEXTS)(self._encode_prompt)
+    self._header = functools.lru_cache(CACHED_TEXTS)(self._read_header)
 
   def has_tokens_of(self, other: "ChatFormat") -> bool:
     """This says whether every token id stands for the same text in both formats."""
@@ -96,31 +104,42 @@ class ChatFormat:
 
   def encode(self, reply: str) -> list[int]:
     """This returns the tokens with which the policy would write a reply."""
-    parts = self._mark.split(reply)  # Texts and marks alternate.
+    if len(parts := self._mark.split(reply)) == 1:  # Texts and marks alternate.
+      return self.tokenizer.encode(reply)
     encoded = ([self._marks[x]] if n % 2 else self.tokenizer.encode(x) for n, x in enumerate(parts))
     return [token for tokens in encoded for token in tokens]
 
   def decode(self, tokens: Iterable[int]) -> str:
     """This returns the text of a reply's tokens."""
-    return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+    return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
 
   def open_thought(self, context: Sequence[int]) -> str:
     """This returns the text with which a context's last tokens open a thought, or else ""."""
-    found = re.search(rf"{thoughts.OPEN}\s*\Z", self._header(context))
-    return found[0] if found else ""
+    return self._header(*context[:-_HEADER_TOKENS:-1])[0]
 
   def continuation(self, context: Sequence[int], reply: str) -> str:
     """This adapts a written reply to any thought that the template has put before it."""
-    closed = self._header(context).rstrip().endswith(thoughts.CLOSE)
-    return thoughts.after_header(reply, self.open_thought(context), closed=closed)
+    opened, closed = self._header(*context[:-_HEADER_TOKENS:-1])
+    return thoughts.after_header(reply, opened, closed=closed)
 
-  def _header(self, context: Sequence[int]) -> str:
-    """This returns the end of the text that follows a context's last special token."""
-    last = itertools.takewhile(lambda token: self.pieces[token], context[:-_HEADER_TOKENS:-1])
-    return self.decode(reversed(list(last)))
+  def _read_header(self, *backwards: int) -> tuple[str, bool]:
+    """This reads the text after a context's last special token, given its tokens from the end.
+
+    It returns the text that opens a thought there, if any, and whether a thought is closed there.
+    """
+    text = self.decode(reversed(list(itertools.takewhile(self.pieces.__getitem__, backwards))))
+    found = re.search(rf"{thoughts.OPEN}\s*\Z", text)
+    return found[0] if found else "", text.rstrip().endswith(thoughts.CLOSE)
 
   def prompt(self, messages: Sequence[Message]) -> list[int]:
     """This returns the tokens of the opening messages, followed by the assistant's header."""
+    # Calls and tools are dicts, which may change while a cache holds them.
+    is_plain = not any(message.tools or message.tool_calls for message in messages)
+    if is_plain and sum(len(m.content + m.reasoning) for m in messages) <= MAX_CACHED_CHARACTERS:
+      return self._prompt(tuple(messages)).copy()
+    return self._encode_prompt(messages)
+
+  def _encode_prompt(self, messages: Sequence[Message]) -> list[int]:
     if any(message.tools for message in messages) and not re.search(r"\btools\b", self.template):
       raise InputError("A message has tools, but the chat template of model.source lists none.")
     return self._encode(self.render(messages))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from agentrl_jax.core.records import Feedback, Message
+from agentrl_jax.core.records import Feedback, Message, replaced
 from agentrl_jax.text.tokenizer import Tokenizer
 
 MARKER = " [...] "
@@ -45,4 +45,6 @@ def observations(context: Sequence[Message], cut: Callable[[str], str]) -> tuple
 def feedback(whole: Feedback, cut: Callable[[str], str]) -> Feedback:
   """This applies `cut` to the feedback's observation, and to those of a rewritten context."""
   context = whole.context and observations(whole.context, cut)
-  return dataclasses.replace(whole, observation=cut(whole.observation), context=context)
+  if (observation := cut(whole.observation)) == whole.observation and context is None:
+    return whole
+  return replaced(whole, observation=observation, context=context)

@@ -1,15 +1,17 @@
 """This module puts SentencePiece and Hugging Face tokenizers behind one interface."""
 
 import abc
+import functools
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sentencepiece
 import tokenizers
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+CACHED_TEXTS, MAX_CACHED_CHARACTERS = 1024, 1024  # These bound each cache of encoded texts.
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -47,9 +49,10 @@ class SentencePieceTokenizer(Tokenizer):
     }
     self.pieces = [b"" if name in self.specials else _metaspace_bytes(name) for name in names]
     self._special = re.compile(f"({'|'.join(map(re.escape, self.specials))})")
+    self._encode = _cached(lambda text: processor.encode(well_formed(text)))
 
   def encode(self, text: str) -> list[int]:
-    return self._processor.encode(well_formed(text))
+    return self._encode(text)
 
   def encode_markup(self, text: str) -> list[int]:
     tokens = []
@@ -123,20 +126,27 @@ class HuggingFaceTokenizer(Tokenizer):
     self.pieces = [pieces.get(i, b"") for i in range(max(pieces) + 1)]
 
     # Llama 2's tokenizer puts a space before any text. A newline in front absorbs it.
-    self._anchor = "\n" if self.decode(self._encode_plain("a")) == " a" else ""
-    self._anchor_length = len(self._encode_plain(self._anchor))
+    anchor = "\n" if self.decode(self._encode_plain("a")) == " a" else ""
+    skipped = len(self._encode_plain(anchor))
+    self._encode = _cached(lambda text: self._encode_plain(anchor + text)[skipped:])
 
   def _encode_plain(self, text: str) -> list[int]:
     return self._plain.encode(well_formed(text), add_special_tokens=False).ids
 
   def encode(self, text: str) -> list[int]:
-    return self._encode_plain(self._anchor + text)[self._anchor_length :]
+    return self._encode(text)
 
   def encode_markup(self, text: str) -> list[int]:
     return self._markup.encode(well_formed(text), add_special_tokens=False).ids
 
   def to_json(self) -> str:
     return self._markup.to_str()
+
+
+def _cached(encode: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
+  """This keeps the tokens of the latest short texts, since observations and prompts recur."""
+  kept = functools.lru_cache(CACHED_TEXTS)(encode)
+  return lambda text: encode(text) if len(text) > MAX_CACHED_CHARACTERS else kept(text).copy()
 
 
 def well_formed(text: str) -> str:

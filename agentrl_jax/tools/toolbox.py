@@ -27,6 +27,7 @@ _PREFIX = "argument_"  # It lets a parameter have a name that pydantic reserves,
 
 _log = logging.getLogger(__name__)
 _WARNED: set[tuple[str, type]] = set()
+_cleandoc = functools.lru_cache(256)(inspect.cleandoc)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Toolbox:
     self._tools = {name_of(tool): tool for tool in opened}
     if len(self._tools) < len(tools):
       raise InputError(f"Two tools share a name: {[name_of(t) for t in tools]}. Rename one.")
-    self.schemas = [t.schema if isinstance(t, DescribedTool) else _describe(t)[1] for t in opened]
+    self._described = {name: _describe(name, tool) for name, tool in self._tools.items()}
+    self.schemas = [schema for _, schema in self._described.values()]
 
   @property
   def has_state(self) -> bool:
@@ -124,34 +126,38 @@ class Toolbox:
       return CallStatus.UNKNOWN_TOOL, f"no tool {request.name}; use {', '.join(self._tools)}"
     if not isinstance(request.arguments, dict):
       return CallStatus.BAD_ARGUMENTS, "the arguments must be a JSON object"
-    tool = self._tools[request.name]
-    arguments, problems = _checked_arguments(tool, request.arguments)
+    arguments, problems = _checked_arguments(*self._described[request.name], request.arguments)
     if problems:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
-    result = tool(**arguments)
+    if isinstance(result := self._tools[request.name](**arguments), str):
+      return CallStatus.OK, result
     if isinstance(result, numbers.Real) and result != result:
       return CallStatus.FAILED, "the result is not a number"
-    if not isinstance(result, str):
-      result = json.dumps(result, ensure_ascii=False, default=str)
-    return CallStatus.OK, result
+    return CallStatus.OK, json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _checked_arguments(tool: Tool, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _checked_arguments(
+  model: type[pydantic.BaseModel] | None, schema: Schema, given: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
   """This validates a call's arguments, and returns them converted, with a list of any problems."""
-  if isinstance(tool, DescribedTool):
-    errors = schemas.validator(json.dumps(tool.schema["parameters"])).iter_errors(given)
+  if model is None:
+    errors = schemas.validator(json.dumps(schema["parameters"])).iter_errors(given)
     return given, [error.message for error in errors]
-  model = _describe(tool)[0]
   try:
     checked = model.model_validate(given)
   except pydantic.ValidationError as error:
     return {}, [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
-  return {field.removeprefix(_PREFIX): value for field, value in checked}, []
+  return {field.removeprefix(_PREFIX): value for field, value in vars(checked).items()}, []
 
 
-def _describe(tool: Any) -> tuple[type[pydantic.BaseModel], Schema]:
+def _describe(name: str, tool: Any) -> tuple[type[pydantic.BaseModel] | None, Schema]:
+  """This returns the model of a tool's arguments, unless it brings its schema, and the schema."""
+  if isinstance(tool, DescribedTool):
+    return None, tool.schema
+  documented = getattr(tool, "func", tool)
+  own = documented.__doc__
+  description = _cleandoc(own) if isinstance(own, str) else inspect.getdoc(documented)
   # A method of a per-task object, or such an object, is described once and not once per task.
-  name, description = name_of(tool), inspect.getdoc(getattr(tool, "func", tool))
   if inspect.ismethod(tool):
     return _describe_function(tool.__func__, 1, name, description)
   if inspect.isfunction(call := type(tool).__call__):
