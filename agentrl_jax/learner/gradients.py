@@ -15,6 +15,7 @@ from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.learner.scoring import head_outputs, score
 from agentrl_jax.models import lora
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_like
 
@@ -140,7 +141,7 @@ def zero_gradient(decoder: Decoder) -> Params:
   return shard_like(like, jax.tree.map(jnp.zeros_like, like))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=2)
 def add_gradient(
   loss: Callable[..., Any], decoder: Decoder, total: Params, params: Params, *inputs: Any
 ) -> tuple[Params, Statistics]:

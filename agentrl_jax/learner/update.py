@@ -21,10 +21,11 @@ from agentrl_jax.learner.gradients import (
   zero_gradient,
 )
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, apply_gradient, reset_optimizer
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_count
 
-_score = jax.jit(scoring.score, static_argnums=(0, 1))
+_score = Jit(scoring.score, static_argnums=(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,7 @@ def plan(subtree_end: jax.Array, head_dim: int, platform: str) -> Plan:
   blocks = max(n for n in range(1, most + 1) if length // size % n == 0)
   queries = index.reshape(-1, blocks, size)
   seen = (index <= queries[..., -1:]) & (queries[..., :1] < subtree_end[:, None, None, :])
-  order = jnp.argsort(~seen, axis=-1)  # [B, C, N, T]
+  order = jnp.sort(jnp.where(seen, index, length), stable=False)  # [B, C, N, T]
   order = jnp.pad(order, [(0, 0)] * 3 + [(0, -length % keys)], constant_values=length)
   order = order.reshape(rows, len(queries), blocks, -1, keys).transpose(1, 3, 0, 2, 4)
   return Plan(queries, order, -(-seen.sum(-1).max((0, 2)) // keys))
