@@ -102,12 +102,11 @@ def main(workload: Workload, dtype: str, steps: int) -> None:
         tied_groups=workloads.tied_groups([e.reward for e in episodes], workload.group_size),
       )
     )
-  del states  # So that measuring the limits does not raise the peak.
+  peak_bytes = workloads.peak_bytes()  # Measuring the limits could raise it.
   machine = limits.measure(dtype)
   work = limits.work_of(decoder.architecture, dtype, episodes, len(episodes))
-  workloads.report(
-    timed, f"JAX {jax.__version__}, {machine}", least_seconds=work.least_seconds(machine)
-  )
+  version, least = f"JAX {jax.__version__}, {machine}", work.least_seconds(machine)
+  workloads.report(timed, version, peak_bytes=peak_bytes, least_seconds=least)
 
 
 if __name__ == "__main__":

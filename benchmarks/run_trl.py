@@ -15,7 +15,7 @@ from benchmarks import workloads
 from benchmarks.workloads import MODEL, Step, Workload
 
 Tokens = list[list[int]]  # A row for each sequence.
-PAGE, BATCH = 32, 256
+_PAGE_TOKENS = 32
 
 
 class Clock(transformers.TrainerCallback):
@@ -46,12 +46,13 @@ def _generate_continuously(trainer: Any, contexts: Tokens, lengths: list[int]) -
   A finished request leaves the batch, and equal prefixes share pages. As in TRL, the KV cache
   lasts for one turn.
   """
-  pages = sum((len(c) + length) // PAGE + 2 for c, length in zip(contexts, lengths, strict=True))
+  tokens = sum(map(len, contexts)) + sum(lengths)
   config = transformers.ContinuousBatchingConfig(
-    page_size=PAGE,
-    num_blocks=pages,  # The default would take half of the machine's memory.
-    max_batch_tokens=BATCH,
+    page_size=_PAGE_TOKENS,
+    # This many pages hold every request. TRL's default would take half of the free memory.
+    num_blocks=tokens // _PAGE_TOKENS + 2 * len(contexts),
     safety_margin=0.0,
+    max_batch_tokens=256,  # On a CPU, attention scores all pairs in a batch, across requests too.
   )
   with (
     unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model,
@@ -127,6 +128,7 @@ def main(
       activation_checkpointing=checkpointing,
       optim="adamw_torch_fused",
       num_generations=size,
+      cache_implementation=None if continuous_batching else "static",
       learning_rate=workloads.LEARNING_RATE,
       beta=0.0,
       bf16=dtype == "bfloat16",  # Mixed precision over float32 weights, as ours is.
@@ -153,6 +155,6 @@ def main(
 if __name__ == "__main__":
   parser = workloads.job_parser()
   parser.add_argument("--micro-batch", type=int, required=True, help="in episodes")
-  parser.add_argument("--continuous-batching", action="store_true")
+  parser.add_argument("--continuous-batching", action="store_true", help="in float32 only")
   parser.add_argument("--checkpointing", action="store_true", help="recompute the activations")
   main(**vars(parser.parse_args()))

@@ -18,21 +18,15 @@ class Peer(NamedTuple):
   is_lean: bool = False  # It is here for its memory, which peaks in the second step.
 
 
+_LEAN = "--micro-batch=1 --checkpointing"
+_CONTINUOUS = "--continuous-batching"
+# Each workload has each peer's fastest settings, and TRL's leanest. docs/performance.md says why.
 _PEERS = {
-  "single_turn": (
-    Peer("trl", "--micro-batch=4"),
-    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
-    Peer("tunix"),
-  ),
-  # Tunix's multi-turn learner has a token budget for the episode and none for a turn, so it cannot
-  # sample these turns.
-  "multi_turn": (
-    Peer("trl", "--micro-batch=1"),
-    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
-  ),
+  "single_turn": (Peer("trl", "--micro-batch=4"), Peer("trl", _LEAN, is_lean=True), Peer("tunix")),
+  "multi_turn": (Peer("trl", "--micro-batch=2"), Peer("trl", _LEAN, is_lean=True)),
   "uneven": (
-    Peer("trl", "--micro-batch=1"),
-    Peer("trl", "--micro-batch=1 --checkpointing", is_lean=True),
+    Peer("trl", f"--micro-batch=1 {_CONTINUOUS}"),
+    Peer("trl", f"{_LEAN} {_CONTINUOUS}", is_lean=True),
   ),
 }
 
@@ -109,6 +103,8 @@ def _run_workload(workload: str, args: argparse.Namespace) -> dict[str, float]:
   elif args.against:
     print(f"  {args.against} does not have this workload.")
   for trainer, settings, is_lean in _PEERS[workload]:
+    if args.dtype != "float32":  # TRL's continuous batching has no mixed precision.
+      settings = settings.replace(_CONTINUOUS, "")
     if trainer in args.trainers:
       arguments = [*job(1 if is_lean else args.steps), *settings.split()]
       peers.append(_run(f"{trainer} {settings}".strip(), trainer, arguments, args))
