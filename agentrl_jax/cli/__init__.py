@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from agentrl_jax.cli import arguments, commands, comparing
+from agentrl_jax.core import garbage
 from agentrl_jax.core.errors import InputError, StoppedError
 
 # Each takes the parsed arguments, and may return an exit status.
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
   sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
   try:
     arguments.refuse_urls(args)
-    return _COMMANDS[args.command](args) or 0
+    with garbage.rare_collections():  # This covers the imports too.
+      return _COMMANDS[args.command](args) or 0
   except StoppedError as error:
     print(f"error: {error}\nOnce that is mended, the same command goes on.", file=sys.stderr)
     return 3

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from agentrl_jax.analysis import collecting, report
 from agentrl_jax.config import validation
 from agentrl_jax.config.identity import Identity
-from agentrl_jax.core import storage
+from agentrl_jax.core import garbage, storage
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.step import Step, next_step
 from agentrl_jax.core.store import RunStore
@@ -56,7 +56,7 @@ def run(
   hosts.connect(distributed=config.mesh.distributed, timeout_seconds=config.mesh.timeout_seconds)
   compilation_cache.enable()
   identity = identity or Identity(config)
-  with identity.ignoring_changes():
+  with identity.ignoring_changes(), garbage.rare_collections():
     parts, store = validation.choose_parts(config), RunStore(workdir)
     validation.warn_of_unread(validation.unread_keys(config))
     if parts.eval.search and jax.process_count() > 1:
