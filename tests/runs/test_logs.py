@@ -1,6 +1,8 @@
 """These tests cover a run's logs, on a store in memory."""
 
+import io
 import math
+import time
 
 import pytest
 
@@ -59,3 +61,27 @@ def test_each_split_keeps_its_first_and_newest_transcripts_and_resuming_drops_la
   assert (kept("eval"), kept("train")) == ([0, 5], [1, 10, 11])
   log = EpisodeLog(store, 10, keep=2)
   assert (kept("eval"), kept("train")) == ([0, 5], [1, 10]) and len(store.files) == 4
+
+
+def test_tensorboardx_reads_the_events_and_agrees_with_their_checksums():
+  from tensorboardX.crc32c import crc32c
+  from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+  def checked(size):
+    part, crc = file.read(size), int.from_bytes(file.read(4), "little")
+    unmasked = (crc - 0xA282EAD8) % 2**32
+    assert (unmasked >> 17 | unmasked << 15) % 2**32 == crc32c(part)
+    return part
+
+  log = MetricsLog(store := MemoryStore(), "metrics", 299)
+  log.write(300, {"é/" * 99: -0.5, "count": 3, "zero": 0.0, "huge": 1e300, "none": math.nan})
+  [name] = store.list("tensorboard/metrics/events.out.tfevents.*")
+  file = io.BytesIO(store.read(name))
+  version, restart, step = (
+    Event.FromString(checked(int.from_bytes(checked(8), "little"))) for _ in range(3)
+  )
+  assert not file.read() and version.file_version == "brain.Event:2"
+  assert (restart.step, restart.session_log.status) == (300, SessionLog.START)
+  assert step.step == 300 and step.wall_time == pytest.approx(time.time(), abs=600)
+  values = {value.tag: value.simple_value for value in step.summary.value}
+  assert values == {"é/" * 99: -0.5, "count": 3, "zero": 0, "huge": math.inf}
