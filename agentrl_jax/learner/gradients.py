@@ -13,8 +13,8 @@ from agentrl_jax.algos import losses
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.learner.packing import MicroBatch
-from agentrl_jax.learner.scoring import head_outputs, score
-from agentrl_jax.models import lora
+from agentrl_jax.learner.scoring import Scores, head_outputs, predictor_states, score
+from agentrl_jax.models import fused_head, lora, transformer
 from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_like
@@ -47,6 +47,18 @@ class Loss:
     others = self.kl_coef, self.entropy_coef, self.value_coef, targets.kl_weights
     return isinstance(self.objective, losses.Surrogate) and all(x is None for x in others)
 
+  def cotangents(self, targets: "LossInputs", weights: Array) -> Array | None:
+    """This returns the loss's gradient for the log-probabilities [E, L], if it is known already."""
+    surrogate = dataclasses.replace(self, objective=losses.Surrogate())
+    if self.importance != "none" or not surrogate.follows_advantages(targets):
+      return None
+    if self.objective is losses.negative_log_likelihood:
+      return -weights
+    if isinstance(self.objective, losses.Surrogate) and targets.old_logprobs is None:
+      # Every ratio is exactly 1.
+      return -weights * (0 if targets.advantages is None else targets.advantages)
+    return None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -75,21 +87,22 @@ def micro_batch_loss(
   weights: jax.Array,
 ) -> tuple[jax.Array, Statistics]:
   """This returns the micro-batch's share of the loss and of the statistics. `weights` is [E, L]."""
-  mask = jnp.asarray(batch.slots >= 0)
+  cotangents = loss.cotangents(targets, weights)
+  with_entropy, detach = loss.entropy_coef is not None, loss.value_detach
+  scores = score(decoder, with_entropy, params, batch, sampling, cotangents, detach_values=detach)
+  return _loss_of_scores(loss, scores, jnp.asarray(batch.slots >= 0), targets, weights)
 
+
+def _loss_of_scores(
+  loss: Loss, scores: Scores, mask: jax.Array, targets: LossInputs, weights: jax.Array
+) -> tuple[jax.Array, Statistics]:
   def masked(array: Array | None) -> jax.Array:
     return jnp.where(mask, 0.0 if array is None else array, 0)
 
   def weighted(token_loss: jax.Array) -> jax.Array:
     return masked(weights * token_loss).sum()
 
-  advantages, cotangents = masked(targets.advantages), None
-  on_policy = loss.importance == "none" and targets.old_logprobs is None
-  if on_policy and loss.follows_advantages(targets):
-    cotangents = -weights * advantages  # Every ratio is exactly 1.
-  with_entropy, detach = loss.entropy_coef is not None, loss.value_detach
-  scores = score(decoder, with_entropy, params, batch, sampling, cotangents, detach_values=detach)
-  current = jax.lax.stop_gradient(scores.logprobs)
+  advantages, current = masked(targets.advantages), jax.lax.stop_gradient(scores.logprobs)
   old = current if targets.old_logprobs is None else masked(targets.old_logprobs)
 
   sampler_gap = jnp.nan_to_num(old - masked(targets.sampler_logprobs))
@@ -127,6 +140,15 @@ def micro_batch_loss(
   return total, {"loss": total, **statistics}
 
 
+@functools.partial(Jit, static_argnums=0)
+def statistics_of(
+  decoder: Decoder, loss: Loss, logprobs: Array, mask: Array, targets: LossInputs, weights: Array
+) -> Statistics:
+  """This returns the statistics of a loss that needs only log-probabilities. Arrays are [E, L]."""
+  scores = Scores(*[jnp.asarray(logprobs)] * 3)
+  return _loss_of_scores(loss, scores, jnp.asarray(mask), targets, jnp.asarray(weights))[1]
+
+
 def head_loss(
   decoder: Decoder, params: Params, batch: MicroBatch, cotangents: jax.Array
 ) -> tuple[jax.Array, Statistics]:
@@ -134,7 +156,7 @@ def head_loss(
   return (cotangents * head_outputs(decoder, params, batch)).sum(), {}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(Jit, static_argnums=0)
 def zero_gradient(decoder: Decoder) -> Params:
   """This returns zeros with the shapes and sharding of the trained weights."""
   like = abstract_trained(decoder)
@@ -159,3 +181,33 @@ def add_gradient(
   sums = jax.tree.map(jax.new_ref, total)
   pull_back.with_refs(sums)(jnp.ones(()))
   return shard_like(abstract_trained(decoder), jax.tree.map(jax.freeze, sums)), statistics
+
+
+@functools.partial(Jit, static_argnums=0, donate_argnums=1)
+def add_logprob_gradient(
+  decoder: Decoder,
+  total: Params,
+  params: Params,
+  batch: MicroBatch,
+  cotangents: jax.Array,
+  temperature: float,
+) -> tuple[Params, jax.Array]:
+  """This is `add_gradient` for one row on a CPU, when the targets' `cotangents` [P] are known.
+
+  It returns the sum and the targets' log-probabilities [P]. It sees neither the loss nor the number
+  of episodes, so the cold start and RL share one compiled program.
+  """
+  trained, frozen = lora.split(decoder, params)
+
+  def hidden_of(trained: Params) -> jax.Array:
+    hidden = predictor_states(decoder, lora.join(trained, frozen), batch)[0]
+    return hidden / jnp.where(temperature > 0, temperature, 1)
+
+  pull_back: Any
+  hidden, pull_back = jax.vjp(hidden_of, trained)
+  name, count = transformer.output_name(params), jnp.asarray(batch.target_count)
+  inputs = hidden, params[name], jnp.asarray(batch.targets[0]), cotangents, count, total.get(name)
+  logprobs, d_hidden, d_table = fused_head.backpropagate(decoder, *inputs)
+  sums = jax.tree.map(jax.new_ref, total if d_table is None else total | {name: d_table})
+  pull_back.with_refs(sums)(d_hidden)
+  return shard_like(abstract_trained(decoder), jax.tree.map(jax.freeze, sums)), logprobs

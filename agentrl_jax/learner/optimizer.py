@@ -13,6 +13,7 @@ import optax
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models import lora
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_like, sharding_for
 from agentrl_jax.models.transformer import abstract_params
@@ -128,7 +129,7 @@ def init_state(decoder: Decoder, optimizer: Optimizer, params: Params) -> TrainS
   return dataclasses.replace(_init_state(decoder, optimizer, trained), frozen=frozen)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3), keep_unused=True)
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=(2, 3), keep_unused=True)
 def _init_state(
   decoder: Decoder, optimizer: Optimizer, params: Params, spare: Any = None
 ) -> TrainState:
@@ -167,7 +168,7 @@ def apply_gradient(
 global_norm = jax.jit(optax.tree.norm)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=2)
 def next_params(
   decoder: Decoder,
   optimizer: Optimizer,
@@ -182,7 +183,7 @@ def next_params(
   return shard_like(abstract_trained(decoder), optax.tree.add_scale(params, -rate, updates))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=2)
 def next_moments(
   decoder: Decoder, optimizer: Optimizer, state: Any, params: Params, gradient: Params, clip: float
 ) -> Any:
@@ -191,7 +192,7 @@ def next_moments(
   return shard_like(abstract_state(decoder, optimizer).optimizer_state, state)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=2)
 def _custom_update(
   decoder: Decoder, optimizer: Optimizer, old: TrainState, grad: Params, clip: float, rate: float
 ) -> TrainState:

@@ -15,7 +15,7 @@ from agentrl_jax.core.records import Episode, Segment
 from agentrl_jax.models.head import CHUNK, LARGE_CHUNK
 
 _BLOCK = 64  # Row lengths are multiples of this.
-_SMALLEST_BUCKET = 4 * _BLOCK  # Less padding than this is not worth a compilation.
+SMALLEST_BUCKET = 4 * _BLOCK  # Less padding than this is not worth a compilation.
 
 
 @jax.tree_util.register_dataclass
@@ -102,14 +102,14 @@ class _Row:
     return True
 
 
-def row_length(needed: int, limit: int) -> int:
+def row_length(needed: int, limit: int, smallest: int = SMALLEST_BUCKET) -> int:
   """This rounds a row's length up to a bucket, so that few shapes are compiled.
 
-  The buckets are the quarters of `limit`, and its doublings.
+  The buckets are the quarters of `limit`, unless those are below `smallest`, and its doublings.
   """
   if needed > limit:
     return limit << ((needed - 1) // limit).bit_length()
-  return min(_round_up(needed, max(_round_up(limit // 4, _BLOCK), _SMALLEST_BUCKET)), limit)
+  return min(_round_up(needed, max(_round_up(limit // 4, _BLOCK), smallest)), limit)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -117,11 +117,16 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 def pack(
-  episodes: Sequence[Episode], shape: tuple[int, int], rows: int, limit: int
+  episodes: Sequence[Episode],
+  shape: tuple[int, int],
+  rows: int,
+  limit: int,
+  smallest: int = SMALLEST_BUCKET,
 ) -> list[MicroBatch]:
   """This packs episodes into micro-batches of `rows` rows, each of up to `limit` tokens.
 
-  `shape` is (E, L). The limit doubles until the longest episode fits.
+  `shape` is (E, L). The limit doubles until the longest episode fits. `smallest` is the shortest
+  bucket of row lengths.
   """
   paths = {index: _paths(episode) for index, episode in enumerate(episodes) if episode.turns}
   order = sorted(paths, key=lambda index: paths[index][0].tokens.tobytes())
@@ -141,7 +146,9 @@ def pack(
     filled = next((attempt for attempt in attempts if len(attempt) <= rows), filled)
   filled.sort(key=lambda row: -row.length)
   return [
-    _micro_batch(filled[start : start + rows], shape, rows, row_length(filled[start].length, limit))
+    _micro_batch(
+      filled[start : start + rows], shape, rows, row_length(filled[start].length, limit, smallest)
+    )
     for start in range(0, len(filled), rows)
   ]
 

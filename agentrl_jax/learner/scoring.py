@@ -33,7 +33,7 @@ def score(
   params: Params,
   batch: MicroBatch,
   sampling: Sampling,
-  cotangents: jax.Array | None = None,
+  cotangents: jax.Array | np.ndarray | None = None,
   *,
   detach_values: bool = False,
 ) -> Scores:
@@ -42,8 +42,7 @@ def score(
   A caller that passes `cotangents` [E, L] promises that they are exactly the gradient of its loss
   with respect to the log-probabilities.
   """
-  targets, predictors = _by_row(decoder, batch.targets, batch.predictors)
-  hidden = _gather(_hidden(decoder, params, batch), predictors)
+  [targets], hidden = _by_row(decoder, batch.targets), predictor_states(decoder, params, batch)
   if cotangents is not None:
     summed = jnp.zeros((targets.size, 2))
     summed = summed.at[batch.slots, 0].add(jnp.where(batch.slots >= 0, cotangents, 0))
@@ -53,6 +52,11 @@ def score(
   values = transformer.values(params, jax.lax.stop_gradient(hidden) if detach_values else hidden)
   packed = scores[..., 0], scores[..., 1], values
   return Scores(*(_unpacked(decoder, batch, x) for x in packed))
+
+
+def predictor_states(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
+  """This returns the hidden state that predicts each target, [R, P, width]."""
+  return _gather(_hidden(decoder, params, batch), *_by_row(decoder, batch.predictors))
 
 
 def head_outputs(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:

@@ -14,14 +14,17 @@ from agentrl_jax.core.records import Episode, Group
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.learner import batches, packing, scoring
 from agentrl_jax.learner.gradients import (
+  Array,
   Loss,
   LossInputs,
   add_gradient,
+  add_logprob_gradient,
   micro_batch_loss,
+  statistics_of,
   zero_gradient,
 )
 from agentrl_jax.learner.optimizer import Optimizer, TrainState, apply_gradient, reset_optimizer
-from agentrl_jax.models.compiling import Jit
+from agentrl_jax.models.compiling import Jit, is_small, on_one_cpu
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_count
 
@@ -156,12 +159,34 @@ class Learner:
       for index in np.flatnonzero(idle[: len(episodes)]):
         episodes[index] = dataclasses.replace(episodes[index], turns=())
     gradient = zero_gradient(self.decoder) if total is None else total
-    statistics = collections.Counter[str]()
-    for micro_batch in self.pack(episodes, shape):
-      inputs = self.loss, self.sampling, micro_batch, targets, weights
-      gradient, share = add_gradient(micro_batch_loss, self.decoder, gradient, params, *inputs)
-      statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
+    statistics, micro_batches = collections.Counter[str](), list(self.pack(episodes, shape))
+    truncates = self.sampling.top_k or self.sampling.top_p < 1
+    cotangents = self.loss.cotangents(targets, weights)
+    if cotangents is None or truncates or not on_one_cpu(self.decoder):
+      for micro_batch in micro_batches:
+        inputs = self.loss, self.sampling, micro_batch, targets, weights
+        gradient, share = add_gradient(micro_batch_loss, self.decoder, gradient, params, *inputs)
+        statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
+    elif micro_batches:
+      gradient, *scored = self._backpropagate(gradient, params, micro_batches, cotangents)
+      statistics.update(statistics_of(self.decoder, self.loss, *scored, targets, weights))
     return gradient, {name: float(value) for name, value in statistics.items()}
+
+  def _backpropagate(
+    self, total: Params, params: Params, packed: Sequence[packing.MicroBatch], cotangents: Array
+  ) -> tuple[Params, np.ndarray, np.ndarray]:
+    """This adds the gradient for known cotangents [E, L] to `total`, which it consumes.
+
+    It also returns the log-probabilities, and the mask of the tokens that have one, [E, L] each.
+    """
+    logprobs, mask = np.zeros(cotangents.shape, np.float32), np.zeros(cotangents.shape, bool)
+    for batch in packed:
+      here, rows = batch.slots >= 0, dataclasses.replace(batch, slots=np.zeros((0, 0), np.int32))
+      summed = np.bincount(batch.slots[here], cotangents[here], batch.targets.size)
+      inputs = rows, summed.astype(np.float32), float(self.sampling.temperature)
+      total, scores = add_logprob_gradient(self.decoder, total, params, *inputs)
+      logprobs[here], mask[here] = np.asarray(scores)[batch.slots[here]], True
+    return total, logprobs, mask
 
   def score(self, params: Params, episodes: Sequence[Episode]) -> scoring.Scores:
     """This runs the model over episodes, and returns NumPy arrays of [len(episodes), L]."""
@@ -175,7 +200,9 @@ class Learner:
   def pack(self, episodes: Sequence[Episode], shape: tuple[int, int]) -> list[packing.MicroBatch]:
     """This packs episodes into micro-batches that have one row for each shard of the batch axis."""
     rows = shard_count(self.decoder.mesh, "batch")
-    return packing.pack(episodes, shape, rows, self.micro_batch_tokens)
+    # For a small model, one more compilation costs more than the padding of a whole run.
+    bucket = packing.SMALLEST_BUCKET * (2 if is_small(self.decoder) else 1)
+    return packing.pack(episodes, shape, rows, self.micro_batch_tokens, bucket)
 
 
 def _checked(

@@ -108,9 +108,14 @@ def forward(
   return finish(decoder, params, x)
 
 
+def output_name(params: Params) -> str:
+  """This returns the key of the output embedding, which may be tied to the input's."""
+  return "unembedding" if "unembedding" in params else "embedding"
+
+
 def output_table(params: Params) -> jax.Array:
-  """This returns the output embedding [vocab_size, width], which may be tied to the input's."""
-  return params["unembedding" if "unembedding" in params else "embedding"]
+  """This returns the output embedding [vocab_size, width]."""
+  return params[output_name(params)]
 
 
 def values(params: Params, hidden: jax.Array) -> jax.Array:

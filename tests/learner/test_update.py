@@ -163,6 +163,19 @@ def test_episodes_without_an_advantage_are_not_computed_and_change_nothing(
   support.assert_trees_close(skipping, plain, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize(("rank", "tied"), [(0, False), (3, True)])
+def test_known_cotangents_give_the_gradient_of_the_plain_loss(batch, rank, tied):
+  shape = dataclasses.replace(support.TINY, tied_embeddings=tied)
+  decoder = support.decoder(architecture=shape, lora_rank=rank)
+  known, plain = (
+    make_learner(decoder=decoder, loss=Loss(objective)).gradient(
+      support.random_params(decoder), Batch(batch.episodes, LossInputs()), EVERYTHING
+    )
+    for objective in (losses.negative_log_likelihood, lambda inputs: -inputs.logprobs)
+  )
+  support.assert_trees_close(known, plain, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
   ("importance", "weights"), [("truncate", [0.5, 1, 2]), ("mask", [0.5, 1, 0])]
 )

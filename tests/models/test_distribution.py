@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.models import transformer
+from agentrl_jax.models import fused_head, transformer
 from agentrl_jax.models.distribution import draw, log_distribution
 from agentrl_jax.models.head import Request, score_targets
 from tests import support
@@ -91,6 +91,25 @@ def test_the_chunked_head_equals_the_whole_one(known):
   results = [jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole)]
   for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_fused_head_equals_the_whole_one(monkeypatch):
+  monkeypatch.setattr(fused_head, "_BLOCK", 8)  # Of five blocks, the last has only spare rows.
+  rng, count = np.random.default_rng(0), 600  # A double chunk, and then a single one.
+  hidden, table, before = (rng.normal(0, 2, (n, 8)).astype(np.float32) for n in (1024, 40, 40))
+  targets, weights = rng.integers(0, 30, 1024), rng.normal(size=1024) * (np.arange(1024) < count)
+  logprobs, *gradients = jax.jit(fused_head.backpropagate, static_argnums=0)(
+    knowing(30), hidden, table, targets, weights, count, before
+  )
+
+  def whole(hidden, table):
+    return jax.nn.log_softmax(hidden @ table[:30].T)[np.arange(1024), targets]
+
+  expected, (d_hidden, d_table) = jax.jit(
+    lambda *x: (whole(*x), jax.vjp(whole, *x)[1](weights.astype(np.float32)))
+  )(hidden, table)
+  np.testing.assert_allclose(logprobs[:count], expected[:count], rtol=1e-5, atol=1e-5)
+  support.assert_trees_close(gradients, [d_hidden, before + d_table], rtol=1e-4, atol=1e-4)
 
 
 def test_the_head_never_holds_all_the_logits():
