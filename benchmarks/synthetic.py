@@ -16,8 +16,8 @@ from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.inference.engine import Engine, Sample, Stop
-from agentrl_jax.inference.slot_config import SlotConfig, stop_compiler
-from agentrl_jax.inference.slots import SlotEngine
+from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.learner.optimizer import Optimizer, init_state
 from agentrl_jax.learner.update import Learner
@@ -135,8 +135,8 @@ class Rig:
     chat.end_tokens = frozenset()
     budgets = Budgets(shape.turns, shape.tokens, shape.turn_tokens, shape.observation_tokens)
     stops, size = stop_compiler(decoder, chat.pieces), shape.group_size
-    config = SlotConfig(decoder, stops, shape.tokens, slots, shape.tasks, size)
-    self.new_engine: Callable[[], Engine] = lambda: SlotEngine(config)
+    config = EngineConfig(decoder, stops, shape.tokens, slots)
+    self.new_engine: Callable[[], Engine] = lambda: PagedEngine(config)
     self.worker = RolloutWorker(EpisodeSpec(_Tool(shape, latency), chat, budgets))
     self.learner = Learner(
       decoder,

@@ -12,7 +12,6 @@ class Request(NamedTuple):
   context: Segment
   budget: int
   seed: int
-  share: bool
 
 
 def random_tokens(least, most=None):
@@ -28,12 +27,12 @@ class ScriptedEngine(Engine):
   """It replies with `script(context, rng)`, cut to the budget, and checks how it is called.
 
   Each step decodes until the first pending reply ends, so episodes go at different paces. It
-  records every request in `requests`, and those that were forks in `forks` too. A token's
+  records every request in `requests`. A token's
   log-probability is -1 minus the version that sampled it.
   """
 
   def __init__(self, script, capacity=4):
-    self.script, self.capacity, self.requests, self.forks = script, capacity, [], []
+    self.script, self.capacity, self.requests = script, capacity, []
     self.decoding_steps = 0
     self.load({}, version=0)
 
@@ -44,18 +43,10 @@ class ScriptedEngine(Engine):
   def free_cache(self):
     self.pending, self.left, self.idle = {}, {}, set()
 
-  def generate(
-    self, context, stop, budget, seed, sampling, *, share=True, replaces=None, begun=None
-  ):
+  def generate(self, context, stop, budget, seed, sampling, *, replaces=None, begun=None):
     if replaces or context.parent in self.idle:
       self.idle.remove(replaces or context.parent)
-    return self._submit(Request(context, budget, seed, share), begun)
-
-  def fork(self, request, seed):
-    if len(self.pending) + len(self.idle) == self.capacity:
-      return None
-    self.forks.append(self.pending[request][0]._replace(seed=seed))
-    return self._submit(self.forks[-1])
+    return self._submit(Request(context, budget, seed), begun)
 
   def step(self, waiting=0):
     self.decoding_steps += (steps := min(self.left.values()))
@@ -73,8 +64,7 @@ class ScriptedEngine(Engine):
     return Sample(self._action(action.parent, action.tokens[:count], versions_of(action)), False)
 
   def release(self, context):
-    if context:
-      self.idle.remove(context)
+    self.idle.remove(context)
 
   def _action(self, context, tokens, earlier):
     versions = (*earlier, *[self.version] * len(tokens))[: len(tokens)]

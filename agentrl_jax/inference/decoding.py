@@ -1,11 +1,12 @@
-"""This module holds what the slot engine runs on the device: prefill and decoding.
+"""This module holds what the paged engine runs on the device: prefill and decoding.
 
 Weights and caches are lists with an entry for each layer. A scan would copy each layer out of a
-stacked array, and at one token for each slot that costs as much as using the layer.
+stacked array, and at one token for each row that costs as much as using the layer.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +15,14 @@ import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.models import distribution, transformer
-from agentrl_jax.models.attention.cached import Decoding, LayerCache, Prefill
+from agentrl_jax.models.attention.paged import PagedAttention, abstract_pages
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
-from agentrl_jax.models.sharding import constrain
+from agentrl_jax.models.sharding import shard_like
 from agentrl_jax.text.stops import STOPPED
 
-Cache = list[LayerCache]
+Cache = list[Any]  # Each layer has the arrays of `abstract_pages`, with pages on their first axis.
+DECODE_STEPS = 32  # One call of `decode` samples at most this many tokens in each row.
 
 
 class Weights(NamedTuple):
@@ -30,124 +33,201 @@ class Weights(NamedTuple):
 
 
 class DecodeState(NamedTuple):
-  """This is the progress of each of the B slots. Every field but `key` is [B] int32."""
+  """This is the progress of each of the B rows. Every field but `key` is [B] int32."""
 
   position: jax.Array  # This is the newest token's position.
   last_token: jax.Array  # That token is not in the cache yet.
-  length: jax.Array  # The slot's request has sampled this many tokens,
-  limit: jax.Array  # and may sample this many. It is 0 before the slot's first request.
+  length: jax.Array  # The row's request has sampled this many tokens,
+  limit: jax.Array  # and may sample this many. It is 0 in a row without a request.
   automaton_state: jax.Array  # This tracks the stop strings: see `text.stops`.
   key: jax.Array  # [B, 2] uint32, the request's random key.
 
-  @classmethod
-  def idle(cls, slots: int) -> Any:
-    """This returns the state of empty slots, as NumPy arrays that the host can write to."""
-    return cls._make([*np.zeros((5, slots), np.int32), np.zeros((slots, 2), np.uint32)])
-
   @property
   def live(self) -> jax.Array:
-    """This mask, [B] bool, marks the slots that have tokens left to sample."""
+    """This mask, [B] bool, marks the rows that have tokens left to sample."""
     return (self.automaton_state != STOPPED) & (self.length < self.limit)
 
 
-class Sampled(NamedTuple):
-  """These are the outputs of `decode`, [B, steps] each. They are valid while a slot was live."""
+class Progress(NamedTuple):
+  """This is how far a call of `decode` has come. A row's outputs are valid while it was live."""
 
-  tokens: jax.Array
-  logprobs: jax.Array
-  entropies: jax.Array
+  state: DecodeState
+  tokens: jax.Array  # [B, DECODE_STEPS]
+  logprobs: jax.Array  # [B, DECODE_STEPS]
+  entropies: jax.Array  # [B, DECODE_STEPS]
+  step: jax.Array  # []
+  idle: jax.Array  # [] the steps that sequences have spent waiting for the host, summed.
+  goes_on: jax.Array  # [] bool
+
+  @classmethod
+  def start(cls, state: DecodeState) -> "Progress":
+    """This returns the progress before the first token, as NumPy arrays."""
+    shape, zero = (len(state.key), DECODE_STEPS), np.int32(0)
+    outputs = np.zeros(shape, np.int32), *np.zeros((2, *shape), np.float32)
+    return cls._make([state, *outputs, zero, zero, np.True_])
 
 
-cached_layer = jax.jit(transformer.apply_layer, static_argnums=0, donate_argnames="cache")
-_embed = jax.jit(transformer.embed, static_argnums=0)
+class Rules(NamedTuple):
+  """These say how to sample, and when to return to the host.
+
+  Rows that stop sit idle until the host serves them. Decoding returns once the idle steps add up to
+  more than `patience` times the number of live rows.
+  """
+
+  automaton: jax.Array  # [states, token_count] the stop table.
+  sampling: Sampling
+  sequences: int  # This counts the rows in use, and the sequences whose next request may arrive.
+  patience: float
 
 
-def _through_layers(
-  decoder: Decoder, weights: Weights, cache: Cache, tokens: jax.Array, context: Prefill | Decoding
-) -> tuple[jax.Array, Cache]:
-  x, rotations = _embed(decoder, weights.non_layer, tokens, context.positions)
-  cache = list(cache)
-  for i, is_local in enumerate(transformer.local_layers(decoder)):
-    layer = weights.layers[i]
-    x, cache[i] = cached_layer(decoder, layer, is_local, x, rotations, context, cache[i])
-  return x, cache
+def _inputs(decoder: Decoder, non_layer: Params, state: DecodeState) -> tuple[jax.Array, ...]:
+  """This returns the newest tokens' positions [B, 1], with their embeddings and rotations."""
+  positions = jnp.where(state.live, state.position, -1)[:, None]
+  return positions, *transformer.embed(decoder, non_layer, state.last_token[:, None], positions)
+
+
+def _sample(
+  decoder: Decoder, non_layer: Params, x: jax.Array, progress: Progress, rules: Rules
+) -> Progress:
+  """This draws each live row's next token, given the last layer's output x [B, 1, width]."""
+  state, live, sampling = progress.state, progress.state.live, rules.sampling
+  hidden, table = (
+    transformer.finish(decoder, non_layer, x[:, 0]),
+    transformer.output_table(non_layer),
+  )
+  logprobs = distribution.log_distribution(decoder, hidden, table, sampling)
+  token = jax.lax.cond(
+    sampling.temperature > 0,
+    jax.vmap(lambda key, count, row: distribution.draw(jax.random.fold_in(key, count), row)),
+    lambda _, __, rows: rows.argmax(-1),
+    jax.random.wrap_key_data(state.key, impl="threefry2x32"),
+    state.length,
+    logprobs,
+  )
+  new = (
+    token,
+    jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0],
+    distribution.entropy(logprobs),
+  )
+  outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress[1:4], new, strict=True))
+  matched = state.automaton_state
+  state = state._replace(
+    position=state.position + live,
+    last_token=jnp.where(live, token, state.last_token),
+    length=state.length + live,
+    automaton_state=jnp.where(live, rules.automaton[matched, token], matched),
+  )
+  step, idle, left = (
+    progress.step + 1,
+    progress.idle + rules.sequences - live.sum(),
+    state.live.sum(),
+  )
+  goes_on = (left > 0) & (step < DECODE_STEPS) & (idle <= rules.patience * left)
+  return Progress._make([state, *outputs, step, idle, goes_on])
+
+
+class _Stages(NamedTuple):
+  """These are the jitted stages of a decoding step."""
+
+  inputs: Any
+  layer: Any
+  sample: Any
+
+  @classmethod
+  def under(cls, jit: Callable[..., Any]) -> "_Stages":
+    layer = jit(transformer.apply_layer, static_argnums=0, donate_argnums=6)
+    return cls(jit(_inputs, static_argnums=0), layer, jit(_sample, static_argnums=0))
+
+  def next_token(
+    self,
+    decoder: Decoder,
+    weights: Weights,
+    context: PagedAttention,
+    rules: Rules,
+    carry: tuple[Cache, Progress],
+  ) -> tuple[Cache, Progress]:
+    cache, progress = list(carry[0]), carry[1]
+    positions, x, rotations = self.inputs(decoder, weights.non_layer, progress.state)
+    context = dataclasses.replace(context, positions=positions)
+    for n, is_local in enumerate(transformer.local_layers(decoder)):
+      x, cache[n] = self.layer(
+        decoder, weights.layers[n], is_local, x, rotations, context, cache[n]
+      )
+    return cache, self.sample(decoder, weights.non_layer, x, progress, rules)
+
+
+_SEPARATE, _NESTED = _Stages.under(Jit), _Stages.under(jax.jit)
+cached_layer = _SEPARATE.layer
+_embed = Jit(transformer.embed, static_argnums=0)
+
+
+@functools.partial(Jit, static_argnums=0, donate_argnums=2)
+def decode(
+  decoder: Decoder,
+  weights: Weights,
+  cache: Cache,
+  context: PagedAttention,
+  progress: Progress,
+  rules: Rules,
+) -> tuple[Cache, Progress]:
+  """This samples tokens in every live row, until the rules say to return. It donates `cache`."""
+  next_token = functools.partial(_NESTED.next_token, decoder, weights, context, rules)
+  return jax.lax.while_loop(lambda carry: carry[1].goes_on, next_token, (cache, progress))
+
+
+def decode_by_layer(
+  decoder: Decoder,
+  weights: Weights,
+  cache: Cache,
+  context: PagedAttention,
+  progress: Progress,
+  rules: Rules,
+) -> tuple[Cache, Progress]:
+  """This is `decode` with its loop on the host, so that a new shape compiles only one layer."""
+  while progress.goes_on:
+    cache, progress = _SEPARATE.next_token(decoder, weights, context, rules, (cache, progress))
+  return cache, progress
 
 
 def prefill(
-  decoder: Decoder, weights: Weights, cache: Cache, tokens: jax.Array, context: Prefill
+  decoder: Decoder, weights: Weights, cache: Cache, tokens: jax.Array, context: PagedAttention
 ) -> Cache:
   """This writes the keys and values of known tokens, [B, T], to the cache, which it donates.
 
   It is not jitted whole, so that a new shape compiles only one layer.
   """
-  return _through_layers(decoder, weights, cache, tokens, context)[1]
+  x, rotations = _embed(decoder, weights.non_layer, tokens, context.positions)
+  cache, (*inner, last) = list(cache), transformer.local_layers(decoder)
+  for n, is_local in enumerate(inner):
+    x, cache[n] = cached_layer(
+      decoder, weights.layers[n], is_local, x, rotations, context, cache[n]
+    )
+  return [
+    *cache[:-1],
+    _last_layer(decoder, weights.layers[-1], last, x, rotations, context, cache[-1]),
+  ]
+
+
+@functools.partial(Jit, static_argnums=0, donate_argnums=6)
+def _last_layer(decoder: Decoder, *arguments: Any) -> Any:
+  """This returns only the layer's cache, so the compiler drops its attention and its MLP."""
+  return transformer.apply_layer(decoder, *arguments)[1]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def copy_slot(decoder: Decoder, cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
-  """This copies one slot's own rows to another's, but no prefix row. It donates `cache`."""
+def copy_pages(decoder: Decoder, cache: Cache, copies: jax.Array) -> Cache:
+  """This copies pages, given their sources and targets [2, n]. It donates `cache`."""
+  copied = jax.tree.map(lambda pages: pages.at[copies[1]].set(pages[copies[0]]), cache)
+  return shard_like(
+    [abstract_pages(decoder, *jax.tree.leaves(cache)[0].shape[:2])] * len(cache), copied
+  )
 
-  def copied(rows: jax.Array) -> jax.Array:
-    return constrain(rows.at[target].set(rows[source]), decoder.mesh, "batch", "heads")
 
-  return [layer._replace(own=jax.tree.map(copied, layer.own)) for layer in cache]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def decode(
-  decoder: Decoder,
-  steps: int,
-  weights: Weights,
-  cache: Cache,
-  state: DecodeState,
-  context: Decoding,
-  automaton: jax.Array,
-  sampling: Sampling,
-  waiting: int,
-  patience: float,
-) -> tuple[Cache, DecodeState, Sampled]:
-  """This samples up to `steps` tokens in every live slot. It donates `cache`.
-
-  Slots that stop here sit idle until the host serves them, and so do `waiting` others. It returns
-  early once their idle steps add up to more than `patience` times the number of live slots.
-  `automaton` is the stop table, [states, token_count].
-  """
-  keys = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-  occupied = state.live.sum() + waiting
-  Carry = tuple[jax.Array, jax.Array, Cache, DecodeState, Sampled]
-
-  def should_continue(carry: Carry) -> jax.Array:
-    step, idle, _, state, _ = carry
-    return state.live.any() & (step < steps) & (idle <= patience * state.live.sum())
-
-  def next_token(carry: Carry) -> Carry:
-    step, idle, cache, state, sampled = carry
-    live = state.live
-    current = dataclasses.replace(context, positions=jnp.where(live, state.position, -1)[:, None])
-    x, cache = _through_layers(decoder, weights, cache, state.last_token[:, None], current)
-    hidden = transformer.finish(decoder, weights.non_layer, x[:, 0])
-    table = transformer.output_table(weights.non_layer)
-    logprobs = distribution.log_distribution(decoder, hidden, table, sampling)
-    token = jax.lax.cond(
-      sampling.temperature > 0,
-      jax.vmap(lambda key, count, row: distribution.draw(jax.random.fold_in(key, count), row)),
-      lambda _, __, rows: rows.argmax(-1),
-      keys,
-      state.length,
-      logprobs,
-    )
-    chosen = jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0]
-    new = token, chosen, distribution.entropy(logprobs)
-    sampled = Sampled(*(array.at[:, step].set(x) for array, x in zip(sampled, new, strict=True)))
-    matched = state.automaton_state
-    state = state._replace(
-      position=state.position + live,
-      last_token=jnp.where(live, token, state.last_token),
-      length=state.length + live,
-      automaton_state=jnp.where(live, automaton[matched, token], matched),
-    )
-    return step + 1, idle + occupied - live.sum(), cache, state, sampled
-
-  zero, buffer = jnp.int32(0), jnp.zeros((len(keys), steps))
-  start = zero, zero, cache, state, Sampled(buffer.astype(jnp.int32), buffer, buffer)
-  return jax.lax.while_loop(should_continue, next_token, start)[2:]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def grown(decoder: Decoder, count: int, size: int, layer: Any) -> Any:
+  """This pads a layer's cache, which may be None, to `count` pages of `size` tokens."""
+  like = abstract_pages(decoder, count, size)
+  new = jax.tree.map(jnp.zeros_like, like)
+  if layer is not None:
+    new = jax.tree.map(lambda zeros, old: zeros.at[: len(old)].set(old), new, layer)
+  return shard_like(like, new)

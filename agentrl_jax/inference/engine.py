@@ -41,7 +41,7 @@ class Engine(Protocol):
   use an engine.
   """
 
-  capacity: int  # The caller may keep this many sequences at once.
+  capacity: int  # It decodes this many sequences at once, and a caller should keep no more.
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
     """This sets the weights, and the version that their samples record. It must be called first.
@@ -58,23 +58,22 @@ class Engine(Protocol):
     seed: int,
     sampling: Sampling,
     *,
-    share: bool = True,
     replaces: Segment | None = None,
+    begun: Sample | None = None,
   ) -> Future[Sample]:
     """This requests up to `budget` tokens after `context`. A later `step` resolves the future.
 
-    If the context's parent is the last action of a cached sequence, only the context's own tokens
-    are prefilled. Otherwise the request opens a new sequence, which takes the place of the one
-    that ends in the action `replaces`, if that is given. `share` says that other requests are
-    likely to start with the same tokens, so that prefix caching will pay. The sample depends on
+    If the context's parent is the last action of a sequence, the request continues that sequence.
+    Otherwise it opens one, and releases the one that ends in the action `replaces`, if that is
+    given. No prefix that is in the cache is computed again, so a fork is just another request.
+
+    `begun` is what `cancel` returned for the same request, perhaps under other weights. The budget
+    counts its tokens, and the result starts with them. Apart from rounding, the sample depends on
     the context and the 64-bit `seed`, and not on the rest of the batch.
     """
 
-  def fork(self, request: Future[Sample], seed: int) -> Future[Sample] | None:
-    """This repeats a request with another seed, on a copy of its KV cache.
-
-    It returns None if there is no room for the copy, or if `step` has already begun the request.
-    """
+  def cancel(self, request: Future[Sample]) -> Sample:
+    """This withdraws an unfinished request, frees its sequence, and returns its tokens so far."""
 
   def step(self, waiting: int = 0) -> None:
     """This prefills the new requests, decodes for a while, and resolves those that have finished.
@@ -83,11 +82,8 @@ class Engine(Protocol):
     the sooner it returns.
     """
 
-  def release(self, context: Segment | None) -> None:
-    """This frees the sequence whose last action is `context`.
-
-    None stands for a sequence that the caller had counted against `capacity` but never opened.
-    """
+  def release(self, context: Segment) -> None:
+    """This frees the sequence whose last action is `context`."""
 
   def free_cache(self) -> None:
     """This drops every sequence and request, and frees the KV cache until it is next needed."""

@@ -85,7 +85,6 @@ class Layer(Module):
     gate, up = (self._linear(name, h, mlp=a.mlp_width, width=a.width) for name in ("gate", "up"))
     h = self._linear("down", _ACTIVATIONS[a.activation](gate) * up, width=a.width, mlp=a.mlp_width)
     x += self._norm("mlp_output_norm", h) if a.output_norms else h
-    cache = jax.tree.map(lambda rows: constrain(rows, mesh, "batch", "heads"), cache)
     return constrain(x, mesh, "batch"), cache
 
   def _norm(self, name: str, x: jax.Array) -> jax.Array:

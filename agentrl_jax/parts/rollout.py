@@ -49,6 +49,12 @@ class Rollout(Part):
   slots: int = setting(
     0, integer(0), "Episodes that a host decodes at once. 0 is all of a step's.", resumable=True
   )
+  cache_tokens: int = setting(
+    0,
+    integer(0),
+    "The most tokens in a host's KV cache, beyond which episodes take turns. 0 is no limit.",
+    resumable=True,
+  )
   workers: int = setting(
     0, integer(0), "Threads that call the environment. 0 uses the loop's own.", resumable=True
   )

@@ -47,6 +47,8 @@ class Labeller:
     context.observer = snapshot
     groups = collect(context, strategy, requests)
     context.observer = None  # Its reference cycle would keep the engine's weights alive.
+    if prover is not context.engine:
+      context.engine.free_cache()
     starts: dict[tuple[Address, _History], EpisodeRunner] = {}
     for request, group in zip(requests, groups, strict=True):
       for index, episode in enumerate(group.episodes):

@@ -14,7 +14,10 @@ from agentrl_jax.rollout.worker import BeforeTurn, OnProgress, RolloutOptions, R
 
 
 class RolloutContext(contextlib.ExitStack):
-  """A rollout context starts, forks and runs episodes. It closes their environments on exit."""
+  """A rollout context starts, forks and runs episodes.
+
+  On exit it closes their environments and frees the KV cache, which all its runs share until then.
+  """
 
   def __init__(
     self, worker: RolloutWorker, engine: Engine, sampling: Sampling, on_progress: OnProgress
@@ -23,6 +26,7 @@ class RolloutContext(contextlib.ExitStack):
     self.worker, self.engine = worker, engine
     self.sampling, self.on_progress = sampling, on_progress
     self.observer: Callable[[EpisodeRunner], None] | None = None  # It is called before each turn.
+    self.callback(engine.free_cache)
 
   def open(
     self, group: GroupRequest, index: int, episode: EpisodeRequest | None = None

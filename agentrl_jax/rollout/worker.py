@@ -32,7 +32,6 @@ class RolloutOptions:
 
   sampling: Sampling
   on_progress: OnProgress
-  share: bool = True  # Episodes are likely to start alike, so the engine should cache prefixes.
   before_turn: BeforeTurn = lambda runner: None
   turns: int | None = None  # Each episode pauses after this many turns. None runs it to its end.
 
@@ -63,16 +62,17 @@ class RolloutWorker:
     ]
     with contextlib.ExitStack() as stack:
       runners = [stack.enter_context(runner) for group in groups for runner in group]
-      self.advance(engine, runners, RolloutOptions(sampling, on_progress, share=group_size > 1))
+      stack.callback(engine.free_cache)
+      self.advance(engine, runners, RolloutOptions(sampling, on_progress))
     episodes = (tuple(runner.so_far() for runner in group) for group in groups)
     return list(map(Group, tasks.values(), episodes))
 
   def advance(
     self, engine: Engine, runners: Sequence[EpisodeRunner], options: RolloutOptions
   ) -> None:
-    """This runs new or forked episodes, and then frees the engine's KV cache.
+    """This runs new or forked episodes.
 
-    The caller must close any runner whose episode has not ended.
+    The caller must close any runner whose episode has not ended, and free the engine's KV cache.
     """
     pool = threads.executor(self.workers, "environment")
     root = functools.cache(functools.partial(prompt_segment, self.spec.chat))
@@ -92,10 +92,6 @@ class RolloutWorker:
       work = functools.partial(method, *args)
       env_calls[pool.submit(timeouts.watch, work, lambda: runner.episode)] = runner
 
-    def track(runner: EpisodeRunner, request: futures.Future[Sample]) -> None:
-      requests[request] = runner
-      request.add_done_callback(answered.append)
-
     def has_room() -> bool:
       return len(running) < engine.capacity
 
@@ -103,11 +99,9 @@ class RolloutWorker:
       fork, builder = options.before_turn(runner), runner.builder
       budget = min(builder.room, self.spec.budgets.max_turn_tokens)
       arguments = builder.context, stop, budget, runner.turn_seed, options.sampling
-      track(runner, request := engine.generate(*arguments, share=options.share, replaces=last))
-      if fork and has_room() and (copied := engine.fork(request, fork.turn_seed)):
-        running[fork] = []
-        track(fork, copied)
-      elif fork:  # Its context is prefilled again once there is room.
+      requests[request := engine.generate(*arguments, replaces=last)] = runner
+      request.add_done_callback(answered.append)
+      if fork:  # If there is room, it starts before the engine's next step.
         queue.appendleft(fork)
 
     try:
@@ -125,8 +119,9 @@ class RolloutWorker:
           last = actions[-1] if actions else None
           if runner.episode or len(actions) == options.turns:
             del running[runner]
-            engine.release(last)
             finished += 1
+            if last:
+              engine.release(last)
           else:
             start_turn(runner, last)
         if requests and not (queue and has_room()):
@@ -138,7 +133,6 @@ class RolloutWorker:
           options.on_progress(finished)
       options.on_progress(finished)
     finally:
-      engine.free_cache()
       pool.shutdown(cancel_futures=True)
 
   def _wait(self, calls: Collection[futures.Future[None]], *, decoding: bool) -> bool:

@@ -13,8 +13,8 @@ from agentrl_jax.core.records import Episode, Group, Task
 from agentrl_jax.core.step import Step, check_memory_and_metrics
 from agentrl_jax.distributed import hosts
 from agentrl_jax.envs import Environment
-from agentrl_jax.inference.slot_config import SlotConfig, StopCompiler, stop_compiler
-from agentrl_jax.inference.slots import SlotEngine
+from agentrl_jax.inference.engine_config import EngineConfig, StopCompiler, stop_compiler
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.parts.filters import OwnFilter
@@ -83,10 +83,10 @@ def assemble(
   terms = parts.reward.episode_terms(resources)
   spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, bool(prm))
   stops = stop_compiler(policy.decoders.sampling, policy.chat.pieces)
-  slots = slot_config(rollout, policy.decoders.sampling, stops, jax.process_count())
+  engine = engine_config(rollout, policy.decoders.sampling, stops, jax.process_count())
   rollouts = Rollouts(
     RolloutWorker(spec, rollout.workers, rollout.wait_for_tools),
-    functools.partial(SlotEngine, slots),
+    functools.partial(PagedEngine, engine),
     rollout.sampling,
     parts.plan.build(resources),
     prm.labeller(rollout.sampled_group_size) if prm else None,
@@ -114,13 +114,12 @@ def assemble(
   return Assembly(loop, rollouts, spec, policy, scorer, demonstrator)
 
 
-def slot_config(
+def engine_config(
   rollout: Rollout, decoder: Decoder, compile_stop: StopCompiler, host_count: int
-) -> SlotConfig:
+) -> EngineConfig:
   """This sizes the inference engine for one host's share of a step."""
-  tasks, size = -(-rollout.tasks // host_count), rollout.sampled_group_size
-  slots = rollout.slots or tasks * size
-  return SlotConfig(decoder, compile_stop, rollout.max_tokens, slots, tasks, size)
+  slots = rollout.slots or -(-rollout.tasks // host_count) * rollout.sampled_group_size
+  return EngineConfig(decoder, compile_stop, rollout.max_tokens, slots, rollout.cache_tokens)
 
 
 def _check_own_values(groups: Sequence[Group], step: Step) -> Sequence[Group]:

@@ -7,8 +7,8 @@ from agentrl_jax.core.records import Group, Task
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.envs import Environment
 from agentrl_jax.inference.engine import Engine
-from agentrl_jax.inference.slot_config import SlotConfig, stop_compiler
-from agentrl_jax.inference.slots import SlotEngine
+from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.rollout.runner import EpisodeSpec
@@ -23,7 +23,8 @@ def worker_and_engine(
   """This returns a worker, and an engine that is sized for `samples` episodes of each task."""
   slots = min(rollout.slots or rollout.tasks * rollout.group_size, tasks * samples)
   stops = stop_compiler(policy.decoder, policy.chat.pieces)
-  engine = SlotEngine(SlotConfig(policy.decoder, stops, rollout.max_tokens, slots, tasks, samples))
+  config = EngineConfig(policy.decoder, stops, rollout.max_tokens, slots, rollout.cache_tokens)
+  engine = PagedEngine(config)
   engine.load(policy.params, version=0)
   spec = EpisodeSpec(env, policy.chat, rollout.budgets)
   return RolloutWorker(spec, rollout.workers, rollout.wait_for_tools), engine

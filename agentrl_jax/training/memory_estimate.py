@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.inference import decoding, slots
+from agentrl_jax.inference import batching, decoding
 from agentrl_jax.inference.engine import Stop
-from agentrl_jax.inference.slot_config import SlotConfig
+from agentrl_jax.inference.engine_config import EngineConfig
 from agentrl_jax.learner import gradients, optimizer, packing
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.cached import Prefill, fused_on
 from agentrl_jax.models.attention.choice import FUSED_KERNELS
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
@@ -73,7 +72,7 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
   learning = dataclasses.replace(learning, attention=kernel)
   learner = parts.learner.for_policy(learning, parts.loss, resources)
   automaton = np.zeros((_AUTOMATON_STATES, architecture.token_count), np.int32)
-  sampler = assembly.slot_config(rollout, sampling, lambda stop: automaton, hosts)
+  sampler = assembly.engine_config(rollout, sampling, lambda stop: automaton, hosts)
 
   params = transformer.abstract_params(learner.decoder)
   state = optimizer.abstract_state(learner.decoder, learner.optimizer)
@@ -92,7 +91,7 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
   versions = (rollout.staleness + 1) * (2 if labeller and labeller.reference_prover else 1)
   copies = {"the sampler's weights": bytes_of(sampler.abstract_weights()) * versions}
   sample = {
-    "KV cache": bytes_of(sampler.abstract_cache()),
+    "KV cache": bytes_of(sampler.abstract_cache(sampler.page_limit)),
     "the sampler's working memory": sampler_bytes(sampler, learner.sampling),
   }
   # A table is gathered whole, copied if it must last, and cut up for the sampler's devices.
@@ -140,26 +139,27 @@ def update_bytes(learner: Learner, max_tokens: int) -> int:
   )
 
 
-def sampler_bytes(sampler: SlotConfig, sampling: Sampling) -> int:
+def sampler_bytes(sampler: EngineConfig, sampling: Sampling) -> int:
   """This returns the working memory of prefill or of decoding, whichever needs more."""
 
   def zeros(*shape: int) -> Any:
     return np.zeros(shape, np.int32)
 
-  decoder, weights, cache = sampler.decoder, sampler.abstract_weights(), sampler.abstract_cache()
-  each, size = zeros(sampler.slots), slots.CHUNK_SIZES[-1]
-  state, automaton = decoding.DecodeState.idle(sampler.slots), sampler.compile_stop(Stop())
-  table = zeros(sampler.prefix_rows, sampler.slots_per_prefix)
-  context = sampler.attention_context(each, each, table)
-  to_decode = slots.DECODE_STEPS, weights, cache, state, context, automaton, sampling, 0, 1.0
+  decoder, weights = sampler.decoder, sampler.abstract_weights()
+  cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width(sampler.page_limit)
+  rows, size = sampler.slots, batching.CHUNK_SIZES[-1]
+  state = decoding.DecodeState._make([*zeros(5, rows), zeros(rows, 2).astype(np.uint32)])
+  automaton: Any = sampler.compile_stop(Stop())
+  context = sampler.attention(zeros(rows, 1), zeros(rows, width))
+  rules = decoding.Rules(automaton, sampling, rows, sampler.patience)
+  to_decode = weights, cache, context, decoding.Progress.start(state), rules
 
-  chunks = slots.PREFILL_SIZES[-1] // size
-  tokens, rows = zeros(chunks, size), zeros(chunks)
+  tokens = zeros(sampler.prefill_sizes[-1] // size, size)
   embedded = jax.eval_shape(
     lambda params: transformer.embed(decoder, params, tokens, tokens), weights.non_layer
   )
-  pieces = Prefill(tokens, rows, rows, rows, fused_on(decoder))
-  to_read = weights.layers[0], np.False_, *embedded, pieces, cache[0]
+  chunks = sampler.attention(tokens, zeros(len(tokens), width))
+  to_read = weights.layers[0], np.False_, *embedded, chunks, cache[0]
   return max(
     _working_bytes(decoding.decode, decoder, *to_decode),
     _working_bytes(decoding.cached_layer, decoder, *to_read),

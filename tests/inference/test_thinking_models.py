@@ -9,8 +9,8 @@ import agentrl_jax
 from agentrl_jax import cli
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.serialization import episode_from_json, episode_to_json
-from agentrl_jax.inference.slot_config import SlotConfig, stop_compiler
-from agentrl_jax.inference.slots import SlotEngine
+from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.learner import batches
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.runner import EpisodeSpec
@@ -33,7 +33,7 @@ def test_the_budget_ends_a_thought_with_tokens_that_are_not_trained(tmp_path):
   architecture = dataclasses.replace(support.TINY, token_count=len(chat.pieces))
   decoder = support.decoder(architecture=architecture)
   params, ending = support.random_params(decoder), tuple(chat.encode("\n</think>\n\n"))
-  engine = SlotEngine(SlotConfig(decoder, stop_compiler(decoder, chat.pieces), 128, 8, 1, 8))
+  engine = PagedEngine(EngineConfig(decoder, stop_compiler(decoder, chat.pieces), 128, 8))
   engine.load(params, version=0)
   env = Listener()
   env.stop_strings = tuple("abcdefghijklmnopqrstuvwxyz")

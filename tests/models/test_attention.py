@@ -10,7 +10,7 @@ import pytest
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.learner import packing
-from agentrl_jax.models.attention import choice, cudnn, pallas, pallas_cached
+from agentrl_jax.models.attention import choice, cudnn, pallas, pallas_paged
 from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.attention.mask import Mask
 from agentrl_jax.models.attention.tree import TreeAttention
@@ -122,7 +122,7 @@ def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
   decoder = support.decoder(architecture=support.WINDOWED)
   assert [choose_kernel(decoder, name) for name in ("auto", "pallas")] == ["xla", "pallas"]
   monkeypatch.setitem(choice.FUSED_KERNELS, "cpu", ("pallas", "cudnn"))
-  monkeypatch.setattr(pallas_cached, "attend", lambda mesh, q, sources: q)
+  monkeypatch.setattr(pallas_paged, "attend", lambda mesh, q, *inputs: q)
   assert choose_kernel(decoder, "auto") == "cudnn" and "differs from XLA's" in caplog.text
   monkeypatch.setattr(pallas, "attend", lambda *_, platform: 1 / 0)
   with pytest.raises(InputError, match=r"model\.attention=pallas .*ZeroDivisionError"):

@@ -81,7 +81,7 @@ def test_a_fork_waits_in_the_queue_when_the_engine_is_full_and_samples_the_same(
   always = Branching(0.5, 1.0, 0.0, 0.0, False, 300)
   roomy, full = (ScriptedEngine(random_tokens(1), capacity) for capacity in (8, 1))
   copied, queued = (roll(always, size=2, engine=engine) for engine in (roomy, full))
-  assert (len(roomy.forks), len(full.forks)) == (4, 0) and sampled(copied) == sampled(queued)
+  assert roomy.decoding_steps < full.decoding_steps and sampled(copied) == sampled(queued)
   assert [episode.inherited for episode in metrics.episodes_of(queued)] == [0, 1] * 4
 
 

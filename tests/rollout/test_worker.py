@@ -74,12 +74,6 @@ def test_the_limit_on_sampled_tokens_spans_rewritten_contexts(roll):
   assert {(e.stop, e.policy_tokens) for e in group.episodes} == {("max_tokens", 5)}
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_only_a_group_of_several_asks_for_prefix_caching(roll, size):
-  roll({}, size=size, engine=(engine := ScriptedEngine(SHORT)))
-  assert {request.share for request in engine.requests} == {size > 1}
-
-
 def actions(groups):
   return [tuple(t.action.tokens for t in e.turns) for e in metrics.episodes_of(groups)]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.models.attention.cached import LayerCache, Prefill, Rows, fused_on
+from agentrl_jax.models.attention.paged import PagedAttention, abstract_pages
 from agentrl_jax.models.attention.tree import TreeAttention
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import mesh_of, platform_of, sharding_for
@@ -17,6 +17,7 @@ from agentrl_jax.models.sharding import mesh_of, platform_of, sharding_for
 _log = logging.getLogger(__name__)
 FUSED_KERNELS = {"tpu": ("pallas",), "gpu": ("pallas", "cudnn")}  # In order of preference.
 _PROMPT, _REPLY, _LENGTH = 200, 156, 512  # The test input is a prompt with two replies.
+_PAGE = 64
 
 
 def choose_kernel(decoder: Decoder, name: str) -> str:
@@ -60,8 +61,9 @@ def _test_outputs(decoder: Decoder, q: jax.Array, k: jax.Array, v: jax.Array) ->
   tree = TreeAttention(decoder, jnp.array(positions), jnp.array(ends))
   out, pull_back = jax.vjp(lambda q, k, v: tree.attend(None, q, k, v, window)[0], q, k, v)
 
-  cache = LayerCache(Rows(*(x.reshape(1, 1, 2, _LENGTH // 2, -1) for x in (k, v))), None)
-  zero, last = jnp.zeros(1, jnp.int32), jnp.arange(_LENGTH - 32, _LENGTH)
-  prefill = Prefill(last[None], zero, zero, zero, fused_on(decoder))
-  cached, _ = prefill.attend(cache, q[:, last], k[:, last], v[:, last], window)
+  cache = jax.tree.map(jnp.zeros_like, abstract_pages(decoder, _LENGTH // _PAGE, _PAGE))
+  chunks = jnp.arange(_LENGTH).reshape(-1, 32)
+  table = jnp.tile(jnp.arange(_LENGTH // _PAGE)[::-1], (len(chunks), 1))
+  prefill = PagedAttention(decoder, 2, chunks, table)
+  cached, _ = prefill.attend(cache, q[0, chunks], k[0, chunks], v[0, chunks], window)
   return [x.astype(jnp.float32) for x in (out, *pull_back(q), cached)]

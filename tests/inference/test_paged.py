@@ -1,4 +1,4 @@
-"""These tests check the slot engine against a plain forward pass, alone and under the worker."""
+"""These tests check the paged engine against a plain forward pass, alone and under the worker."""
 
 import dataclasses
 import gc
@@ -16,9 +16,10 @@ from agentrl_jax.core.records import Message, Origin, Segment, Task
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.inference import decoding
+from agentrl_jax.inference.batching import CHUNK_SIZES
 from agentrl_jax.inference.engine import Stop
-from agentrl_jax.inference.slot_config import SlotConfig, stop_compiler
-from agentrl_jax.inference.slots import CHUNK_SIZES, PREFILL_SIZES, SlotEngine
+from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.learner import batches
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.prm.labelling import Labeller
@@ -55,15 +56,18 @@ def prefilled(monkeypatch):
   return counts
 
 
-def make(decoder=None, learning=None, pieces=PIECES, ends=(), patience=1.0):
-  """The engine has four slots, and two prefix rows for two slots each. `ends` end any turn."""
+def make(decoder=None, learning=None, pieces=PIECES, ends=(), slots=4, cache_tokens=0, **choices):
+  """`ends` end any turn, and `choices` replace what the config would choose from the shapes."""
   decoder = decoder or support.decoder()
   compiler = stop_compiler(decoder, pieces)
 
   def compile_stop(stop):
     return compiler(Stop(stop.strings, stop.tokens | frozenset(ends)))
 
-  engine = SlotEngine(SlotConfig(decoder, compile_stop, CAPACITY, 4, 2, 2, patience))
+  config = EngineConfig(decoder, compile_stop, CAPACITY, slots, cache_tokens)
+  assert set(choices) <= set(vars(config))
+  vars(config).update({"patience": 1.0, **choices})
+  engine = PagedEngine(config)
   engine.load(support.random_params(learning or decoder), version=7)
   return engine
 
@@ -81,7 +85,7 @@ def finish(engine, requests):
 
 def one_turn(engine, prompts, seeds, **settings):
   pairs = zip(prompts, seeds, strict=True)
-  actions = finish(engine, [ask(engine, *pair, share=False, **settings) for pair in pairs])
+  actions = finish(engine, [ask(engine, *pair, **settings) for pair in pairs])
   for action in actions:
     engine.release(action)
   return actions
@@ -98,23 +102,28 @@ def actions_of(episodes):
   return [turn.action for episode in episodes for turn in episode.turns]
 
 
+WINDOWS = {"architecture": support.WINDOWED, "lora_rank": 2}
+
+
 @pytest.mark.parametrize(
-  ("settings", "learning_mesh", "tolerance"),
+  ("settings", "learning_mesh", "choices", "tolerance"),
   [
-    ({}, (1, 1, 1), 2e-5),
-    ({"mesh": (2, 1, 2)}, (1, 4, 2), 2e-5),
-    ({"dtype": "bfloat16"}, (1, 1, 1), 0.2),
-    ({"architecture": support.WINDOWED, "lora_rank": 2}, (1, 1, 1), 1e-4),
-    ({"mesh": (1, 1, min(jax.device_count(), 2)), **FUSED}, (1, 1, 1), 1e-4),
+    ({}, (1, 1, 1), {}, 2e-5),
+    ({}, (1, 1, 1), {"cache_tokens": 1}, 2e-5),
+    ({"mesh": (2, 1, 2)}, (1, 4, 2), {"least_bytes": 1 << 17}, 2e-5),
+    ({"dtype": "bfloat16"}, (1, 1, 1), {}, 0.2),
+    (WINDOWS, (1, 1, 1), {"by_layer": True}, 1e-4),
+    (WINDOWS, (1, 1, 1), {"loops_over_pages": False}, 1e-4),
+    ({"mesh": (1, 1, min(jax.device_count(), 2)), **FUSED}, (1, 1, 1), {}, 1e-4),
   ],
-  ids=["plain", "sharded", "bfloat16", "windows and LoRA", "pallas"],
+  ids=["plain", "evicting", "sharded", "bfloat16", "by layer", "as on a GPU", "pallas"],
 )
-def test_cached_decoding_equals_the_full_pass_over_several_turns(
-  settings, learning_mesh, tolerance
+def test_paged_decoding_equals_the_full_pass_over_several_turns(
+  settings, learning_mesh, choices, tolerance
 ):
   decoder = support.decoder(**settings)
   learning = dataclasses.replace(decoder, mesh=support.make_mesh(*learning_mesh))
-  engine, rng = make(decoder, learning), np.random.default_rng(0)
+  engine, rng = make(decoder, learning, **choices), np.random.default_rng(0)
   params = jax.device_get(support.random_params(learning))
 
   def tokens(count):
@@ -122,8 +131,7 @@ def test_cached_decoding_equals_the_full_pass_over_several_turns(
 
   long, short, other = (tuple(tokens(count)) for count in (135, 1, 70))
   last = {}
-  # Each sequence gets a new prompt or more tokens, and a budget. Only two prompts can be shared at
-  # once, each by two slots, so some of these are shared, some are not, and rows are used again.
+  # Each sequence gets a new prompt or more tokens, and a budget.
   for round_ in [
     {0: (long, 12), 1: (short, 3), 2: (long, 70), 3: (other, 1)},
     {0: (5, 2), 1: (130, 12), 3: (0, 5)},
@@ -141,19 +149,71 @@ def test_cached_decoding_equals_the_full_pass_over_several_turns(
     assert not any(request.result().stopped for request in requests)
     assert_as_in_a_full_pass(params, actions, 0.6, decoder, tolerance)
     last |= zip(round_, actions, strict=True)
+  assert bool(engine.scheduler.evictions) == ("cache_tokens" in choices)
 
 
-def test_reading_whole_rows_as_on_a_gpu_samples_the_same(monkeypatch):
-  def logprobs():
-    engine = make(support.decoder(architecture=support.WINDOWED, lora_rank=2))
-    requests = [ask(engine, range(n), i, 30, share=n == 70) for i, n in enumerate([70, 70, 90])]
-    return [action.logprobs for action in finish(engine, requests)]
+def test_rows_that_read_a_prefix_together_sample_what_they_would_alone(params):
+  """Ten rows have one prompt, two have another with the same start, and one shares nothing."""
+  prompts = [range(90)] * 10 + [[*range(40), *range(45)]] * 2 + [[9] * 70]
+  engine = make(slots=13, by_layer=True)
+  actions = finish(engine, [ask(engine, p, n, 3 + 2 * n) for n, p in enumerate(prompts)])
+  assert_as_in_a_full_pass(params, actions[::3], tolerance=2e-5)
 
-  expected, context = logprobs(), SlotConfig.attention_context
-  monkeypatch.setattr(
-    SlotConfig, "attention_context", lambda *a: dataclasses.replace(context(*a), skips_blocks=False)
-  )
-  np.testing.assert_allclose(logprobs(), expected, atol=1e-4)
+
+def test_eviction_changes_no_sample_and_every_page_comes_back():
+  def sampled(cache_tokens):
+    engine = make(cache_tokens=cache_tokens)
+    first = finish(engine, [ask(engine, [n % 2] * 100, n, 100 + n) for n in range(4)])
+    second = finish(engine, [ask(engine, [3] * 20, n, 40, parent=a) for n, a in enumerate(first)])
+    for action in second:
+      engine.release(action)
+    assert engine.scheduler.pool.in_use == 0
+    return [action.all_tokens() for action in second], engine.scheduler.evictions, engine._pages
+
+  (roomy, none, _), (tight, some, pages) = sampled(0), sampled(1)
+  assert roomy == tight and none == 0 < some and pages == CAPACITY // 16 + 1
+
+
+def test_the_cache_grows_with_the_tokens_in_use_and_its_size_changes_no_result():
+  engine = make(least_bytes=1)
+  [short] = one_turn(engine, [[5] * 20], [0])
+  assert engine._pages == 2
+  one_turn(engine, [[6] * 200], [0])
+  assert engine._pages == 16
+  engine.free_cache()
+  [again] = one_turn(engine, [[5] * 20], [0])
+  assert engine._pages == 16 and again.logprobs == short.logprobs
+
+
+def test_a_cancelled_request_goes_on_under_other_weights(params):
+  [whole] = one_turn(engine := make(), [[5, 6]], [3], budget=50)
+  request = ask(engine, [5, 6], 3, 50)
+  engine.step()
+  begun = engine.cancel(request)
+  assert request.cancelled() and engine.scheduler.pool.in_use == 0 and not begun.stopped
+  assert begun.action.tokens == whole.tokens[:32] and begun.action.version == 7
+
+  def finished(weights):
+    engine.load(weights, version=8)
+    return finish(engine, [ask(engine, [5, 6], 3, 50, begun=begun)])[0]
+
+  assert finished(params).tokens == whole.tokens
+  action = finished(other := jax.tree.map(lambda x: 0.9 * x, params))
+  assert (action.version, action.versions) == (7, (7,) * 32 + (8,) * 18)
+  assert action.logprobs[:32] == begun.action.logprobs
+  expected = support.plain_logprobs(other, (5, 6), action.tokens)[32:]
+  np.testing.assert_allclose(action.logprobs[32:], expected, atol=2e-5)
+
+
+def test_a_stop_string_may_span_a_cancellation():
+  [whole] = one_turn(make(), [[5]], [3], budget=50, temperature=9.0)
+  pieces = list(PIECES)
+  pieces[whole.tokens[31]], pieces[whole.tokens[32]] = b"</", b"s>"
+  engine, arguments = make(pieces=pieces), ([5], 3, 50, 9.0, Stop(("</s>",)))
+  request = ask(engine, *arguments)
+  engine.step()
+  [action] = finish(engine, [ask(engine, *arguments, begun=engine.cancel(request))])
+  assert action.tokens == whole.tokens[:33]
 
 
 def test_a_shared_prompt_is_prefilled_once_and_a_later_turn_adds_only_its_own(prefilled):
@@ -164,29 +224,21 @@ def test_a_shared_prompt_is_prefilled_once_and_a_later_turn_adds_only_its_own(pr
   assert sum(prefilled) == 40 + 20 + 5
 
 
-def test_a_fork_copies_a_slot_while_there_is_room(params, prefilled):
-  engine = make(patience=0.0)
-  shared = ask(engine, range(30))
-  forks = [engine.fork(shared, seed) for seed in (1, 2)]
-  assert forks[1] is None  # The prefix row serves two slots.
-  own = ask(engine, range(9), share=False)
-  copy = engine.fork(own, 3)
-  assert engine.fork(own, 4) is None  # There are four slots.
-  actions = finish(engine, [shared, forks[0], own, copy])
-  assert sum(prefilled) == 29 + 8 and len({action.tokens for action in actions}) == 4
-  assert_as_in_a_full_pass(params, actions)
-
-  engine.free_cache()
-  begun, _ = ask(engine, [5], budget=50), ask(engine, [5], budget=1)
-  engine.step()
-  assert not begun.done() and engine.fork(begun, 1) is None
+def test_forks_compute_nothing_again_and_each_takes_one_page_of_its_own(params, prefilled):
+  engine = make(slots=9)
+  [action] = finish(engine, [ask(engine, range(150), budget=50)])
+  forks = finish(engine, [ask(engine, [3] * 30, n, 4, parent=action) for n in range(9)])
+  assert sum(prefilled) == 149 + 30 and len({fork.tokens for fork in forks}) == 9
+  assert engine.scheduler.pool.in_use == 233 // 16 + 9
+  assert_as_in_a_full_pass(params, forks[::4])
 
 
 def test_a_prefill_computes_no_logits(monkeypatch):
   prefill, programs = decoding.prefill, []
 
   def tracing(decoder, *arguments):
-    programs.append(str(jax.make_jaxpr(prefill, static_argnums=0)(decoder, *arguments)))
+    with jax.disable_jit():
+      programs.append(str(jax.make_jaxpr(prefill, static_argnums=0)(decoder, *arguments)))
     return prefill(decoder, *arguments)
 
   monkeypatch.setattr(decoding, "prefill", tracing)
@@ -198,13 +250,13 @@ def test_a_prefill_computes_no_logits(monkeypatch):
 
 def test_the_host_never_writes_to_what_a_prefill_was_given(monkeypatch):
   """A prefill returns before it has run, and on a CPU its inputs can be the host's own memory."""
-  given, to_device = [], SlotEngine._to_device
+  given, to_device = [], PagedEngine._to_device
 
   def keeping(self, arrays):
     given.append((arrays, jax.tree.map(np.array, arrays)))
     return to_device(self, arrays)
 
-  monkeypatch.setattr(SlotEngine, "_to_device", keeping)
+  monkeypatch.setattr(PagedEngine, "_to_device", keeping)
   engine = make()
   for round_ in (1, 2):
     requests = [ask(engine, (round_,) * (20 * round_ + n // 2), n, 2) for n in range(4)]
@@ -218,7 +270,7 @@ def test_the_host_never_writes_to_what_a_prefill_was_given(monkeypatch):
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
   [alone] = one_turn(make(), [(5, 6)], [2**64 - 1])
   engine = make()
-  earlier = ask(engine, (7,) * 9, 1, 50, share=False)
+  earlier = ask(engine, (7,) * 9, 1, 50)
   engine.step(waiting=1)
   assert not earlier.done()
   _, beside, other = one_turn(engine, [(7,) * 9, (5, 6), (5, 6)], [1, 2**64 - 1, 2**32 - 1])
@@ -232,19 +284,6 @@ def test_a_step_returns_once_finished_slots_have_waited_long_enough(patience, do
   requests = [ask(engine, [5], budget=budget) for budget in (2, 3, 40)]
   engine.step()
   assert [request.done() for request in requests] == done
-
-
-def test_a_sequence_that_was_never_opened_moves_no_other_in_the_batch():
-  def finishing_order(opens_first):
-    engine, order = make(), []
-    engine.release(finish(engine, [ask(engine, [5], budget=1)])[0] if opens_first else None)
-    requests = [ask(engine, [5], budget=1) for _ in range(4)]
-    for index, request in enumerate(requests):
-      request.add_done_callback(lambda _, index=index: order.append(index))
-    engine.step()
-    return order
-
-  assert finishing_order(opens_first=False) == finishing_order(opens_first=True) == [3, 0, 1, 2]
 
 
 def test_temperature_zero_is_greedy_and_spare_ids_are_never_sampled(params):
@@ -274,12 +313,10 @@ def test_a_request_that_cannot_be_served_is_an_error_and_costs_no_slot():
   for length, budget in [(CAPACITY + 8, 1), (8, CAPACITY), (8, 0)]:
     with pytest.raises(ValueError, match="budget must be"):
       ask(engine, [1] * length, budget=budget)
-  requests = [ask(engine, [5], budget=1) for _ in range(4)]
+  requests = [ask(engine, [5], budget=1) for _ in range(6)]  # Two wait for a slot.
   with pytest.raises(ValueError, match="same stop and sampling"):
     ask(engine, [5], temperature=2.0)
-  with pytest.raises(ValueError, match="All 4 slots"):
-    ask(engine, [5])
-  assert [len(action.tokens) for action in finish(engine, requests)] == [1] * 4
+  assert [len(action.tokens) for action in finish(engine, requests)] == [1] * 6
 
 
 def test_compilations_are_bounded_by_the_buckets():
@@ -288,13 +325,13 @@ def test_compilations_are_bounded_by_the_buckets():
   for length in range(2, 300, 7):
     one_turn(engine, [(1,) * length], [length], budget=length % 5 + 1, temperature=length / 100)
   prefills, decodes = (f._cache_size() - size for f, size in zip(functions, before, strict=True))
-  assert prefills <= len(PREFILL_SIZES) * len(CHUNK_SIZES) and decodes <= 1
+  assert prefills <= len(engine._config.prefill_sizes) * len(CHUNK_SIZES) and decodes <= 1
 
 
 def test_copied_weights_survive_the_donation_of_the_learners():
   decoder = support.decoder((1, 1, 2))
   params = support.random_params(decoder)
-  weights = SlotConfig(decoder, None, CAPACITY, 4).weights(params, copy=True)
+  weights = EngineConfig(decoder, None, CAPACITY, 4).weights(params, copy=True)
   jax.tree.map(lambda array: array.delete(), params)
   shards = [shard.data for leaf in jax.tree.leaves(weights) for shard in leaf.addressable_shards]
   assert not any(shard.is_deleted() for shard in shards)
@@ -358,7 +395,7 @@ def test_a_declared_end_token_closes_the_turn_and_is_trained_on(chatml, params, 
   np.testing.assert_allclose(scores, np.pad(expected, (0, 30)), atol=2e-5)
 
 
-def test_branches_sample_from_the_right_context_whether_copied_or_queued(params, chatml):
+def test_branches_sample_from_the_right_context_whether_at_once_or_queued(params, chatml):
   worker, always = coins.coins_worker(chatml), Branching(0.5, 1.0, 0.0, 0.0, False, 300)
 
   def episodes(tasks):
@@ -388,7 +425,7 @@ def test_a_rollout_frees_its_cache_and_its_weights_without_the_garbage_collector
   try:
     with coins.context_for(worker, engine) as context:
       Labeller(1, 1, False, False).roll_out(context, independent, requests, engine)
-    assert not engine._cache
+    assert not jax.tree.leaves(engine._cache)
     del engine, context
     assert alive() is None
   finally:

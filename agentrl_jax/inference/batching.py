@@ -1,0 +1,89 @@
+"""This module lays out the sequences of a step as arrays of a few shapes, to bound compilations."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.inference.engine_config import EngineConfig
+from agentrl_jax.inference.pages import Page
+from agentrl_jax.inference.scheduler import CachedSequence
+from agentrl_jax.models.attention.paged import PagedAttention, SharedPrefixes
+
+CHUNK_SIZES = (8, 32)  # A prefill cuts all its texts into chunks of one of these lengths.
+_GROUP_ROWS = 8  # Up to this many rows read a shared prefix together.
+
+
+def prefill_batches(
+  config: EngineConfig, prefills: Sequence[tuple[CachedSequence, int]]
+) -> Iterator[tuple[np.ndarray, PagedAttention]]:
+  """This yields tokens [B, T] and their attention context, for each sequence from its position."""
+
+  def cut(size: int) -> list[tuple[int, int]]:
+    starts = (range(first, sequence.cached, size) for sequence, first in prefills)
+    return [(n, start) for n, own in enumerate(starts) for start in own]
+
+  # Attention is faster on long chunks, so they may bring a little more padding.
+  short, long = map(cut, CHUNK_SIZES)
+  is_long = len(long) * CHUNK_SIZES[1] <= 1.15 * len(short) * CHUNK_SIZES[0]
+  chunks, size, sizes = long if is_long else short, CHUNK_SIZES[is_long], config.prefill_sizes
+  while chunks:
+    rows = max(n for n in sizes if n <= max(1.15 * len(chunks) * size, sizes[0])) // size
+    batch, chunks = chunks[:rows], chunks[rows:]
+    tokens, spans = np.zeros((rows, size), np.int32), np.zeros((rows, 2), np.int32)
+    sequences = [prefills[n][0] for n, _ in batch]
+    for row, (sequence, (_, start)) in enumerate(zip(sequences, batch, strict=True)):
+      spans[row] = start, (end := min(start + size, sequence.cached))
+      tokens[row, : end - start] = sequence.tokens[start:end]
+    positions = spans[:, :1] + np.arange(size, dtype=np.int32)
+    positions[positions >= spans[:, 1:]] = -1
+    yield tokens, config.attention(positions, _table(config, sequences, rows))
+
+
+def decoding_context(config: EngineConfig, sequences: Sequence[CachedSequence]) -> PagedAttention:
+  """This returns the attention context of a batch with these sequences in its first rows.
+
+  Each decoding step fills in the positions.
+  """
+  rows = min(n for n in config.batch_sizes if n >= len(sequences))
+  shared = _shared_prefixes(sequences, rows, config.page_size) if config.by_layer else None
+  return config.attention(np.zeros((rows, 1), np.int32), _table(config, sequences, rows), shared)
+
+
+def page_copies(config: EngineConfig, copies: Sequence[tuple[Page, Page]]) -> np.ndarray:
+  """This returns the sources and targets, [2, n], with the last copy repeated as padding."""
+  pairs = [(source.index, target.index) for source, target in copies]
+  count = min(n for n in config.batch_sizes if n >= len(pairs))
+  return np.array(pairs + pairs[-1:] * (count - len(pairs)), np.int32).T
+
+
+def _table(config: EngineConfig, sequences: Sequence[CachedSequence], rows: int) -> np.ndarray:
+  width = config.table_width(max(len(sequence.pages) for sequence in sequences))
+  table = np.zeros((rows, width), np.int32)
+  for row, sequence in zip(table, sequences, strict=False):
+    row[: len(sequence.pages)] = sequence.table
+  return table
+
+
+def _shared_prefixes(
+  sequences: Sequence[CachedSequence], rows: int, page_size: int
+) -> SharedPrefixes | None:
+  """This groups the rows by the last page that each has in common with another, if any do."""
+  readers = collections.Counter(page for sequence in sequences for page in sequence.pages)
+  by_page = collections.defaultdict[Page, list[int]](list)
+  place, length = np.zeros((2, rows), np.int32)
+  for row, sequence in enumerate(sequences):
+    if count := sum(readers[page] > 1 for page in sequence.pages):
+      by_page[sequence.pages[count - 1]].append(row)
+      length[row] = count * page_size
+  most = _GROUP_ROWS
+  groups = [own[n : n + most] for own in by_page.values() for n in range(0, len(own), most)]
+  if not groups:
+    return None
+  members = np.full((1 << (len(groups) - 1).bit_length(), most), groups[0][0], np.int32)
+  for index, group in enumerate(groups):
+    members[index] = group + group[:1] * (most - len(group))
+    place[group] = index * most + np.arange(len(group))
+  arrays: Any = members, place, length
+  return SharedPrefixes(*arrays)

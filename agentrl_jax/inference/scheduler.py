@@ -1,0 +1,129 @@
+"""This module decides which sequences are in the KV cache, and what must be prefilled for them.
+
+A sequence's newest token is never in the cache: it is the first input of the next decoding step. So
+a prefill never needs the vocabulary head.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from agentrl_jax.inference.pages import Key, Page, PagePool
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class CachedSequence:
+  """A cached sequence is a context with all that has been sampled and observed in it so far."""
+
+  tokens: list[int]
+  wanted: int = 0  # Its request may sample this many more tokens in the next step. 0 is idle.
+  pages: list[Page] = dataclasses.field(default_factory=list)
+  cached: int = 0  # The pages hold this many of the tokens.
+  published: int = 0  # This many of the pages are full, and other sequences can find them.
+
+  @property
+  def table(self) -> list[int]:
+    """This lists the places of its pages in the cache."""
+    return [page.index for page in self.pages]
+
+
+class Schedule(NamedTuple):
+  """A schedule lists the device's work for one step, in the order in which it must be done."""
+
+  prefills: list[tuple[CachedSequence, int]]  # A sequence, and the first position to compute.
+  copies: list[tuple[Page, Page]]  # These partly filled pages are copied, from and to.
+  running: list[CachedSequence]  # These are decoded.
+
+
+class Scheduler:
+  """A scheduler gives pages to the sequences that have a request, the oldest sequence first.
+
+  When pages run out it evicts the youngest. They wait, and then compute again whatever is no longer
+  in the cache. The pool must be able to hold the longest sequence and one more page.
+  """
+
+  def __init__(self, pool: PagePool, page_size: int, slots: int) -> None:
+    self.pool, self._size, self._slots = pool, page_size, slots
+    self._sequences: dict[CachedSequence, None] = {}  # The oldest comes first.
+    self.evictions = 0
+
+  def open(self, tokens: Iterable[int]) -> CachedSequence:
+    """This starts a sequence, which has no pages until it is scheduled."""
+    self._sequences[sequence := CachedSequence(list(tokens))] = None
+    return sequence
+
+  def close(self, sequence: CachedSequence) -> None:
+    """This forgets a sequence. Its pages can still be found until their places are needed."""
+    del self._sequences[sequence]
+    self._unload(sequence)
+
+  def schedule(self) -> Schedule:
+    """This plans a step, which decodes at least one sequence if any has a request."""
+    schedule, order = Schedule([], [], []), list(self._sequences)
+    for age, sequence in enumerate(order):
+      if sequence.wanted and len(schedule.running) < self._slots:
+        # Only the first may evict older sequences. Those are idle, and could otherwise block it.
+        others = reversed(range(age + 1 if schedule.running else 0, len(order)))
+        if not self._load(sequence, (order[n] for n in others if n != age), schedule):
+          break
+    self.pool.release(*(source for source, _ in schedule.copies))
+    return schedule
+
+  def decoded(self, sequence: CachedSequence, tokens: Iterable[int]) -> None:
+    """This appends what a step has sampled, and frees the pages that were reserved in vain."""
+    sequence.tokens += tokens
+    sequence.cached = len(sequence.tokens) - 1
+    if len(sequence.pages) > (used := -(-sequence.cached // self._size)):
+      self.pool.release(*sequence.pages[used:])
+      del sequence.pages[used:]
+    self._share_full_pages(sequence)
+
+  def _load(
+    self, sequence: CachedSequence, victims: Iterator[CachedSequence], schedule: Schedule
+  ) -> bool:
+    """This finds or allocates all the pages that a sequence needs, and says whether it could."""
+    pool, size, pages, known = self.pool, self._size, sequence.pages, len(sequence.tokens) - 1
+    self._share_full_pages(sequence)
+    # The full pages that can be found have been, so only a partly filled one can be a source.
+    is_whole = sequence.cached == known
+    source = None if is_whole else pool.find(self._key(sequence, sequence.published))
+    missing = -(-(known + sequence.wanted) // size) - len(pages)
+    while pool.available < missing:
+      victim = next(victims, sequence)
+      self.evictions += bool(victim.pages)
+      self._unload(victim)
+      if victim is sequence:
+        pool.release(*filter(None, [source]))
+        return False
+    pages += [pool.allocate() for _ in range(missing)]
+    if source:
+      schedule.copies.append((source, pages[sequence.published]))
+    elif not is_whole:
+      schedule.prefills.append((sequence, sequence.cached))
+      # Later sequences may read these at once, because prefills run in the order of the schedule.
+      for n in range(sequence.published, -(-known // size)):
+        pool.publish(self._key(sequence, n), pages[n])
+    sequence.cached, sequence.published = known, known // size
+    schedule.running.append(sequence)
+    return True
+
+  def _share_full_pages(self, sequence: CachedSequence) -> None:
+    """This takes each next full page from the pool if it is there, or else publishes its own."""
+    pool, pages = self.pool, sequence.pages
+    while (end := (sequence.published + 1) * self._size) < len(sequence.tokens):
+      if found := pool.find(key := self._key(sequence, n := sequence.published)):
+        pool.release(*pages[n : n + 1])
+        pages[n : n + 1], sequence.cached = [found], max(sequence.cached, end)
+      elif sequence.cached >= end:
+        pool.publish(key, pages[sequence.published])
+      else:
+        return
+      sequence.published += 1
+
+  def _key(self, sequence: CachedSequence, n: int) -> Key:
+    end = min((n + 1) * self._size, len(sequence.tokens) - 1)
+    return sequence.pages[n - 1] if n else None, tuple(sequence.tokens[n * self._size : end])
+
+  def _unload(self, sequence: CachedSequence) -> None:
+    self.pool.release(*sequence.pages)
+    sequence.pages, sequence.cached, sequence.published = [], 0, 0

@@ -1,0 +1,154 @@
+"""This module computes attention over a paged KV cache (Kwon et al. 2023).
+
+The cache is a pool of P pages of K tokens. A page table lists each sequence's pages, and sequences
+that start alike list the same ones. In shapes, H is the number of KV heads, G the query heads for
+each, and D a head's size.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
+from agentrl_jax.models.decoder import Decoder
+from agentrl_jax.models.sharding import constrain, platform_of, shard_count, sharding_for
+
+# Devices that decode different rows may need the same page, so each holds a part of every page.
+_AXES = None, "batch", "heads"
+
+
+class Pages(NamedTuple):
+  """This is one layer's KV cache."""
+
+  keys: jax.Array  # [P, K, H, D]
+  values: jax.Array  # [P, K, H, D]
+
+
+def abstract_pages(decoder: Decoder, count: int, size: int) -> Pages:
+  """This returns the shapes, dtypes and shardings of a layer's `count` pages of `size` tokens."""
+  shape = count, size, decoder.architecture.kv_heads, decoder.architecture.head_dim
+  placed = sharding_for(decoder.mesh, shape, _AXES)
+  return Pages._make([jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=placed)] * 2)
+
+
+def is_fused(decoder: Decoder) -> bool:
+  """This says whether a Pallas kernel reads the decoder's cache, and not plain XLA."""
+  supported = platform_of(decoder.mesh) != "tpu" and shard_count(decoder.mesh, "batch") == 1
+  return supported and decoder.attention == "pallas"
+
+
+class SharedPrefixes(NamedTuple):
+  """These are S groups of up to M decoding rows whose page tables start alike.
+
+  A group reads its common pages once, for all its queries (cascade attention, Ye et al. 2024).
+  """
+
+  rows: jax.Array  # [S, M] the rows of each group. An unused entry repeats the group's first.
+  place: jax.Array  # [B] each row's index in rows.ravel(), if it is in a group.
+  length: jax.Array  # [B] the tokens that it has in common with its group, or 0.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedAttention:
+  """This attention context adds B chunks of T consecutive tokens to their sequences.
+
+  T is 1 when decoding. Several chunks may belong to one sequence, because all are written to the
+  cache before any attends.
+  """
+
+  decoder: Decoder = dataclasses.field(metadata={"static": True})
+  block: int = dataclasses.field(metadata={"static": True})  # XLA reads so many pages at a time.
+  positions: jax.Array  # [B, T], and -1 for padding, which ends a chunk.
+  table: jax.Array  # [B, W] the pages of each chunk's sequence, and then any page.
+  shared: SharedPrefixes | None = None
+
+  def attend(
+    self, cache: Pages, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
+  ) -> tuple[jax.Array, Pages]:
+    """This caches k and v, [B, T, H, D], and returns the attention of q, [B, T, H, G, D]."""
+    cache, end = self._write(cache, k, v), self.positions + 1
+    first = jnp.zeros_like(end) if window is None else jnp.maximum(end - window, 0)
+    queries, mesh = _by_head(q), self.decoder.mesh
+    if is_fused(self.decoder):
+      from agentrl_jax.models.attention import pallas_paged  # Pallas takes a while to import.
+
+      return _by_token(pallas_paged.attend(mesh, queries, *cache, self.table, first, end), q), cache
+    softmax = Softmax.start(queries)
+    if self.shared is not None:
+      softmax = self._read_shared(self.shared, cache, q, first, end)
+      first = jnp.maximum(first, self.shared.length[:, None])
+    softmax = self._read(softmax, cache, queries, self.table, first, end, self.block)
+    return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
+
+  def _write(self, cache: Pages, k: jax.Array, v: jax.Array) -> Pages:
+    (count, size, *_), mesh = cache.keys.shape, self.decoder.mesh
+    column, offset = jnp.divmod(jnp.maximum(self.positions, 0), size)
+    page = jnp.take_along_axis(self.table, column, 1, mode="clip")
+    page = jnp.where(self.positions < 0, count, page)
+    pairs = zip(cache, (k, v), strict=True)
+    return Pages(
+      *(constrain(x.at[page, offset].set(y, mode="drop"), mesh, *_AXES) for x, y in pairs)
+    )
+
+  def _read_shared(
+    self, shared: SharedPrefixes, cache: Pages, q: jax.Array, first: jax.Array, end: jax.Array
+  ) -> Softmax:
+    """This returns each row's running softmax after the pages that it shares with its group."""
+    rows, place, length = shared
+    queries, span = _by_head(q[rows, 0]), (first[rows, 0], jnp.minimum(end[:, 0], length)[rows])
+    table = self.table[rows[:, 0]]
+    sums = self._read(Softmax.start(queries), cache, queries, table, *span, 2 * self.block)
+    group, member = jnp.divmod(place, rows.shape[1])
+    by_member = (x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1]) for x in sums)
+    own = Softmax(*(x[group, :, :, member] for x in by_member))
+    return own._replace(row_max=jnp.where(length[:, None, None, None] > 0, own.row_max, MASKED))
+
+  def _read(
+    self,
+    softmax: Softmax,
+    cache: Pages,
+    q: jax.Array,
+    table: jax.Array,
+    first: jax.Array,
+    end: jax.Array,
+    block: int,
+  ) -> Softmax:
+    """This adds each query's keys from `first` up to `end`, both [B, T], to a running softmax.
+
+    q is [B, H, G*T, D]. Each round gathers `block` pages of every row, until none has more to see.
+    """
+    (_, size, heads, width), mesh = cache.keys.shape, self.decoder.mesh
+    # The axis that devices split must be the outer one where a block's two are merged.
+    order = (2, 1) if shard_count(mesh, "batch") > 1 else (1, 2)
+
+    def visit(columns: jax.Array, softmax: Softmax) -> Softmax:
+      pages = jnp.take_along_axis(table, columns, 1, mode="clip")
+      keys, values = (
+        x.at[pages].get(mode="clip").transpose(0, 3, *order, 4).reshape(len(q), heads, -1, width)
+        for x in cache
+      )
+      keys, values = (constrain(x, mesh, None, "heads", "batch") for x in (keys, values))
+      position = columns[..., None] * size + jnp.arange(size)
+      position = position.transpose(0, *order).reshape(len(q), 1, -1)
+      visible = (first[..., None] <= position) & (position < end[..., None])
+      return softmax.add(masked_scores(q, keys, visible), values)
+
+    if table.shape[1] <= block:
+      return visit(jnp.indices(table.shape)[1], softmax)
+    start = jnp.where(first < end, first, end.max()).min(1, keepdims=True) // size
+    rounds = -((start * size - end).min() // (block * size))
+    columns = start + jnp.arange(block)
+    return jax.lax.fori_loop(0, rounds, lambda n, sums: visit(columns + n * block, sums), softmax)
+
+
+def _by_head(q: jax.Array) -> jax.Array:
+  """This groups queries by KV head: [B, T, H, G, D] -> [B, H, G*T, D]."""
+  return q.transpose(0, 2, 3, 1, 4).reshape(len(q), q.shape[2], -1, q.shape[-1])
+
+
+def _by_token(out: jax.Array, like: jax.Array) -> jax.Array:
+  rows, length, heads, groups, size = like.shape
+  return out.reshape(rows, heads, groups, length, size).transpose(0, 3, 1, 2, 4)

@@ -1,0 +1,83 @@
+"""These tests drive the scheduler at random, against a cache that stores each token's prefix."""
+
+import collections
+import random
+
+import pytest
+
+from agentrl_jax.inference.pages import PagePool
+from agentrl_jax.inference.scheduler import Scheduler
+
+SIZE, LONGEST, SLOTS = 4, 40, 5
+
+
+def places(sequence, first, end):
+  return [(n, (sequence.table[n // SIZE], n % SIZE)) for n in range(first, end)]
+
+
+def compute(cache, sequence, first, end):
+  """A token can be computed only if all before it are in the cache, as for real keys and values."""
+  for n, place in places(sequence, 0, end):
+    if n >= first:
+      cache[place] = sequence.tokens[: n + 1]
+    assert cache[place] == sequence.tokens[: n + 1]
+
+
+@pytest.mark.parametrize("limit", [LONGEST // SIZE + 1, 18, 1000])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_sequence_reads_its_own_prefix_and_no_page_is_lost(seed, limit):
+  rng, pool, cache, alive = random.Random(seed), PagePool(2, limit), {}, []
+  scheduler, copies = Scheduler(pool, SIZE, SLOTS), 0
+
+  def text(most):
+    return rng.choices([0, 1], [9, 1], k=rng.randint(0, most))  # Many prefixes are equal.
+
+  for _ in range(300):
+    while len(alive) < 7:
+      start = rng.choice(alive).tokens[: LONGEST // 2] if alive and rng.random() < 0.5 else [1]
+      alive.append(scheduler.open(start + text(9)))
+    for sequence in alive:
+      if not sequence.wanted and rng.random() < 0.6:
+        sequence.tokens += text(min(6, LONGEST - 1 - len(sequence.tokens)))
+        sequence.wanted = rng.randint(1, min(6, LONGEST - len(sequence.tokens)))
+    schedule = scheduler.schedule()
+    assert bool(schedule.running) == any(sequence.wanted for sequence in alive)
+    assert len(schedule.running) <= SLOTS and pool.in_use <= pool.capacity <= limit
+    for sequence, first in schedule.prefills:
+      compute(cache, sequence, first, sequence.cached)
+    pairs = [(source.index, target.index) for source, target in schedule.copies]
+    cache |= {(target, n): cache.get((source, n)) for source, target in pairs for n in range(SIZE)}
+    copies += len(pairs)
+
+    sampled = [[0, *text(sequence.wanted - 1)] for sequence in schedule.running]
+    for sequence, tokens in zip(schedule.running, sampled, strict=True):
+      sequence.tokens += tokens
+      compute(cache, sequence, sequence.cached, len(sequence.tokens) - 1)
+      del sequence.tokens[-len(tokens) :]
+    for sequence, tokens in zip(schedule.running, sampled, strict=True):
+      scheduler.decoded(sequence, tokens)
+      sequence.wanted = 0
+    for sequence in list(alive):
+      compute(cache, sequence, sequence.cached, sequence.cached)
+      if len(sequence.tokens) == LONGEST or rng.random() < 0.05:
+        scheduler.close(sequence)
+        alive.remove(sequence)
+    readers = collections.Counter(page for sequence in alive for page in sequence.pages)
+    assert all(page.references == count for page, count in readers.items())
+    assert pool.in_use == len(readers) == len({page.index for page in readers})
+  assert copies and bool(scheduler.evictions) == (limit < 1000)
+
+
+def test_a_released_prefix_is_found_again_until_its_pages_are_needed():
+  scheduler = Scheduler(PagePool(4, 4), SIZE, SLOTS)
+
+  def first_computed(tokens):
+    (sequence := scheduler.open(tokens)).wanted = 1
+    [(_, first)] = scheduler.schedule().prefills
+    scheduler.close(sequence)
+    return first
+
+  assert first_computed([1] * 14) == 0
+  assert first_computed([1] * 15) == 12
+  assert first_computed([2] * 7) == 0  # This takes the last two of the four pages.
+  assert first_computed([1] * 15) == 8
