@@ -281,7 +281,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
 @pytest.mark.parametrize(("patience", "done"), [(1.0, [1, 1, 0]), (math.inf, [1, 1, 1])])
 def test_a_step_returns_once_finished_slots_have_waited_long_enough(patience, done):
   engine = make(patience=patience)
-  requests = [ask(engine, [5], budget=budget) for budget in (2, 3, 40)]
+  requests = [ask(engine, [5], budget=budget) for budget in (2, 3, 30)]
   engine.step()
   assert [request.done() for request in requests] == done
 

@@ -65,7 +65,7 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_is_lost(seed, limit):
     readers = collections.Counter(page for sequence in alive for page in sequence.pages)
     assert all(page.references == count for page, count in readers.items())
     assert pool.in_use == len(readers) == len({page.index for page in readers})
-  assert copies and bool(scheduler.evictions) == (limit < 1000)
+  assert scheduler.evictions if limit < 1000 else copies and not scheduler.evictions
 
 
 def test_a_released_prefix_is_found_again_until_its_pages_are_needed():

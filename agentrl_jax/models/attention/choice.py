@@ -39,12 +39,15 @@ def choose_kernel(decoder: Decoder, name: str) -> str:
 def _problem_with(decoder: Decoder, kernel: str) -> str:
   """This runs a kernel on one device, and returns what went wrong, or "" if it matches XLA."""
   a, mesh = decoder.architecture, mesh_of(decoder.mesh.local_devices[:1], (1, 1, 1))
+  one_head = dataclasses.replace(
+    decoder, mesh=mesh, architecture=dataclasses.replace(a, kv_heads=1)
+  )
   rng = np.random.default_rng(0)
   shapes = (a.heads // a.kv_heads, a.head_dim), (a.head_dim,), (a.head_dim,)  # q, k and v
   inputs = [rng.normal(0, 0.5, (1, _LENGTH, 1, *shape)).astype(decoder.dtype) for shape in shapes]
   inputs = jax.device_put(inputs, sharding_for(mesh, (), ()))
   try:
-    variants = (dataclasses.replace(decoder, mesh=mesh, attention=n) for n in (kernel, "xla"))
+    variants = (dataclasses.replace(one_head, attention=n) for n in (kernel, "xla"))
     fused, plain = (jax.jit(functools.partial(_test_outputs, each))(*inputs) for each in variants)
     pairs = zip(fused, plain, strict=True)
     errors = [float(jnp.linalg.norm(x - y) / jnp.linalg.norm(y)) for x, y in pairs]
