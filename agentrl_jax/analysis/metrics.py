@@ -32,7 +32,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     "episodes": len(counted),
     "failed_episodes": len(episodes) - len(scored),
     "success": _mean(episode.success for episode in counted),
-    "reward": _mean(episode.reward for episode in scored),
+    "reward": _mean(sum(part.values()) for part in parts),
     **{
       f"reward/{name}": _mean(part.get(name, 0) for part in parts)
       for name in sorted({name for part in parts for name in part})

@@ -1,6 +1,6 @@
 """This module puts a time limit on calls into the user's code, from any thread."""
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import contextlib
 import ctypes
 import functools

@@ -336,7 +336,19 @@ def _crc32(memory: Mapping[str, Any]) -> int:
 
 
 def _description(tree: Any) -> dict[str, list[Any]]:
-  return {"arrays": _signature(tree), "checksums": [int(x) for x in _checksums(tree)]}
+  leaves = [
+    jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    for x in jax.tree.leaves(tree)
+  ]
+  on_host = all(map(_is_on_host, leaves))
+  sums = _checksums(list(map(np.asarray, leaves))) if on_host else jax.jit(_checksums)(leaves)
+  return {"arrays": _signature(tree), "checksums": [int(x) for x in sums]}
+
+
+def _is_on_host(x: Any) -> bool:
+  """NumPy reads such an array in place, with nothing to compile."""
+  devices = x.devices() if isinstance(x, jax.Array) and x.is_fully_addressable else ()
+  return [device.platform for device in devices] == ["cpu"]
 
 
 def _signature(tree: Any) -> list[str]:
@@ -346,14 +358,9 @@ def _signature(tree: Any) -> list[str]:
   ]
 
 
-@jax.jit
-def _checksums(tree: Any) -> list[jax.Array]:
+def _checksums(arrays: list[Any]) -> list[Any]:
   """This returns the wrapping sum of each array's bits, which no sharding changes."""
-  arrays = (
-    jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-    for x in jax.tree.leaves(tree)
-  )
-  return [x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=jnp.uint32) for x in arrays]
+  return [x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=np.uint32) for x in arrays]
 
 
 def params_sha256(params: Params) -> str:
@@ -361,7 +368,8 @@ def params_sha256(params: Params) -> str:
   digest = hashlib.sha256("\n".join(_signature(params)).encode())
   for leaf in jax.tree.leaves(params):
     # Stacked layers are gathered one at a time, since a whole stack might not fit on a device.
-    for part in (leaf[i] for i in range(len(leaf))) if leaf.ndim > 2 else [leaf]:
+    in_parts = leaf.ndim > 2 and not _is_on_host(leaf)
+    for part in (leaf[i] for i in range(len(leaf))) if in_parts else [leaf]:
       whole = part if part.is_fully_addressable else multihost_utils.process_allgather(part, True)
       digest.update(np.ascontiguousarray(whole).data)
   return digest.hexdigest()

@@ -11,6 +11,7 @@ NAMES = tuple(
 )
 CITIES = ("rome", "oslo", "lima", "cairo", "delhi", "tokyo", "paris", "quito")
 RELATIONS = ("boss", "friend", "rival", "tutor", "doctor", "lawyer")
+_WORD = re.compile("[a-z]+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +24,14 @@ class KnowledgeGraph:
   def generate(cls, rng: random.Random, entities: int, relations: int) -> "KnowledgeGraph":
     """This draws a graph in which each entity's relations lead to distinct other entities."""
     names, facts = NAMES[:entities], {}
-    for name in names:
-      others = rng.sample([other for other in names if other != name], relations)
+    for index, name in enumerate(names):
+      others = rng.sample(names[:index] + names[index + 1 :], relations)
       facts[name] = dict(zip(RELATIONS, others, strict=False))
     return cls(facts)
 
   def search(self, query: str) -> str:
     """Looks up a fact. "ada boss" gives the name of ada's boss; "ada" gives all about her."""
-    words = re.findall(r"[a-z]+", query.lower())
+    words = _WORD.findall(query.lower())
     facts = next((self.facts[word] for word in words if word in self.facts), None)
     if facts is None:
       return "nothing found"

@@ -21,6 +21,7 @@ from agentrl_jax.learner.optimizer import (
   apply_gradient,
   init_state,
 )
+from agentrl_jax.runs import checkpoints as checkpoints_module
 from agentrl_jax.runs.checkpoints import Checkpoints, params_sha256
 from tests import support
 
@@ -186,3 +187,18 @@ def test_another_shape_or_dtype_is_an_error(tmp_path):
   for like in ({"policy": abstract_state(deeper, Optimizer())}, halved):
     with pytest.raises(InputError, match="holds another model"):
       checkpoints.restore_newest(like)
+
+
+def test_numpy_and_xla_give_the_same_checksums_and_hash(monkeypatch):
+  values = np.random.default_rng(0).normal(size=(2, 300, 300)) * 99
+  tree = {name: jax.numpy.asarray(values, name) for name in ("float32", "bfloat16", "int8", "bool")}
+  tree["count"] = jax.numpy.int32(-3)
+
+  def described():
+    sha256 = params_sha256({"stack": tree["float32"]})
+    return checkpoints_module._description([tree, jax.random.key(1)]), sha256
+
+  assert all(map(checkpoints_module._is_on_host, tree.values()))
+  on_host = described()
+  monkeypatch.setattr(checkpoints_module, "_is_on_host", lambda x: False)
+  assert described() == on_host
