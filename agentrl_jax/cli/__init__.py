@@ -20,6 +20,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
   "merge": commands.merge,
   "play": commands.play,
   "check": commands.check,
+  "doctor": commands.doctor,
   "list": commands.list_names,
   "data": commands.print_tasks,
 }

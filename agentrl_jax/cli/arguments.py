@@ -68,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
   export.add_argument("--step", type=_step, help=_STEP_HELP)
   export.add_argument("--dtype", **_DTYPE)
   _add_merge_command(subparsers)
+  doctor = subparsers.add_parser(
+    "doctor",
+    help="check the kernels and a short run on this machine's devices, and measure their speed",
+    epilog="It downloads nothing, and exits with 1 if a check fails.",
+  )
+  doctor.add_argument("--json", action="store_true", help="print one JSON object, for a bug report")
   names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
   names.add_argument("--json", action="store_true", help="print one JSON object")
   data = subparsers.add_parser("data", help="print a file of tasks as it is read")

@@ -142,6 +142,15 @@ def check(args: Namespace) -> None:
     print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}", flush=True)
 
 
+def doctor(args: Namespace) -> int:
+  """This checks the library on this machine's devices, and returns 1 if a check fails."""
+  from agentrl_jax.doctor import report
+  from agentrl_jax.runs import compilation_cache
+
+  compilation_cache.enable()
+  return report.main(as_json=args.json)
+
+
 def list_names(args: Namespace) -> None:
   """This prints the names of the built-in methods, PRMs, environments, studies and the like."""
   from agentrl_jax.ablation.plan import STUDIES

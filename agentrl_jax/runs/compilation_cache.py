@@ -13,6 +13,7 @@ import re
 import subprocess
 import uuid
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib
@@ -30,7 +31,7 @@ def enable() -> None:
   Several hosts get none. JAX writes only on the first, and on GPUs a host that compiles can wait
   for the autotuning results of one that found the program in its cache.
   """
-  config = jax.config
+  config: Any = jax.config
   is_set = config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache
   if is_set or jax.distributed.is_initialized() or not hasattr(jax_cache, "get_file_cache"):
     return
