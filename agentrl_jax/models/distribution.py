@@ -76,5 +76,10 @@ def draw(key: jax.Array, logprobs: jax.Array) -> jax.Array:
   blocks = jnp.pad(logprobs, (0, -len(logprobs) % size), constant_values=_EXCLUDED)
   blocks = blocks.reshape(-1, size)
   noise = jax.random.gumbel(key, (len(blocks) + size,))
-  block = jnp.argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[size:])
-  return block * size + jnp.argmax(blocks[block] + noise[:size])
+  block = _argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[size:])
+  return block * size + _argmax(blocks[block] + noise[:size])
+
+
+def _argmax(x: jax.Array) -> jax.Array:
+  """This is `jnp.argmax`, into which XLA would fuse the logarithms and not vectorize them."""
+  return jnp.where(x < x.max(), len(x), jnp.arange(len(x))).min()
