@@ -87,6 +87,8 @@ def main(workload: Workload, dtype: str, steps: int) -> None:
   states: States = {"policy": init_state(decoder, loop.learner.optimizer, policy.initial_params())}
   for step in range(1, steps + 1):
     started = time.perf_counter()
+    if step == 1:  # The KV cache grows in the first rollout, so the second compiles too.
+      loop.source(agentrl_jax.Step(step), {"policy": states["policy"].full_params})
     states, outcome = loop.step(current := agentrl_jax.Step(step), states, None)
     groups, statistics = outcome.rewarded, current.metrics
     jax.block_until_ready(states)

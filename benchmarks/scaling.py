@@ -1,4 +1,4 @@
-"""How a step's time and memory grow with ten times the episodes, and ten times the turns."""
+"""How a step's time and memory grow with ten times the episodes, ten times the turns, or forks."""
 
 import dataclasses
 import multiprocessing
@@ -7,8 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import jax
-
+from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.inference.engine import Stop
+from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.training import memory_estimate
 from benchmarks import limits, workloads
 from benchmarks.synthetic import SMALL, Rig, Shape
@@ -23,30 +24,43 @@ _SHAPES = {
 }
 
 
-def _cache_bytes(rig: Rig) -> int:
-  """This is how much the arrays on the device grow during a rollout, which is the KV cache."""
-  held: list[int] = []
-  rig.roll_out(0, lambda finished: held.append(sum(x.nbytes for x in jax.live_arrays())))
-  return max(held) - held[0]
+def _fork_cache(forks: int) -> tuple[float, float]:
+  """This returns the MiB in use and allocated once an episode's forks have each sampled a turn."""
+  shape = dataclasses.replace(_BASE, tasks=1, group_size=1, turns=100)
+  rig = Rig(SMALL, "float32", shape, slots=64, micro_batch_tokens=1024)
+  last = rig.roll_out(0)[0][0].episodes[0].turns[-1].action
+  engine = PagedEngine(config := dataclasses.replace(rig.engine_config))
+  engine.load(rig.state.params, version=0)
+  assert last.parent
+  requests = [
+    engine.generate(last.parent, Stop(), shape.turn_tokens, n, Sampling()) for n in range(forks)
+  ]
+  while not all(request.done() for request in requests):
+    engine.step()
+  pages = engine.scheduler.pool.in_use, config.most_pages
+  used, allocated = (memory_estimate.bytes_of(config.abstract_cache(n)) / 2**20 for n in pages)
+  return used, allocated
 
 
 def _measure(shape: Shape, machine: limits.Limits) -> dict[str, float]:
   episodes, sampling, update = shape.tasks * shape.group_size, [], []
   rig = Rig(SMALL, "float32", shape, slots=episodes, micro_batch_tokens=1024)
-  cache_bytes = _cache_bytes(rig)
-  for step in range(3):
+  for step in range(4):  # The first two compile.
     groups, seconds = rig.roll_out(step)
     sampling.append(seconds)
     update.append(rig.update(groups))
   played = [episode for group in groups for episode in group.episodes]
+  cache_bytes = memory_estimate.bytes_of(
+    rig.engine_config.abstract_cache(rig.engine_config.most_pages)
+  )
   work = limits.work_of(SMALL, "float32", played, episodes)
   return {
     "tokens": episodes * shape.tokens,
     "sampling GFLOP": (work.read_flops + work.decode_flops) / 1e9,
     "least sampling s": work.least_seconds(machine)["sampling"],
-    "sampling s": statistics.median(sampling[1:]),
+    "sampling s": statistics.median(sampling[2:]),
     "update GFLOP": work.update_flops / 1e9,
-    "update s": statistics.median(update[1:]),
+    "update s": statistics.median(update[2:]),
     "KV cache MiB": cache_bytes / 2**20,
     # The process's peak is mostly JAX itself at this size, so the compiler's figure comes too.
     "update MiB": memory_estimate.update_bytes(rig.learner, shape.tokens) / 2**20,
@@ -73,6 +87,9 @@ def main() -> None:
     f"Its least time at the machine's limits grows {growth['least sampling s']:.1f}x, "
     f"and its measured time {growth['sampling s']:.1f}x."
   )
+  for forks in (1, 64):
+    used, allocated = _fork_cache(forks)
+    print(f"{forks} forks of a 100-turn episode use {used:.1f} MiB of a {allocated:.1f} MiB cache.")
 
 
 if __name__ == "__main__":

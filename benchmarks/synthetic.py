@@ -135,8 +135,7 @@ class Rig:
     chat.end_tokens = frozenset()
     budgets = Budgets(shape.turns, shape.tokens, shape.turn_tokens, shape.observation_tokens)
     stops, size = stop_compiler(decoder, chat.pieces), shape.group_size
-    config = EngineConfig(decoder, stops, shape.tokens, slots)
-    self.new_engine: Callable[[], Engine] = lambda: PagedEngine(config)
+    self.engine_config = EngineConfig(decoder, stops, shape.tokens, slots)
     self.worker = RolloutWorker(EpisodeSpec(_Tool(shape, latency), chat, budgets))
     self.learner = Learner(
       decoder,
@@ -148,16 +147,16 @@ class Rig:
       budgets.max_policy_tokens,
       micro_batch_tokens,
     )
-    self._state = init_state(decoder, Optimizer(), init_params(decoder, jax.random.key(0)))
+    self.state = init_state(decoder, Optimizer(), init_params(decoder, jax.random.key(0)))
 
   def roll_out(
     self, step: int, on_progress: OnProgress = lambda finished: None
   ) -> tuple[list[Group], float]:
     """The groups, and the seconds that they took."""
     started, turns = time.perf_counter(), [self._shape.turn_tokens] * self._shape.turns
-    engine = with_fixed_lengths(self.new_engine(), [turns])
+    engine = with_fixed_lengths(PagedEngine(self.engine_config), [turns])
     tasks: dict[Address, Task] = {(step, n): Task(str(n), n) for n in range(self._shape.tasks)}
-    engine.load(self._state.params, version=0)
+    engine.load(self.state.params, version=0)
     groups = self.worker.roll_out(engine, tasks, self._shape.group_size, Sampling(), on_progress)
     seconds = time.perf_counter() - started
     if any(e.policy_tokens != sum(turns) for group in groups for e in group.episodes):
@@ -167,6 +166,6 @@ class Rig:
   def update(self, groups: list[Group]) -> float:
     """Returns the seconds that it took."""
     started = time.perf_counter()
-    batch = self.learner.prepare_batch(self._state.params, None, groups, advantages.grpo)
-    self._state, _ = self.learner.update(self._state, batch, 1e-6, seed=0)
+    batch = self.learner.prepare_batch(self.state.params, None, groups, advantages.grpo)
+    self.state, _ = self.learner.update(self.state, batch, 1e-6, seed=0)
     return time.perf_counter() - started

@@ -6,12 +6,13 @@ each, and D a head's size.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
+from agentrl_jax.models.attention.softmax import FEW_QUERIES, MASKED, Softmax, masked_scores
+from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import constrain, platform_of, shard_count, sharding_for
 
@@ -80,7 +81,9 @@ class PagedAttention:
     if self.shared is not None:
       softmax = self._read_shared(self.shared, cache, q, first, end)
       first = jnp.maximum(first, self.shared.length[:, None])
-    softmax = self._read(softmax, cache, queries, self.table, first, end, self.block)
+    is_narrow = on_one_cpu(self.decoder) and q[0, ..., 0].size <= FEW_QUERIES
+    read = self._read_as_one_head if is_narrow else self._read
+    softmax = read(softmax, cache, queries, self.table, first, end, self.block)
     return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
 
   def _write(self, cache: Pages, k: jax.Array, v: jax.Array) -> Pages:
@@ -105,6 +108,21 @@ class PagedAttention:
     by_member = (x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1]) for x in sums)
     own = Softmax(*(x[group, :, :, member] for x in by_member))
     return own._replace(row_max=jnp.where(length[:, None, None, None] > 0, own.row_max, MASKED))
+
+  def _read_as_one_head(self, softmax: Softmax, cache: Pages, q: jax.Array, *rest: Any) -> Softmax:
+    """This is `_read` with a row's heads side by side, and its queries made block-diagonal.
+
+    A CPU pads so few queries to a vector anyway, and the pages then need no transposing.
+    """
+    (rows, heads, count, size), eye = q.shape, jnp.eye(q.shape[1], dtype=q.dtype)[:, None, :, None]
+    q, *sums = (
+      x.reshape(rows, 1, heads * count, -1)
+      for x in (q[..., None, :] * eye, *softmax[:2], softmax.weighted[..., None, :] * eye)
+    )
+    cache = Pages(*(x.reshape(*x.shape[:2], 1, -1) for x in cache))
+    *scalars, weighted = self._read(Softmax(*sums), cache, q, *rest)
+    weighted = (weighted.reshape(rows, heads, count, heads, size) * eye).sum(3)
+    return Softmax._make([*(x.reshape(rows, heads, count, 1) for x in scalars), weighted])
 
   def _read(
     self,
