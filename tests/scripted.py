@@ -27,8 +27,7 @@ class ScriptedEngine(Engine):
   """It replies with `script(context, rng)`, cut to the budget, and checks how it is called.
 
   Each step decodes until the first pending reply ends, so episodes go at different paces. It
-  records every request in `requests`. A token's
-  log-probability is -1 minus the version that sampled it.
+  records every request in `requests`. A token's log-probability is -1 minus its version.
   """
 
   def __init__(self, script, capacity=4):

@@ -321,8 +321,9 @@ def _apart(run: _History) -> str | None:
   is_corrected = is_stale and run.settings.get("loss.importance") != "none"
   if not gap > (0.3 if is_corrected else 0.1) or run.has_learned:
     return None
+  age = "partial_steps" if run.settings.get("rollout.partial_tasks") else "staleness"
   advice = (
-    f"The sampler's weights are too old. Lower {run.named('rollout.staleness')} or "
+    f"The sampler's weights are too old. Lower {run.named(f'rollout.{age}')} or "
     f"{run.named('optimizer.learning_rate')}."
     if is_stale
     else "They use the same weights, so rounding is the likely cause. Set model.dtype=float32 or "

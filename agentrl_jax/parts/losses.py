@@ -120,8 +120,10 @@ class Loss(Part):
   importance: str = setting(
     None,
     one_of("none", "truncate", "mask"),
-    "Importance weights for stale tokens. Unset, it is `truncate` with staleness, or else `none`.",
-    derive=lambda values: "truncate" if values["rollout.staleness"] else "none",
+    "Importance weights for stale tokens. Unset, it is `truncate` if any can be, or else `none`.",
+    derive=lambda values: (
+      "truncate" if values["rollout.staleness"] or values["rollout.partial_tasks"] else "none"
+    ),
   )
   importance_cap: float = _IMPORTANCE_CAP.field()
 

@@ -164,4 +164,5 @@ class RolloutPlan(Part):
       [each.build(resources) for each in self.transforms],
       strategy,
       self.rounds,
+      *((rollout.partial.tasks, rollout.partial.steps) if rollout.partial else ()),
     )

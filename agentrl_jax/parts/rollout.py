@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agentrl_jax.core.parts import Part
+from agentrl_jax.core.parts import Part, nested
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.settings import (
   FLAG,
@@ -40,6 +40,44 @@ REPLAYED = Setting(
 REPLAY_CAPACITY = Setting(2048, integer(1), "The most episodes in a buffer.", "replay.capacity")
 
 
+class PartialRollouts(Part):
+  """This keeps more groups in flight than a step takes, and carries the slowest to the next."""
+
+  tasks: int = setting(
+    0,
+    integer(0),
+    "Partial rollouts: further groups in flight. A step ends once `rollout.tasks` are whole.",
+    "rollout.partial_tasks",
+    scope=_RL,
+    switch=True,
+  )
+  steps: int = setting(
+    4,
+    integer(1),
+    "A group is trained on at most so many steps after it was drawn.",
+    "rollout.partial_steps",
+    scope=_RL,
+  )
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    rollout, labels = parts.rollout, getattr(parts.prm, "labelling", None)
+    if self.tasks > self.steps * rollout.tasks:
+      yield (
+        f"rollout.partial_tasks={self.tasks} groups cannot all be trained on within "
+        f"rollout.partial_steps={self.steps} steps of rollout.tasks={rollout.tasks}. Lower the "
+        "first, or raise one of the others."
+      )
+    for choice, is_on, reason in (
+      ("rollout.staleness", rollout.staleness, "it samples steps ahead of what they carry over"),
+      ("rollout.wait_for_tools=false", not rollout.wait_for_tools, "timing would choose a batch"),
+      ("branching", parts.plan.branching, "forks are not carried between steps"),
+      ("prm.rollouts", labels, "forks are not carried between steps"),
+      ("guidance.retries", rollout.retries, "retries wait for all of a step's groups"),
+    ):
+      if is_on:
+        yield f"rollout.partial_tasks cannot be used with {choice}: {reason}. Choose one."
+
+
 class Rollout(Part):
   """These settings fix the size of a step, the budgets of an episode, and how it is sampled."""
 
@@ -68,6 +106,7 @@ class Rollout(Part):
     resumable=True,
   )
   staleness: int = setting(0, integer(0), "Steps that sampling runs ahead of updates.", scope=_RL)
+  partial: PartialRollouts | None = nested(PartialRollouts)
   max_turns: int = setting(8, integer(1), "The most actions in an episode.")
   max_tokens: int = setting(256, integer(2), "The most tokens in a context, observations included.")
   max_sampled_tokens: int = setting(
@@ -106,6 +145,11 @@ class Rollout(Part):
   def sampled_group_size(self) -> int:
     """This is the number of episodes that are sampled for a task, before any is filtered out."""
     return self.group_size * self.oversample
+
+  @property
+  def tasks_in_flight(self) -> int:
+    """This is the number of groups that a step samples from."""
+    return self.tasks + (self.partial.tasks if self.partial else 0)
 
   @property
   def batch_size(self) -> int:

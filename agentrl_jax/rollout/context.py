@@ -47,15 +47,21 @@ class RolloutContext(contextlib.ExitStack):
     runners: Sequence[EpisodeRunner],
     branch: BeforeTurn = lambda runner: None,
     turns: int | None = None,
+    enough: Callable[[], bool] | None = None,
   ) -> None:
-    """This runs episodes to their ends or for `turns` turns, with any forks that `branch` gives."""
+    """This runs episodes to their ends or for `turns` turns, with any forks that `branch` gives.
+
+    Once `enough` is true, the unfinished episodes pause, and a later call can continue them.
+    """
 
     def before_turn(runner: EpisodeRunner) -> EpisodeRunner | None:
       if self.observer:
         self.observer(runner)
       return branch(runner)
 
-    options = RolloutOptions(self.sampling, self.on_progress, before_turn=before_turn, turns=turns)
+    options = RolloutOptions(
+      self.sampling, self.on_progress, before_turn=before_turn, turns=turns, enough=enough
+    )
     self.worker.advance(self.engine, runners, options)
 
 

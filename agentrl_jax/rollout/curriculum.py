@@ -41,15 +41,24 @@ class Curriculum:
 
   def draw(self, step: Step, count: int, *attempt: int) -> list[Task]:
     """This returns a step's tasks. A further round in one step passes its number as `attempt`."""
-    tasks = self.levels[step.memory.get("_level", 0)]
+    return list(map(self.task_at, self.places(step, count, *attempt)))
+
+  def task_at(self, place: Sequence[int]) -> Task:
+    """This returns the task at a level and an index."""
+    return self.levels[place[0]][place[1]]
+
+  def places(self, step: Step, count: int, *attempt: int) -> list[tuple[int, int]]:
+    """This returns the level and the index of each task that `draw` gives."""
+    tasks = self.levels[level := step.memory.get("_level", 0)]
     if not self.priority:
-      return batch_at(tasks, step.number, count, (step.seed, "tasks", *attempt))
-    rng, drawn = step.rng("tasks", *attempt), list[Task]()
+      indices = batch_at(range(len(tasks)), step.number, count, (step.seed, "tasks", *attempt))
+      return [(level, index) for index in indices]
+    rng, drawn = step.rng("tasks", *attempt), list[tuple[int, int]]()
     while len(drawn) < count:  # Rejection sampling never has to look at all the tasks.
-      task = tasks[rng.randrange(len(tasks))]
-      rate, _ = step.recall("_record", task, _UNSEEN)
+      index = rng.randrange(len(tasks))
+      rate, _ = step.recall("_record", tasks[index], _UNSEEN)
       if rng.random() < max(self.priority(rate), _LEAST_PRIORITY):
-        drawn.append(task)
+        drawn.append((level, index))
     return drawn
 
   def observe(self, groups: Sequence[Group], step: Step) -> None:
@@ -59,12 +68,12 @@ class Curriculum:
       _record(episodes, step)
     if len(self.levels) > 1:
       outcomes = [episode.success for episodes in own for episode in episodes]
-      self._promote(groups[0].task.data[LEVEL], outcomes, step)
+      self._promote(min(group.task.data[LEVEL] for group in groups), outcomes, step)
 
   def _promote(self, played: int, outcomes: Sequence[bool], step: Step) -> None:
     """This records a step's success at the level `played`, and moves up if that is mastered.
 
-    With staleness, `played` may be an earlier level, whose success does not count.
+    With staleness or partial rollouts, `played` may be an earlier level, which does not count.
     """
     level, recent = step.memory.get("_level", 0), step.memory.get("_recent", [])
     if played == level and outcomes:

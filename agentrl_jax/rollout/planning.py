@@ -20,6 +20,8 @@ class RolloutPlan:
   transforms: Sequence[RequestTransform]  # These then change a group's size, limits or hints.
   strategy: Strategy
   rounds: int  # A step draws up to this many times to find `tasks` informative groups.
+  partial_tasks: int = 0  # With partial rollouts, so many more groups than `tasks` are in flight,
+  partial_steps: int = 0  # and each is left out of at most this many batches.
 
   def requests(self, step: Step, *attempt: int) -> list[GroupRequest]:
     """This returns a step's requests. Each round after its first passes its number as `attempt`."""

@@ -62,6 +62,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     self._fault: Fault | None = None  # Only the first is kept.
     self._frames: list[str] = []
     self.episode: Episode | None = None  # This is set when the episode ends.
+    self.begun: Sample | None = None  # The next action goes on from these tokens.
 
   def __exit__(self, *exception: object) -> None:
     self._close()

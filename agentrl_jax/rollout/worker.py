@@ -34,6 +34,8 @@ class RolloutOptions:
   on_progress: OnProgress
   before_turn: BeforeTurn = lambda runner: None
   turns: int | None = None  # Each episode pauses after this many turns. None runs it to its end.
+  # Once this is true, every episode pauses, even within a turn. It needs `wait_for_tools`.
+  enough: Callable[[], bool] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +101,7 @@ class RolloutWorker:
       fork, builder = options.before_turn(runner), runner.builder
       budget = min(builder.room, self.spec.budgets.max_turn_tokens)
       arguments = builder.context, stop, budget, runner.turn_seed, options.sampling
-      requests[request := engine.generate(*arguments, replaces=last)] = runner
+      requests[request := engine.generate(*arguments, replaces=last, begun=runner.begun)] = runner
       request.add_done_callback(answered.append)
       if fork:  # If there is room, it starts before the engine's next step.
         queue.appendleft(fork)
@@ -124,6 +126,10 @@ class RolloutWorker:
               engine.release(last)
           else:
             start_turn(runner, last)
+        if options.enough and options.enough():
+          for request, runner in requests.items():
+            runner.begun = sample if (sample := engine.cancel(request)).action.tokens else None
+          break
         if requests and not (queue and has_room()):
           engine.step(waiting=len(env_calls))
         while answered:

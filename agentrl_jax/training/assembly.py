@@ -118,7 +118,7 @@ def engine_config(
   rollout: Rollout, decoder: Decoder, compile_stop: StopCompiler, host_count: int
 ) -> EngineConfig:
   """This sizes the inference engine for one host's share of a step."""
-  slots = rollout.slots or -(-rollout.tasks // host_count) * rollout.sampled_group_size
+  slots = rollout.slots or -(-rollout.tasks_in_flight // host_count) * rollout.sampled_group_size
   return EngineConfig(decoder, compile_stop, rollout.max_tokens, slots, rollout.cache_tokens)
 
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
+import jax
+
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Group, Task
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
@@ -18,6 +21,7 @@ from agentrl_jax.prm.labelling import Labeller
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.context import RolloutContext, collect
 from agentrl_jax.rollout.filters import is_informative
+from agentrl_jax.rollout.partial import PartialRollouts, mean_staleness
 from agentrl_jax.rollout.planning import RolloutPlan
 from agentrl_jax.rollout.requests import GroupRequest
 from agentrl_jax.rollout.worker import RolloutWorker
@@ -35,6 +39,7 @@ class Rollouts:
 
   With a `staleness` of n, one thread samples step s + n while the learner trains on step s. Which
   weights sample which step never depends on timing. A resumed run has nothing sampled ahead.
+  With partial rollouts, environments stay open between steps, until this context is left.
   """
 
   def __init__(
@@ -55,6 +60,11 @@ class Rollouts:
     self._thread = threads.executor(min(staleness, 1), "rollout")
     self._started: dict[int, Future[list[Group]]] = {}
     self._closed = self._warned = False
+    self._partial = PartialRollouts(plan, worker.spec, hosts.own)
+    if plan.partial_tasks and plan.tasks % (count := jax.process_count()):
+      raise InputError(
+        f"With rollout.partial_tasks, make rollout.tasks a multiple of {count} hosts."
+      )
 
   def __enter__(self) -> Self:
     return self
@@ -62,6 +72,7 @@ class Rollouts:
   def __exit__(self, *exception: object) -> None:
     self._closed = True
     self._thread.shutdown(cancel_futures=True)
+    self._partial.close()
 
   def call(self, work: Callable[[], Result]) -> Result:
     """This runs work on the sampling thread, so that no two threads call the environment."""
@@ -93,10 +104,19 @@ class Rollouts:
           self._started[n] = self._thread.submit(sample, requests)
       return self._started.pop(now).result()
 
-    groups, rounds = hosts.joined(first_round), 1
+    def batch(*attempt: int) -> list[Group]:
+      if plan.partial_tasks:
+        return self._partial_batch(engine, step, *attempt)
+      if not attempt:
+        return hosts.joined(first_round)
+      work = functools.partial(sample, plan.requests(step, *attempt))
+      return hosts.joined(functools.partial(self.call, work))
+
+    groups, rounds = batch(), 1
     while rounds < plan.rounds and sum(map(is_informative, groups)) < plan.tasks:
-      work = functools.partial(sample, plan.requests(step, rounds))
-      groups, rounds = groups + hosts.joined(functools.partial(self.call, work)), rounds + 1
+      groups, rounds = groups + batch(rounds), rounds + 1
+    if plan.partial_tasks:
+      step.metrics["partial/staleness"] = mean_staleness(groups, step)
     if plan.rounds:
       step.metrics["sampling_rounds"] = rounds
       self._warn_if_short(sum(map(is_informative, groups)), now)
@@ -131,6 +151,18 @@ class Rollouts:
       if self._labeller:
         return self._labeller.roll_out(context, strategy, own, prover)
       return collect(context, strategy, own)
+
+  def _partial_batch(self, engine: Engine, step: Step, *attempt: int) -> list[Group]:
+    """This samples until a batch is whole, and keeps what all hosts have left in the memory."""
+
+    def sample() -> tuple[list[Group], list[str], int]:
+      with RolloutContext(self.worker, engine, self._sampling, self._on_progress) as context:
+        return self._partial.sample(context, step.memory.get("_partial", []), step, *attempt)
+
+    batches, records, tokens = zip(*hosts.each(sample), strict=True)
+    step.memory["_partial"] = [record for share in records for record in share]
+    step.metrics["partial/carried_tokens"] = sum(tokens)
+    return [group for share in batches for group in share]
 
   def _on_progress(self, finished: int) -> None:
     self._check_signals()
