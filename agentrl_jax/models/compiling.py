@@ -14,12 +14,13 @@ _Options = tuple[tuple[str, str | int | bool], ...]
 _ON_A_CPU: _Options = (
   # YNNPACK takes only the matrix products, as its reductions are several times slower than XLA's.
   ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+  ("xla_disable_hlo_passes", "tree_reduction_rewriter"),  # It keeps sums of rows from fusing.
   ("xla_cpu_prefer_vector_width", 512),
   ("xla_cpu_enable_concurrency_optimized_scheduler", False),  # The other one saves memory.
 )
 _WHEN_SMALL: _Options = (
   # Waking a second thread costs more than a small loop does.
-  ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
+  ("xla_disable_hlo_passes", "tree_reduction_rewriter,cpu-parallel-task-assigner"),
   ("xla_cpu_parallel_codegen_split_count", 1),
 )
 

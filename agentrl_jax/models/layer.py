@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from agentrl_jax.models.decoder import Decoder
-from agentrl_jax.models.products import project
+from agentrl_jax.models.products import for_each_token, project
 from agentrl_jax.models.sharding import constrain
 
 PRODUCTS = ("query", "key", "value", "output", "gate", "up", "down")
@@ -47,9 +47,10 @@ class Module(nn.Module):
     offset = self.decoder.architecture.norm_offset
     return offset + self.weight(name, nn.initializers.constant(1.0 - offset), features=size)
 
-  def normalized(self, x: jax.Array) -> jax.Array:
-    """This divides x by its root mean square over the last axis, with no learned scale."""
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.decoder.architecture.norm_eps)
+  def normalized(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """This divides x by its root mean square over the last axis, and multiplies it by `scale`."""
+    x *= jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.decoder.architecture.norm_eps)
+    return x * for_each_token(scale, x, self.decoder.mesh)
 
 
 class Layer(Module):
@@ -88,13 +89,14 @@ class Layer(Module):
     return constrain(x, mesh, "batch"), cache
 
   def _norm(self, name: str, x: jax.Array) -> jax.Array:
-    return self.normalized(x) * self.norm_weight(name, x.shape[-1])
+    return self.normalized(x, self.norm_weight(name, x.shape[-1]))
 
   def _heads(self, name: str, x: jax.Array, count: int) -> jax.Array:
     a = self.decoder.architecture
     y = self._linear(name, x, heads=count * a.head_dim, width=a.width)
     if a.query_key_value_bias:
-      y += self.weight(f"{name}_bias", nn.initializers.zeros, heads=count * a.head_dim)
+      bias = self.weight(f"{name}_bias", nn.initializers.zeros, heads=count * a.head_dim)
+      y += for_each_token(bias, y, self.decoder.mesh)
     return y.reshape(*x.shape[:2], count, -1)
 
   def _linear(self, name: str, x: jax.Array, **axes: int) -> jax.Array:

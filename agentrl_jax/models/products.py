@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from agentrl_jax.models.sharding import platform_of
 
 _FEW_TOKENS = 64
+_SMALL_MATRIX = 1 << 16
 _barrier = jax.lax.optimization_barrier
 _matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
@@ -28,7 +29,26 @@ def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
   if tokens <= _FEW_TOKENS or len(weight) > 16 * x.shape[-1]:
     out = _barrier(_matmul(weight, _barrier(x.reshape(tokens, -1).T)))
     return out.T.reshape(*x.shape[:-1], -1)
+  if x.dtype == jnp.float32 and weight.size > _SMALL_MATRIX:
+    return _plain(x, weight)  # Eigen reads these products' transposed operands in place.
   return _with_narrow_transposes(x, weight)
+
+
+def for_each_token(vector: jax.Array, x: jax.Array, mesh: Mesh) -> jax.Array:
+  """This prepares a scale or a bias [features] to be applied to x [..., features].
+
+  On a CPU its gradient is summed by a matrix product, as XLA's loops over columns are slow.
+  """
+  return _broadcast(x.shape, vector) if platform_of(mesh) == "cpu" else vector
+
+
+def _column_sums(shape: tuple[int, ...], _: None, d_out: jax.Array) -> tuple[jax.Array]:
+  rows = d_out.reshape(-1, shape[-1])
+  return (jnp.matmul(*_barrier((jnp.ones((1, len(rows))), rows)))[0],)
+
+
+_broadcast = jax.custom_vjp(lambda shape, vector: jnp.broadcast_to(vector, shape), (0,))
+_broadcast.defvjp(lambda shape, vector: (jnp.broadcast_to(vector, shape), None), _column_sums)
 
 
 def _plain(x: jax.Array, weight: jax.Array) -> jax.Array:

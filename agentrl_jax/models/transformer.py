@@ -39,7 +39,7 @@ class _NonLayer(Module):
 
   def finish(self, x: jax.Array) -> jax.Array:
     """This applies the final norm to x [..., width]."""
-    return self.normalized(x) * self.scale
+    return self.normalized(x, self.scale)
 
 
 def embed(
