@@ -27,10 +27,14 @@ def per_token(
 
   `read` takes the turn's index and the turn.
   """
+  values: list[float] = []
+  ends = [0]
+  for episode in episodes:
+    for index, turn in enumerate(episode.turns):
+      values.extend(read(index, turn))
+    ends.append(len(values))
   array = np.zeros((len(episodes), length), np.float32)
-  for row, episode in zip(array, episodes, strict=True):
-    values = [value for index, turn in enumerate(episode.turns) for value in read(index, turn)]
-    row[: len(values)] = values
+  array[np.arange(length) < np.diff(ends)[:, None]] = values
   return array
 
 
@@ -50,7 +54,7 @@ def token_rewards(episodes: Sequence[Episode], length: int) -> np.ndarray:
 
 def _on_last(turn: Turn, value: float) -> list[float]:
   count = len(turn.action.tokens)
-  return [value * (index == count - 1) for index in range(count)]
+  return [0.0] * (count - 1) + [value] * (count > 0)
 
 
 def turn_indices(episodes: Sequence[Episode], shape: tuple[int, int]) -> np.ndarray:
@@ -61,8 +65,11 @@ def turn_indices(episodes: Sequence[Episode], shape: tuple[int, int]) -> np.ndar
 
 def unmasked(episodes: Sequence[Episode], length: int) -> np.ndarray:
   """This returns an [E, L] mask of the policy's tokens that no filter has masked."""
-  masked = per_token(episodes, length, lambda _, t: t.masked or [False] * len(t.action.tokens))
-  return policy_mask(episodes, masked.shape) & (masked == 0)
+
+  def read(_: int, turn: Turn) -> Sequence[float]:
+    return [not masked for masked in turn.masked] or [True] * len(turn.action.tokens)
+
+  return per_token(episodes, length, read) > 0
 
 
 def as_sampled(episodes: Sequence[Episode], length: int, field: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from agentrl_jax.algos.aggregation import Aggregation
 from agentrl_jax.algos.experience import AdvantageEstimate, Estimator, Experience
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Episode, Group
+from agentrl_jax.core.records import Episode, Group, StopReason, Task
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.learner import batches, packing, scoring
 from agentrl_jax.learner.gradients import (
@@ -29,6 +29,7 @@ from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_count
 
 _score = Jit(scoring.score, static_argnums=(0, 1))
+_SKIPPED = Episode(Task(""), (), (), StopReason.DONE)  # It has no turns, so no row holds it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +157,7 @@ class Learner:
       idle = ~np.any(targets.advantages * weights, axis=-1)
       idle[idle.argmin()] = False
       weights[idle] = 0
-      for index in np.flatnonzero(idle[: len(episodes)]):
-        episodes[index] = dataclasses.replace(episodes[index], turns=())
+      episodes = [_SKIPPED if skip else e for e, skip in zip(episodes, idle, strict=False)]
     gradient = zero_gradient(self.decoder) if total is None else total
     statistics, micro_batches = collections.Counter[str](), list(self.pack(episodes, shape))
     truncates = self.sampling.top_k or self.sampling.top_p < 1
@@ -168,8 +168,8 @@ class Learner:
         gradient, share = add_gradient(micro_batch_loss, self.decoder, gradient, params, *inputs)
         statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
     elif micro_batches:
-      gradient, *scored = self._backpropagate(gradient, params, micro_batches, cotangents)
-      statistics.update(statistics_of(self.decoder, self.loss, *scored, targets, weights))
+      gradient, logprobs, mask = self._backpropagate(gradient, params, micro_batches, cotangents)
+      statistics.update(statistics_of(self.decoder, self.loss, logprobs, mask, targets, weights))
     return gradient, {name: float(value) for name, value in statistics.items()}
 
   def _backpropagate(

@@ -9,20 +9,21 @@ import jax
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import platform_of
 
-_Options = tuple[tuple[str, str | int | bool], ...]
+_Options = tuple[tuple[str, Any], ...]
 
 _ON_A_CPU: _Options = (
   # YNNPACK takes only the matrix products, as its reductions are several times slower than XLA's.
   ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
   ("xla_disable_hlo_passes", "tree_reduction_rewriter"),  # It keeps sums of rows from fusing.
   ("xla_cpu_prefer_vector_width", 512),
-  ("xla_cpu_enable_concurrency_optimized_scheduler", False),  # The other one saves memory.
+  ("xla_cpu_enable_concurrency_optimized_scheduler", False),  # This order needs less memory.
 )
 _WHEN_SMALL: _Options = (
   # Waking a second thread costs more than a small loop does.
   ("xla_disable_hlo_passes", "tree_reduction_rewriter,cpu-parallel-task-assigner"),
   ("xla_cpu_parallel_codegen_split_count", 1),
 )
+_ONCE_WHEN_SMALL: _Options = (("xla_backend_optimization_level", 0),)
 
 
 def on_one_cpu(decoder: Decoder) -> bool:
@@ -40,11 +41,13 @@ class Jit:
   """This is `jax.jit` for a function that has a `Decoder` among its static positional arguments.
 
   JAX takes compiler options only at the top level, so no other jitted function may call this one.
+  `once` marks a function that a run calls only once, so that compiling it is the larger cost.
   """
 
-  def __init__(self, function: Callable[..., Any], **settings: Any) -> None:
+  def __init__(self, function: Callable[..., Any], *, once: bool = False, **settings: Any) -> None:
     functools.update_wrapper(self, function)
     self._jit = functools.partial(jax.jit, function, **settings)
+    self._when_small = _WHEN_SMALL + _ONCE_WHEN_SMALL * once
     self._by_options: dict[_Options, Any] = {}
 
   def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +62,7 @@ class Jit:
 
   def _jitted(self, args: tuple[Any, ...]) -> Any:
     decoder = next(arg for arg in args if isinstance(arg, Decoder))
-    options = _ON_A_CPU * on_one_cpu(decoder) + _WHEN_SMALL * is_small(decoder)
+    options = _ON_A_CPU * on_one_cpu(decoder) + self._when_small * is_small(decoder)
     if options not in self._by_options:
       self._by_options[options] = self._jit(compiler_options=dict(_known(options)))
     return self._by_options[options]

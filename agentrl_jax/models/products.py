@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 from agentrl_jax.models.sharding import platform_of
 
 _FEW_TOKENS = 64
-_SMALL_MATRIX = 1 << 16
 _barrier = jax.lax.optimization_barrier
 _matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
@@ -29,8 +28,6 @@ def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
   if tokens <= _FEW_TOKENS or len(weight) > 16 * x.shape[-1]:
     out = _barrier(_matmul(weight, _barrier(x.reshape(tokens, -1).T)))
     return out.T.reshape(*x.shape[:-1], -1)
-  if x.dtype == jnp.float32 and weight.size > _SMALL_MATRIX:
-    return _plain(x, weight)  # Eigen reads these products' transposed operands in place.
   return _with_narrow_transposes(x, weight)
 
 

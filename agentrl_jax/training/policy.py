@@ -13,6 +13,7 @@ from agentrl_jax.distributed import hosts
 from agentrl_jax.learner.optimizer import Optimizer, States, abstract_state
 from agentrl_jax.models import lora
 from agentrl_jax.models.attention.choice import choose_kernel
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.transformer import init_params
@@ -22,6 +23,8 @@ from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat
 from agentrl_jax.text.tokenizer import train_sentencepiece
 from agentrl_jax.training.placement import Decoders, place
+
+_init_params = Jit(init_params, once=True, static_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Policy:
     if self.model.checkpoint:
       return saved.params_to_go_on_from(self.model.checkpoint, decoder, self.chat)
     if self.model.scratch:
-      return init_params(decoder, key)
+      return _init_params(decoder, key)
     params = reading.load_params(self.model.source, decoder)
     return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
 

@@ -17,7 +17,7 @@ from agentrl_jax.learner import batches, gradients, packing
 from agentrl_jax.learner.gradients import Loss, LossInputs
 from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
 from agentrl_jax.learner.update import Batch, Learner
-from agentrl_jax.models import lora
+from agentrl_jax.models import compiling, lora
 from agentrl_jax.rollout.demonstrations import tokenize
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.text.calls import SYNTAXES
@@ -273,6 +273,20 @@ def test_new_coefficients_and_lengths_compile_nothing(params, batch):
     learner = make_learner(loss=loss, sampling=Sampling(count / 4))
     learner.gradient(params, batch, EVERYTHING[:count])
   assert gradients.add_gradient._cache_size() == compiled
+
+
+def test_the_cold_start_and_rl_share_a_program_whatever_the_rows_length(params, batch):
+  rl = make_learner(loss=Loss(LOSS.objective), micro_batch_tokens=512)
+  rl.gradient(params, Batch(batch.episodes, LossInputs(batch.targets.advantages)), EVERYTHING)
+  compiled = gradients.add_logprob_gradient._cache_size()
+  supervised = cold_start.supervised(rl, 2, Budgets(4, 200, 200, 200))
+  supervised.gradient(params, cold_start.as_batch(batch.episodes[:2], supervised), np.arange(2))
+  assert gradients.add_logprob_gradient._cache_size() == compiled > 0
+
+
+def test_a_compiler_option_that_xla_lacks_is_left_out():
+  known = ("xla_backend_optimization_level", 0)
+  assert compiling._known((("xla_cpu_no_such_option", True), known)) == (known,)
 
 
 @pytest.mark.parametrize("max_norm", [0.0, 1.0])

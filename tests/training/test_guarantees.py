@@ -32,7 +32,8 @@ def watched(tmp_path_factory):
         "policy": before,
         "reference": jax.tree.map(np.array, start),
         "bytes": sum(array.nbytes for array in jax.live_arrays()),
-        "programs": gradients.add_gradient._cache_size(),
+        "programs": gradients.add_gradient._cache_size()
+        + gradients.add_logprob_gradient._cache_size(),
       }
     )
     return result
