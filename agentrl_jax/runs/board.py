@@ -1,25 +1,17 @@
 """This module writes TensorBoard's event files.
 
-It encodes their few protobuf fields itself. Importing tensorboardX takes seconds where PyTorch is
-installed, and its writer's thread leaves the run waiting when the disk is full.
+It does not use tensorboardX's writer, whose thread leaves the run waiting when the disk is full.
 """
 
-import ctypes
-import functools
 import struct
 import time
 from collections.abc import Mapping
 
-from agentrl_jax.core.store import RunStore
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
-# These are the numbers of fields in TensorBoard's event.proto and summary.proto.
-_FILE_VERSION, _SUMMARY, _SESSION_LOG, _VALUE, _TAG = 3, 5, 7, 1, 1
-# These are the keys of three numeric fields, and a `SessionLog` whose status is `START`.
-_WALL_TIME, _STEP, _SIMPLE_VALUE, _START = b"\x09", b"\x10", b"\x15", b"\x08\x01"
-_CRC32C = [
-  functools.reduce(lambda crc, _: crc >> 1 ^ (crc & 1) * 0x82F63B78, range(8), byte)
-  for byte in range(256)
-]
+from agentrl_jax.core.store import RunStore
 
 
 class EventWriter:
@@ -31,37 +23,17 @@ class EventWriter:
 
   def __init__(self, store: RunStore, folder: str, resumed_step: int) -> None:
     self._store, self._file = store, f"{folder}/events.out.tfevents.{time.time_ns()}"
-    self._append(0, _field(_FILE_VERSION, b"brain.Event:2"))
-    self._append(resumed_step + 1, _field(_SESSION_LOG, _START))
+    self._append(Event(file_version="brain.Event:2"))
+    self._append(Event(step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START)))
 
   def write(self, step: int, scalars: Mapping[str, float]) -> None:
     """This appends one step's scalars as one event."""
-    values = (
-      # The cast makes a value beyond float32 infinite, where `pack` would raise.
-      _field(_TAG, name.encode()) + _SIMPLE_VALUE + struct.pack("<f", ctypes.c_float(value).value)
-      for name, value in scalars.items()
-    )
-    self._append(step, _field(_SUMMARY, b"".join(_field(_VALUE, value) for value in values)))
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
+    self._append(Event(step=step, summary=Summary(value=values)))
 
-  def _append(self, step: int, content: bytes) -> None:
-    event = _WALL_TIME + struct.pack("<d", time.time()) + _STEP + _varint(step) + content
-    parts = struct.pack("<Q", len(event)), event
-    self._store.append(self._file, b"".join(part + _checksum(part) for part in parts))
-
-
-def _field(number: int, content: bytes) -> bytes:
-  """This encodes a field that holds a string or a message."""
-  return bytes([number << 3 | 2]) + _varint(len(content)) + content
-
-
-def _varint(number: int) -> bytes:
-  return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _checksum(content: bytes) -> bytes:
-  """This returns the masked CRC-32C that follows each part of a TFRecord."""
-  crc = 0xFFFFFFFF
-  for byte in content:
-    crc = _CRC32C[(crc ^ byte) & 255] ^ crc >> 8
-  crc ^= 0xFFFFFFFF
-  return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+  def _append(self, event: Event) -> None:
+    event.wall_time = time.time()
+    body = event.SerializeToString()
+    parts = struct.pack("<Q", len(body)), body
+    record = b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+    self._store.append(self._file, record)
