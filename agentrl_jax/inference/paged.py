@@ -16,6 +16,7 @@ from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.engine_config import EngineConfig
 from agentrl_jax.inference.pages import PagePool
 from agentrl_jax.inference.scheduler import CachedSequence, Scheduler
+from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.sharding import sharding_for
 from agentrl_jax.text.stops import AFTER_THOUGHT, STOPPED, THINKING
 
@@ -150,7 +151,8 @@ class PagedEngine(Engine):
     config, schedule = self._config, self.scheduler.schedule()
     self._grow_cache()
     for batch in batching.prefill_batches(config, schedule.prefills):
-      inputs = self._to_device(batch)
+      # Every layer takes these. On a CPU, passing them again is quicker than a transfer.
+      inputs = batch if on_one_cpu(config.decoder) else self._to_device(batch)
       self._cache = decoding.prefill(config.decoder, self._weights, self._cache, *inputs)
     if schedule.copies:
       copies = batching.page_copies(config, schedule.copies)

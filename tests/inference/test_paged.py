@@ -250,19 +250,19 @@ def test_a_prefill_computes_no_logits(monkeypatch):
 
 def test_the_host_never_writes_to_what_a_prefill_was_given(monkeypatch):
   """A prefill returns before it has run, and on a CPU its inputs can be the host's own memory."""
-  given, to_device = [], PagedEngine._to_device
+  given, prefill = [], decoding.prefill
 
-  def keeping(self, arrays):
-    given.append((arrays, jax.tree.map(np.array, arrays)))
-    return to_device(self, arrays)
+  def keeping(*arguments):
+    given.append((arguments[3:], jax.tree.map(np.array, arguments[3:])))
+    return prefill(*arguments)
 
-  monkeypatch.setattr(PagedEngine, "_to_device", keeping)
+  monkeypatch.setattr(decoding, "prefill", keeping)
   engine = make()
   for round_ in (1, 2):
     requests = [ask(engine, (round_,) * (20 * round_ + n // 2), n, 2) for n in range(4)]
     for action in finish(engine, requests):
       engine.release(action)
-  assert len(given) > 2
+  assert len(given) == 2
   for now, then in given:
     support.assert_trees_close(now, then, rtol=0)
 
@@ -328,8 +328,20 @@ def test_compilations_are_bounded_by_the_buckets():
   assert prefills <= len(engine._config.prefill_sizes) * len(CHUNK_SIZES) and decodes <= 1
 
 
-def test_copied_weights_survive_the_donation_of_the_learners():
-  decoder = support.decoder((1, 1, 2))
+def test_on_one_cpu_the_engine_holds_no_copy_of_the_weights_and_they_can_be_donated_later():
+  decoder = support.decoder()
+  params = jax.tree.map(jax.numpy.copy, support.random_params(decoder))
+  address = params["layers"]["up"].unsafe_buffer_pointer()
+  weights = EngineConfig(decoder, None, CAPACITY, 4).weights(params)
+  assert weights.layers[0]["up"].unsafe_buffer_pointer() == address
+  del weights
+  updated = jax.jit(lambda x: x + 1, donate_argnums=0)(params["layers"]["up"])
+  assert updated.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_copied_weights_survive_the_donation_of_the_learners(tensor):
+  decoder = support.decoder((1, 1, tensor))
   params = support.random_params(decoder)
   weights = EngineConfig(decoder, None, CAPACITY, 4).weights(params, copy=True)
   jax.tree.map(lambda array: array.delete(), params)
