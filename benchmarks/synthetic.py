@@ -22,7 +22,6 @@ from agentrl_jax.learner.gradients import Loss
 from agentrl_jax.learner.optimizer import Optimizer, init_state
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.models.transformer import init_params
@@ -31,6 +30,8 @@ from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.rollout.worker import OnProgress, RolloutWorker
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.tokenizer import Tokenizer
+from agentrl_jax.training.placement import Decoders
+from agentrl_jax.training.policy import with_kernels
 
 SMALL = Architecture(
   2048, 2048, layers=4, width=256, heads=4, kv_heads=2, head_dim=64, mlp_width=768
@@ -129,13 +130,13 @@ class Rig:
     remat: str = "elementwise",
   ) -> None:
     decoder = Decoder(architecture, dtype, make_mesh(), remat=remat)
-    decoder = dataclasses.replace(decoder, attention=choose_kernel(decoder, attention))
+    decoder, sampler = with_kernels(Decoders(decoder, decoder), attention)
     self._shape, count = shape, architecture.token_count
     chat = ChatFormat(_Characters(count), "{% for m in messages %}{{ m.content }}\0{% endfor %}")
     chat.end_tokens = frozenset()
     budgets = Budgets(shape.turns, shape.tokens, shape.turn_tokens, shape.observation_tokens)
     stops, size = stop_compiler(decoder, chat.pieces), shape.group_size
-    self.engine_config = EngineConfig(decoder, stops, shape.tokens, slots)
+    self.engine_config = EngineConfig(sampler, stops, shape.tokens, slots)
     self.worker = RolloutWorker(EpisodeSpec(_Tool(shape, latency), chat, budgets))
     self.learner = Learner(
       decoder,

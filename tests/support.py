@@ -1,10 +1,12 @@
 """Small models and episodes, and a plain NumPy-style decoder to check the fast paths against."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import random
 import shlex
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +35,7 @@ from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.models import transformer
 from agentrl_jax.models.architecture import Architecture, Rotary
+from agentrl_jax.models.attention.choice import has_triton
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import log_distribution
 from agentrl_jax.models.sharding import make_mesh
@@ -81,6 +84,31 @@ def decoder(mesh=(1, 1, 1), dtype="float32", architecture=TINY, **settings):
   if np.prod(mesh) > jax.device_count():
     pytest.skip(f"needs {np.prod(mesh)} devices")
   return Decoder(architecture, dtype, make_mesh(*mesh), **settings)
+
+
+@contextlib.contextmanager
+def tpu_kernels_interpreted():
+  """This runs JAX's `ragged_paged_attention` in Pallas's generic interpreter.
+
+  The TPU interpreter cannot reshape a reference. This one lacks only the kernel's masked store.
+  """
+  from jax.experimental.pallas import tpu
+
+  def store(ref, value, mask):
+    ref[...] = jnp.where(mask, value, ref[...])
+
+  with mock.patch.object(tpu, "store", store), tpu.force_tpu_interpret_mode(True):
+    yield
+
+
+def lowered_for(platform, function, *shapes):
+  """This returns a function's StableHLO for an H100 or a TPU v5e, which need not be there."""
+  if platform == "gpu" and not has_triton():
+    pytest.skip(f"JAX {jax.__version__} has no Triton back end")
+  kind = "NVIDIA H100 80GB HBM3" if platform == "gpu" else "TPU v5 lite"
+  device = jax.sharding.AbstractDevice(kind, 1, {"gpu": "cuda"}.get(platform, platform))
+  with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=(device.platform,)).as_text()
 
 
 def smoke(overrides=""):

@@ -19,7 +19,7 @@ import jax
 from agentrl_jax.core.errors import InputError, describe
 from agentrl_jax.doctor import kernels, learning, steps
 from agentrl_jax.doctor.sizes import Finding, Sizes, for_devices
-from agentrl_jax.models.attention.choice import FUSED_KERNELS, choose_kernel
+from agentrl_jax.models.attention.choice import FUSED_KERNELS, choose_kernel, has_triton
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import make_mesh
 
@@ -66,7 +66,7 @@ def checks(sizes: Sizes) -> Iterator[Check]:
   """This yields the name and the function of each check that applies on this platform."""
   bind, fused = functools.partial, FUSED_KERNELS.get(jax.default_backend(), ())
   for kernel in ("xla", *fused):
-    if kernel == "pallas" and jax.default_backend() == "gpu" and not _has_triton():
+    if kernel == "pallas" and jax.default_backend() == "gpu" and not has_triton():
       yield "attention and decoding, pallas", bind(_without_triton, sizes)
       continue
     for dtype in ("bfloat16",) if kernel == "cudnn" else ("float32", "bfloat16"):
@@ -76,13 +76,6 @@ def checks(sizes: Sizes) -> Iterator[Check]:
   yield "chunked head", bind(kernels.chunked_head, sizes)
   yield f"short run, {sizes.dtype}", bind(learning.short_run, sizes)
   yield f"speed, {sizes.dtype}", bind(steps.speed, sizes)
-
-
-def _has_triton() -> bool:
-  try:
-    return hasattr(importlib.import_module("jax.experimental.pallas.triton"), "CompilerParams")
-  except ImportError:
-    return False
 
 
 def _without_triton(sizes: Sizes) -> Finding:

@@ -21,15 +21,14 @@ from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.learner.optimizer import init_state
 from agentrl_jax.models.architecture import Architecture
-from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.worker import OnProgress
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.tokenizer import Tokenizer
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.demonstrators import Demonstrator
-from agentrl_jax.training.placement import Decoders, place
-from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.placement import place
+from agentrl_jax.training.policy import Policy, with_kernels
 
 SMALL = Architecture(
   2048, 2048, layers=4, width=256, heads=4, kv_heads=2, head_dim=64, mlp_width=768
@@ -159,8 +158,7 @@ class Rig:
     chat = ChatFormat(_Characters(architecture.token_count), template)
     chat.end_tokens = frozenset()
     decoders = place(parts.model, parts.mesh, architecture, jax.devices(), jax.process_index())
-    kernel = choose_kernel(decoders.learning, attention)
-    decoders = Decoders(*(dataclasses.replace(each, attention=kernel) for each in decoders))
+    decoders = with_kernels(decoders, attention)
     policy = Policy(decoders, chat, parts.model, parts.seed)
     demonstrator = Demonstrator(env, parts.cold_start, parts.env, parts.rollout, parts.seed)
     built = assemble(parts, env, policy, demonstrator)

@@ -59,8 +59,7 @@ def page_copies(config: EngineConfig, copies: Sequence[tuple[Page, Page]]) -> np
 
 
 def _table(config: EngineConfig, sequences: Sequence[CachedSequence], rows: int) -> np.ndarray:
-  width = config.table_width(max(len(sequence.pages) for sequence in sequences))
-  table = np.zeros((rows, width), np.int32)
+  table = np.zeros((rows, config.table_width), np.int32)
   for row, sequence in zip(table, sequences, strict=False):
     row[: len(sequence.pages)] = sequence.table
   return table

@@ -55,9 +55,10 @@ class EngineConfig:
     self.page_size = 16 if platform == "cpu" else 64
     # The host calls each layer, which compiles so quickly that batches can have many shapes.
     self.by_layer = on_one_cpu(self.decoder) and not small
-    # A GPU asks the host whether a loop goes on, which would take longer than the pages it skips.
-    self.loops_over_pages = platform != "gpu" or paged.is_fused(self.decoder)
-    self.block = 2 if small else 4  # Such a loop reads this many pages at a time.
+    self.table_width = self._pages(self.max_tokens)
+    self.block = 2 if small else 4  # On a CPU, XLA's loop reads this many pages of a row at a time.
+    # Elsewhere it reads up to this many in all, since a GPU waits for the host between rounds.
+    self.round_pages = 0 if platform == "cpu" else 512
     # A return to the host, and the prefill after it, cost about this many decoding steps.
     self.patience = 0.5 if self.by_layer else 4.0
     # A prefill's batch has one of these numbers of tokens.
@@ -93,17 +94,13 @@ class EngineConfig:
   def _pages(self, tokens: int) -> int:
     return -(-tokens // self.page_size)
 
-  def table_width(self, pages: int) -> int:
-    """This returns the width of a page table whose longest row has so many pages."""
-    longest = self._pages(self.max_tokens)
-    return longest if self.loops_over_pages else min(1 << max(pages - 1, 3).bit_length(), longest)
-
   def attention(
     self, positions: Any, table: Any, shared: paged.SharedPrefixes | None = None
   ) -> paged.PagedAttention:
     """This returns the attention context for positions [B, T] and their page table [B, W]."""
-    block = self.block if self.loops_over_pages else table.shape[1]
-    return paged.PagedAttention(self.decoder, block, positions, table, shared)
+    pages = self.round_pages
+    block = min(max(pages // len(table), 1), 16) if pages else self.block
+    return paged.PagedAttention(self.decoder, block, positions, table, shared, bool(pages))
 
   def abstract_weights(self) -> Weights:
     """This returns each weight's shape, dtype and sharding, as a `jax.ShapeDtypeStruct`."""

@@ -23,7 +23,7 @@ class Decoder:
   architecture: Architecture
   dtype: str
   mesh: Mesh
-  attention: str = "xla"  # The kernel for packed trees.
+  attention: str = "xla"  # The kernel for packed trees, or in a sampler for the KV cache.
   remat: str = "elementwise"  # What the backward pass recomputes: a key of `transformer.KEPT`.
   lora_rank: int = 0  # 0 trains every weight.
   lora_scale: float = 1.0  # alpha / rank

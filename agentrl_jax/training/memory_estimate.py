@@ -18,6 +18,7 @@ from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.attention.choice import FUSED_KERNELS
+from agentrl_jax.models.attention.paged import is_fused
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.parts.model import Model
@@ -69,7 +70,7 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
     kernel = FUSED_KERNELS.get(sharding.platform_of(learning.mesh), ("xla",))[0]
   absent: Any = None  # No environment or tokenizer is loaded.
   resources = LoopResources(absent, absent, absent, rollout, absent)
-  learning = dataclasses.replace(learning, attention=kernel)
+  learning, sampling = (dataclasses.replace(d, attention=kernel) for d in (learning, sampling))
   learner = parts.learner.for_policy(learning, parts.loss, resources)
   automaton = np.zeros((_AUTOMATON_STATES, architecture.token_count), np.int32)
   sampler = assembly.engine_config(rollout, sampling, lambda stop: automaton, hosts)
@@ -110,8 +111,9 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
   count = sum(x.size for x in jax.tree.leaves(params))
   setup = (
     f"{parts.model.source}: {count:,} parameters on {len(devices)} chips in {hosts} host(s), "
-    f"with {kernel} attention.\nMeshes (data, fsdp, tensor): {learning.mesh.devices.shape} to "
-    f"learn, and {sampling.mesh.devices.shape} on each host to sample."
+    f"with {kernel} attention to learn and {'pallas' if is_fused(sampling) else 'xla'} to sample.\n"
+    f"Meshes (data, fsdp, tensor): {learning.mesh.devices.shape} to learn, and "
+    f"{sampling.mesh.devices.shape} on each host to sample."
   )
   return Fit(setup, phases, capacity)
 
@@ -146,8 +148,8 @@ def sampler_bytes(sampler: EngineConfig, sampling: Sampling) -> int:
     return np.zeros(shape, np.int32)
 
   decoder, weights = sampler.decoder, sampler.abstract_weights()
-  cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width(sampler.page_limit)
-  rows, size = sampler.slots, batching.CHUNK_SIZES[-1]
+  cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width
+  rows, size = sampler.slots, batching.CHUNK_SIZES[0]  # Short chunks gather the most pages.
   state = decoding.DecodeState._make([*zeros(5, rows), zeros(rows, 2).astype(np.uint32)])
   automaton: Any = sampler.compile_stop(Stop())
   context = sampler.attention(zeros(rows, 1), zeros(rows, width))

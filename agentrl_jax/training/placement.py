@@ -16,7 +16,7 @@ from agentrl_jax.parts.model import Mesh, Model
 
 
 class Decoders(NamedTuple):
-  """These are the policy's two decoders, which differ only in their meshes."""
+  """These are the policy's two decoders, which differ only in their meshes and kernels."""
 
   learning: Decoder  # Its mesh spans all hosts.
   sampling: Decoder  # Its mesh has devices of one host.

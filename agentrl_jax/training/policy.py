@@ -1,7 +1,7 @@
 """This module sets up the policy that a run starts from, which is new or pretrained."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 
@@ -12,9 +12,9 @@ from agentrl_jax.core.store import RunStore
 from agentrl_jax.distributed import hosts
 from agentrl_jax.learner.optimizer import Optimizer, States, abstract_state
 from agentrl_jax.models import lora
-from agentrl_jax.models.attention.choice import choose_kernel
+from agentrl_jax.models.attention.choice import choose_kernel, choose_paged_kernel
 from agentrl_jax.models.compiling import Jit
-from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.transformer import init_params
 from agentrl_jax.parts.model import Mesh, Model
@@ -62,7 +62,7 @@ class Policy:
 def choose_policy(
   model: Model, mesh: Mesh, seed: int, tokenizer: bytes | None, text: Iterable[str]
 ) -> Policy:
-  """This places the model on the devices, and chooses an attention kernel that all hosts can run.
+  """This places the model on the devices, and chooses attention kernels that all hosts can run.
 
   A policy from scratch takes the saved `tokenizer`, that of the run that it starts from, or else
   trains one on `text`.
@@ -72,11 +72,18 @@ def choose_policy(
   if (scratch := model.scratch) and not tokenizer:
     tokenizer = hosts.on_first(lambda: _train_tokenizer(list(text), scratch.vocab_size))
   architecture, chat = model.describe(tokenizer)
-  learning, sampling = place(model, mesh, architecture, jax.devices(), jax.process_index())
-  kernels = set(hosts.each(lambda: choose_kernel(learning, model.attention)))
-  kernel = kernels.pop() if len(kernels) == 1 else "xla"
-  decoders = Decoders(*(dataclasses.replace(d, attention=kernel) for d in (learning, sampling)))
-  return Policy(decoders, chat, model, seed, tokenizer)
+  decoders = place(model, mesh, architecture, jax.devices(), jax.process_index())
+  return Policy(with_kernels(decoders, model.attention), chat, model, seed, tokenizer)
+
+
+def with_kernels(decoders: Decoders, name: str) -> Decoders:
+  """This gives each decoder its kernel for the setting `name`. Every host must call it."""
+
+  def chosen(choose: Callable[[Decoder, str], str], decoder: Decoder) -> Decoder:
+    kernels = set(hosts.each(lambda: choose(decoder, name)))
+    return dataclasses.replace(decoder, attention=kernels.pop() if len(kernels) == 1 else "xla")
+
+  return Decoders(*map(chosen, (choose_kernel, choose_paged_kernel), decoders))
 
 
 def _train_tokenizer(text: list[str], vocab_size: int) -> bytes:

@@ -69,7 +69,7 @@ def test_a_backend_that_cannot_start_is_reported(monkeypatch, capfd):
 )
 def test_every_kernel_of_a_platform_is_checked(monkeypatch, platform, expected):
   monkeypatch.setattr(jax, "default_backend", lambda: platform)
-  monkeypatch.setattr(report, "_has_triton", lambda: True)
+  monkeypatch.setattr(report, "has_triton", lambda: True)
   names = [name.split(", ") for name, _ in report.checks(SIZES)]
   for check in ("tree attention", "cached decoding", "sampler-learner gap"):
     assert {name[1] for name in names if name[0] == check} == expected

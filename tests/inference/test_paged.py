@@ -113,7 +113,7 @@ WINDOWS = {"architecture": support.WINDOWED, "lora_rank": 2}
     ({"mesh": (2, 1, 2)}, (1, 4, 2), {"least_bytes": 1 << 17}, 2e-5),
     ({"dtype": "bfloat16"}, (1, 1, 1), {}, 0.2),
     (WINDOWS, (1, 1, 1), {"by_layer": True}, 1e-4),
-    (WINDOWS, (1, 1, 1), {"loops_over_pages": False}, 1e-4),
+    (WINDOWS, (1, 1, 1), {"round_pages": 12}, 1e-4),
     ({"mesh": (1, 1, min(jax.device_count(), 2)), **FUSED}, (1, 1, 1), {}, 1e-4),
   ],
   ids=["plain", "evicting", "sharded", "bfloat16", "by layer", "as on a GPU", "pallas"],
@@ -150,6 +150,19 @@ def test_paged_decoding_equals_the_full_pass_over_several_turns(
     assert_as_in_a_full_pass(params, actions, 0.6, decoder, tolerance)
     last |= zip(round_, actions, strict=True)
   assert bool(engine.scheduler.evictions) == ("cache_tokens" in choices)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_tpus_kernel_samples_through_copies_eviction_and_a_growing_cache():
+  architecture = dataclasses.replace(support.TINY, head_dim=128, kv_heads=1)
+  decoder = support.decoder(architecture=architecture, attention="ragged")
+  with support.tpu_kernels_interpreted():
+    engine = make(decoder, cache_tokens=1, least_bytes=1 << 18)
+    first = finish(engine, [ask(engine, [n // 2] * 70 + [5], n, 5 + n) for n in range(4)])
+    second = finish(engine, [ask(engine, range(50), n, 3, parent=a) for n, a in enumerate(first)])
+  assert engine.scheduler.evictions and engine._cache[0].shape == (21, 16, 2, 128)
+  assert_as_in_a_full_pass(support.random_params(decoder), first[1::2] + second, 1.0, decoder)
 
 
 def test_rows_that_read_a_prefix_together_sample_what_they_would_alone(params):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import tomllib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +13,14 @@ import pytest
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.learner import packing
 from agentrl_jax.models.attention import choice, cudnn, pallas, pallas_paged
-from agentrl_jax.models.attention.choice import choose_kernel
 from agentrl_jax.models.attention.mask import Mask
 from agentrl_jax.models.attention.tree import TreeAttention
+from agentrl_jax.training.placement import Decoders
+from agentrl_jax.training.policy import with_kernels
 from tests import support
 
 KERNELS = ["xla", "pallas", "cudnn"]
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
 
 def trees():
@@ -84,19 +88,11 @@ def test_output_and_gradients_equal_dense_attention(
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_the_pallas_kernels_lower_for_accelerators(platform):
-  if platform == "gpu":
-    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton backend")
-
   def loss(q, k, v):
     return pallas.attend(q, k, v, Mask(*trees(), jnp.int32(37)), platform).astype("f").sum()
 
   shapes = [jax.ShapeDtypeStruct((2, 320, 2, *groups, 128), "bfloat16") for groups in ([3], [], [])]
-  # Lowering for Triton asks what the GPU is.
-  kind = "NVIDIA H100 80GB HBM3" if platform == "gpu" else "TPU v5 lite"
-  device = jax.sharding.AbstractDevice(kind, 1, {"gpu": "cuda"}.get(platform, platform))
-  with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-    traced = jax.jit(jax.grad(loss, (0, 1, 2))).trace(*shapes)
-    text = traced.lower(lowering_platforms=(device.platform,)).as_text()
+  text = support.lowered_for(platform, jax.grad(loss, (0, 1, 2)), *shapes)
   assert text.count("custom_call @") >= 3 and "key_gradient_kernel" in text
 
 
@@ -118,12 +114,34 @@ def test_memory_is_linear_in_the_row():
 
 
 @on_cpu
-def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
+def test_each_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog):
   decoder = support.decoder(architecture=support.WINDOWED)
-  assert [choose_kernel(decoder, name) for name in ("auto", "pallas")] == ["xla", "pallas"]
+
+  def chosen(name):
+    return [each.attention for each in with_kernels(Decoders(decoder, decoder), name)]
+
+  assert chosen("auto") == chosen("xla") == ["xla", "xla"]
   monkeypatch.setitem(choice.FUSED_KERNELS, "cpu", ("pallas", "cudnn"))
-  monkeypatch.setattr(pallas_paged, "attend", lambda mesh, q, *inputs: q)
-  assert choose_kernel(decoder, "auto") == "cudnn" and "differs from XLA's" in caplog.text
+  with monkeypatch.context() as patch:
+    patch.setattr(pallas_paged, "attend", lambda mesh, q, *inputs: q)
+    assert chosen("auto") == ["pallas", "xla"]
+  assert "sampler uses the slower xla attention in place of pallas: it differs" in caplog.text
   monkeypatch.setattr(pallas, "attend", lambda *_, platform: 1 / 0)
+  assert chosen("auto") == ["cudnn", "pallas"]
   with pytest.raises(InputError, match=r"model\.attention=pallas .*ZeroDivisionError"):
-    choose_kernel(decoder, "pallas")
+    chosen("pallas")
+
+
+def test_a_gpu_without_triton_is_told_what_it_gets_and_how_to_get_the_kernels(monkeypatch, caplog):
+  monkeypatch.setattr(choice, "platform_of", lambda mesh: "gpu")
+  monkeypatch.setattr(choice, "has_triton", lambda: False)
+  monkeypatch.setattr(choice, "_tree_outputs", lambda decoder, window, q, k, v: [q])
+  decoders = Decoders(*[support.decoder()] * 2)
+  assert [each.attention for each in with_kernels(decoders, "auto")] == ["cudnn", "xla"]
+  update, sampler = caplog.messages
+  assert "update uses the slower cudnn" in update and "sampler uses the slower xla" in sampler
+  [extra] = tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"]["cuda"]
+  fix = f'pip install "jax[cuda13]{extra.split(",")[1]}"'
+  assert all("no Triton back end" in text and text.endswith(fix) for text in (update, sampler))
+  with pytest.raises(InputError, match="no Triton back end"):
+    with_kernels(decoders, "pallas")

@@ -58,4 +58,6 @@ def test_the_tpu_configs_compile_and_fit(name, topology):
   script = "import sys, agentrl_jax.cli; sys.exit(agentrl_jax.cli.main())"
   command = [sys.executable, "-c", script, "fit", f"--config={name}", f"--topology={topology}"]
   done = subprocess.run(command, capture_output=True, text=True, check=True)
-  assert "pallas attention" in done.stdout and "It fits" in done.stdout
+  assert (
+    "pallas attention to learn and pallas to sample" in done.stdout and "It fits" in done.stdout
+  )

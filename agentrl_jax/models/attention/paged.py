@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax.models.attention import page_list
 from agentrl_jax.models.attention.softmax import FEW_QUERIES, MASKED, Softmax, masked_scores
 from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.decoder import Decoder
@@ -27,17 +28,40 @@ class Pages(NamedTuple):
   values: jax.Array  # [P, K, H, D]
 
 
-def abstract_pages(decoder: Decoder, count: int, size: int) -> Pages:
-  """This returns the shapes, dtypes and shardings of a layer's `count` pages of `size` tokens."""
-  shape = count, size, decoder.architecture.kv_heads, decoder.architecture.head_dim
+def abstract_pages(decoder: Decoder, count: int, size: int) -> Any:
+  """This returns the shapes, dtypes and shardings of a layer's `count` pages of `size` tokens.
+
+  They are `Pages`, or the one array that the kernel in `ragged` reads.
+  """
+  a, is_one = decoder.architecture, is_fused(decoder) and _is_ragged(decoder)
+  shape = count, size, (1 + is_one) * a.kv_heads, a.head_dim
   placed = sharding_for(decoder.mesh, shape, _AXES)
-  return Pages._make([jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=placed)] * 2)
+  pages = jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=placed)
+  return pages if is_one else Pages._make([pages] * 2)
 
 
 def is_fused(decoder: Decoder) -> bool:
   """This says whether a Pallas kernel reads the decoder's cache, and not plain XLA."""
-  supported = platform_of(decoder.mesh) != "tpu" and shard_count(decoder.mesh, "batch") == 1
-  return supported and decoder.attention == "pallas"
+  return decoder.attention in ("pallas", "ragged") and not obstacle(decoder)
+
+
+def obstacle(decoder: Decoder) -> str:
+  """This says why the platform's Pallas kernel cannot read the decoder's cache, or returns ""."""
+  a, heads = decoder.architecture, decoder.architecture.kv_heads // decoder.mesh.shape["tensor"]
+  if (copies := shard_count(decoder.mesh, "batch")) > 1:
+    return f"its weights are replicated {copies} times, and each replica has a part of every page"
+  if _is_ragged(decoder) and a.head_dim != 128:
+    return f"the TPU's kernel takes heads of size 128, and not {a.head_dim}"
+  # A token's keys and values, in 32-bit words, must fill the 8 sublanes of a tile evenly.
+  words = heads * jnp.dtype(decoder.dtype).itemsize // 2
+  if _is_ragged(decoder) and words % 8 and 8 % words:
+    return f"the TPU's kernel cannot tile {heads} key-value heads a chip in {decoder.dtype}"
+  return ""
+
+
+def _is_ragged(decoder: Decoder) -> bool:
+  # Tests ask for the TPU's kernel on a CPU by its own name.
+  return platform_of(decoder.mesh) == "tpu" or decoder.attention == "ragged"
 
 
 class SharedPrefixes(NamedTuple):
@@ -65,18 +89,28 @@ class PagedAttention:
   positions: jax.Array  # [B, T], and -1 for padding, which ends a chunk.
   table: jax.Array  # [B, W] the pages of each chunk's sequence, and then any page.
   shared: SharedPrefixes | None = None
+  # With this, XLA decodes through `page_list`, and reads `block` pages a row on average.
+  lists_pages: bool = dataclasses.field(default=False, metadata={"static": True})
 
   def attend(
-    self, cache: Pages, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
-  ) -> tuple[jax.Array, Pages]:
+    self, cache: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
+  ) -> tuple[jax.Array, Any]:
     """This caches k and v, [B, T, H, D], and returns the attention of q, [B, T, H, G, D]."""
-    cache, end = self._write(cache, k, v), self.positions + 1
+    if not isinstance(cache, Pages):
+      from agentrl_jax.models.attention import ragged  # Pallas takes a while to import.
+
+      cache = self._write(cache, jnp.stack([k, v], 3).reshape(*k.shape[:2], -1, k.shape[3]))
+      return ragged.attend(self.decoder, q, cache, self.table, self.positions, window), cache
+    cache, end = self._write(cache, Pages(k, v)), self.positions + 1
     first = jnp.zeros_like(end) if window is None else jnp.maximum(end - window, 0)
     queries, mesh = _by_head(q), self.decoder.mesh
     if is_fused(self.decoder):
-      from agentrl_jax.models.attention import pallas_paged  # Pallas takes a while to import.
+      from agentrl_jax.models.attention import pallas_paged
 
       return _by_token(pallas_paged.attend(mesh, queries, *cache, self.table, first, end), q), cache
+    if self.lists_pages and q.shape[1] == 1:
+      span, count = (first[:, 0], end[:, 0]), len(q) * self.block
+      return _by_token(page_list.attend(mesh, queries, cache, self.table, *span, count), q), cache
     softmax = Softmax.start(queries)
     if self.shared is not None:
       softmax = self._read_shared(self.shared, cache, q, first, end)
@@ -86,14 +120,13 @@ class PagedAttention:
     softmax = read(softmax, cache, queries, self.table, first, end, self.block)
     return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
 
-  def _write(self, cache: Pages, k: jax.Array, v: jax.Array) -> Pages:
-    (count, size, *_), mesh = cache.keys.shape, self.decoder.mesh
+  def _write(self, cache: Any, new: Any) -> Any:
+    (count, size, *_), mesh = jax.tree.leaves(cache)[0].shape, self.decoder.mesh
     column, offset = jnp.divmod(jnp.maximum(self.positions, 0), size)
     page = jnp.take_along_axis(self.table, column, 1, mode="clip")
     page = jnp.where(self.positions < 0, count, page)
-    pairs = zip(cache, (k, v), strict=True)
-    return Pages(
-      *(constrain(x.at[page, offset].set(y, mode="drop"), mesh, *_AXES) for x, y in pairs)
+    return jax.tree.map(
+      lambda x, y: constrain(x.at[page, offset].set(y, mode="drop"), mesh, *_AXES), cache, new
     )
 
   def _read_shared(
