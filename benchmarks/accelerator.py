@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import jax
 
+from agentrl_jax.doctor import limits
+from agentrl_jax.doctor.synthetic import SMALL, Rig, Shape
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.models.transformer import KEPT
-from benchmarks import limits
-from benchmarks.synthetic import SMALL, Rig, Shape
 
 _SHAPE = Shape(2, 8, prompt_tokens=640, turns=14, turn_tokens=128, observation_tokens=128)
 

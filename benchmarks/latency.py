@@ -5,7 +5,7 @@ import dataclasses
 import random
 import statistics
 
-from benchmarks.synthetic import SMALL, Rig, Shape
+from agentrl_jax.doctor.synthetic import SMALL, Rig, Shape
 
 _SHAPE = Shape(
   tasks=4, group_size=8, prompt_tokens=64, turns=8, turn_tokens=8, observation_tokens=16

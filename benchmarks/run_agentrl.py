@@ -12,6 +12,8 @@ from agentrl_jax import default_config
 from agentrl_jax.analysis.metrics import episodes_of
 from agentrl_jax.config.validation import choose_parts, resolve
 from agentrl_jax.core.records import Episode, Origin
+from agentrl_jax.doctor import limits
+from agentrl_jax.doctor.synthetic import with_fixed_lengths
 from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.inference.engine import Engine
 from agentrl_jax.learner.optimizer import States, init_state
@@ -19,8 +21,7 @@ from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.demonstrators import Demonstrator
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.policy import Policy, choose_policy
-from benchmarks import limits, workloads
-from benchmarks.synthetic import with_fixed_lengths
+from benchmarks import workloads
 from benchmarks.workloads import Step, Workload
 
 _State = tuple[int, str]  # The turns that are left, and what the policy has said.

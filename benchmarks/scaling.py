@@ -8,11 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.doctor import limits
+from agentrl_jax.doctor.synthetic import SMALL, Rig, Shape
 from agentrl_jax.inference.engine import Stop
 from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.training import memory_estimate
-from benchmarks import limits, workloads
-from benchmarks.synthetic import SMALL, Rig, Shape
+from benchmarks import workloads
 
 _BASE = Shape(
   tasks=2, group_size=8, prompt_tokens=64, turns=4, turn_tokens=16, observation_tokens=16
@@ -30,7 +31,7 @@ def _fork_cache(forks: int) -> tuple[float, float]:
   rig = Rig(SMALL, "float32", shape, slots=64, micro_batch_tokens=1024)
   last = rig.roll_out(0)[0][0].episodes[0].turns[-1].action
   engine = PagedEngine(config := dataclasses.replace(rig.engine_config))
-  engine.load(rig.state.params, version=0)
+  engine.load(rig.params, version=0)
   assert last.parent
   requests = [
     engine.generate(last.parent, Stop(), shape.turn_tokens, n, Sampling()) for n in range(forks)

@@ -80,7 +80,7 @@ def checks(sizes: Sizes) -> Iterator[Check]:
 
 def _without_triton(sizes: Sizes) -> Finding:
   used = choose_kernel(Decoder(sizes.model, sizes.dtype, make_mesh()), "auto")
-  text = f"JAX {jax.__version__} has no Triton back end for Pallas, so runs use {used} in its place"
+  text = f"JAX {jax.__version__} has no Triton back end, so runs use {used}, and xla to decode"
   return Finding(None, text, {"attention": used})
 
 

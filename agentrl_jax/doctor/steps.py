@@ -38,7 +38,8 @@ def cached_decoding(sizes: Sizes, kernel: str, dtype: str) -> Finding:
     is_sampled = np.array([s.origin is Origin.POLICY for s in last.path() for _ in s.tokens])
     expected = plain.logprobs(rig.learner.decoder, rig.params, np.array(last.all_tokens()))
     errors.append(np.abs(_logprobs(episode) - np.asarray(expected)[is_sampled[1:]]))
-  what = f"{len(is_sampled):,} tokens, log-probability error"
+  used = rig.engine_config.decoder.attention  # A kernel does not take every shape and mesh.
+  what = f"{len(is_sampled):,} tokens, cache read by {used}, log-probability error"
   return within(what, np.max(errors), dtype, 1e-3, 3e-1)
 
 

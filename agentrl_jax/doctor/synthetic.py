@@ -146,7 +146,7 @@ class Rig:
     config.learner.micro_batch_tokens = micro_batch_tokens
     config.rollout.update(
       tasks=shape.tasks,
-      group_size=shape.group_size,
+      group_size=max(shape.group_size, 2),  # GRPO needs two, but `roll_out` samples the shape's.
       slots=slots,
       max_turns=shape.turns,
       max_tokens=shape.tokens,
@@ -164,6 +164,7 @@ class Rig:
     built = assemble(parts, env, policy, demonstrator)
     self._shape, self.learner = shape, built.loop.learner
     self.worker, self.new_engine = built.rollouts.worker, built.rollouts.new_engine
+    self.engine_config = built.engine_config
     self._state = init_state(decoders.learning, self.learner.optimizer, policy.initial_params())
 
   @property

@@ -43,6 +43,7 @@ class Assembly:
   policy: Policy
   scorer: ModelScorer
   demonstrator: Demonstrator
+  engine_config: EngineConfig
 
 
 def assemble(
@@ -111,7 +112,7 @@ def assemble(
     hooks=built(*parts.hooks),
     schedule=parts.learner.optimizer.learning_rates(resources, parts.last_step),
   )
-  return Assembly(loop, rollouts, spec, policy, scorer, demonstrator)
+  return Assembly(loop, rollouts, spec, policy, scorer, demonstrator, engine)
 
 
 def engine_config(

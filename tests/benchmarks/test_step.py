@@ -6,8 +6,9 @@ import pytest
 
 from agentrl_jax.core.records import Origin, Segment
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.doctor import limits, synthetic
 from agentrl_jax.inference.engine import Stop
-from benchmarks import accelerator, limits, run_agentrl, step, synthetic, trainers, workloads
+from benchmarks import accelerator, run_agentrl, step, trainers, workloads
 from benchmarks.step import compare
 from benchmarks.trainers import Result
 from tests import scripted, support
