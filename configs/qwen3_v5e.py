@@ -1,6 +1,6 @@
 """This config fine-tunes all the weights of Qwen3-1.7B on GSM8K, on a TPU v5e-8.
 
-It has been compiled for that slice, but it has not been run.
+It has not been run. `agentrl fit` compiles it for that slice, without a TPU.
 """
 
 from ml_collections import ConfigDict

@@ -93,11 +93,12 @@ def tpu_kernels_interpreted():
   The TPU interpreter cannot reshape a reference. This one lacks only the kernel's masked store.
   """
   from jax.experimental.pallas import tpu
+  from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
   def store(ref, value, mask):
     ref[...] = jnp.where(mask, value, ref[...])
 
-  with mock.patch.object(tpu, "store", store), tpu.force_tpu_interpret_mode(True):
+  with mock.patch.object(kernel.pltpu, "store", store), tpu.force_tpu_interpret_mode(True):
     yield
 
 

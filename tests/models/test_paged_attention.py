@@ -86,6 +86,18 @@ def test_what_the_tpus_kernel_cannot_read_goes_to_xla_with_a_warning(
   assert isinstance(paged.abstract_pages(decoder, 4, 64), paged.Pages)
 
 
+@on_cpu
+@pytest.mark.slow
+def test_the_check_at_launch_accepts_the_tpus_kernel_only_while_it_is_right(monkeypatch, caplog):
+  monkeypatch.setattr(paged, "platform_of", lambda mesh: "tpu")
+  monkeypatch.setitem(choice.FUSED_KERNELS, "cpu", ("pallas",))
+  decoder, launch = support.decoder((1, 1, 2), "bfloat16", WIDE), ragged.launch
+  with support.tpu_kernels_interpreted():
+    assert choice.choose_paged_kernel(decoder, "auto") == "pallas"
+    monkeypatch.setattr(ragged, "launch", lambda window, *inputs: launch(None, *inputs))
+    assert choice.choose_paged_kernel(decoder, "auto") == "xla" and "differs" in caplog.text
+
+
 # One chip's share of qwen3_v5e and of qwen3_v5e_pod, and all of qwen3_gpu, with 32k tokens a row.
 @pytest.mark.parametrize(
   ("platform", "rows", "length", "heads", "groups"),

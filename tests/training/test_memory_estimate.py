@@ -29,8 +29,8 @@ def test_the_sums_by_hand_from_a_config_file_alone(tmp_path):
   assert updating["Adam's moments"] == 2 * weights + 4
   assert updating["the PRM and its moments"] == 3 * weights + 4
   assert sampling["the sampler's weights"] == matrices + 2 * table + 4 * vectors
-  # 16 slots and 4 prompts, of 256 tokens, in 2 layers; a device has one head's keys and values.
-  assert sampling["KV cache"] == (16 + 4) * 256 * 2 * (2 * 8 * 2)
+  # 16 slots of 256 tokens and a page, in 2 layers; a device has one head's keys and values.
+  assert sampling["KV cache"] == 16 * (256 + 16) * 2 * (2 * 8 * 2)
   assert result.peak > 10**6 and "does not fit" in str(result)
 
 
