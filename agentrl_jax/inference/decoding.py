@@ -109,6 +109,7 @@ def _sample(
     jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0],
     distribution.entropy(logprobs),
   )
+  new = jax.lax.optimization_barrier(new)  # Or XLA would sum the entropy one element at a time.
   outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress[1:4], new, strict=True))
   matched = state.automaton_state
   state = state._replace(
@@ -135,6 +136,7 @@ class _Stages(NamedTuple):
 
   @classmethod
   def under(cls, jit: Callable[..., Any]) -> "_Stages":
+    """This wraps each stage with `jit`."""
     layer = jit(transformer.apply_layer, static_argnums=0, donate_argnums=6)
     return cls(jit(_inputs, static_argnums=0), layer, jit(_sample, static_argnums=0))
 
@@ -146,6 +148,7 @@ class _Stages(NamedTuple):
     rules: Rules,
     carry: tuple[Cache, Progress],
   ) -> tuple[Cache, Progress]:
+    """This runs one decoding step. It donates the cache."""
     cache, progress = list(carry[0]), carry[1]
     positions, x, rotations = self.inputs(decoder, weights.non_layer, progress.state)
     context = dataclasses.replace(context, positions=positions)

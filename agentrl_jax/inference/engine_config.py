@@ -56,7 +56,7 @@ class EngineConfig:
     # The host calls each layer, which compiles so quickly that batches can have many shapes.
     self.by_layer = on_one_cpu(self.decoder) and not small
     self.table_width = self._pages(self.max_tokens)
-    self.block = 2 if small else 4  # On a CPU, XLA's loop reads this many pages of a row at a time.
+    self.block = 2  # On a CPU, XLA's loop reads this many pages of a row at a time.
     # Elsewhere it reads up to this many in all, since a GPU waits for the host between rounds.
     self.round_pages = 0 if platform == "cpu" else 512
     # A return to the host, and the prefill after it, cost about this many decoding steps.

@@ -40,11 +40,13 @@ class _Request:
   def add(
     self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]
   ) -> None:
+    """This appends tokens, each with its log-probability and its distribution's entropy."""
     self.tokens += tuple(tokens)
     self.logprobs += tuple(logprobs)
     self.entropies += tuple(entropies)
 
   def sample(self, version: int) -> Sample:
+    """This returns the tokens so far, of which the weights of `version` sampled the latest."""
     versions = self.earlier_versions
     if versions:
       versions += (version,) * (len(self.tokens) - len(versions))

@@ -25,7 +25,9 @@ def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight).astype(jnp.float32)
   tokens = x.size // x.shape[-1]
   # When decoding, and in the vocabulary head, the weight is by far the larger operand.
-  if tokens <= _FEW_TOKENS or len(weight) > 16 * x.shape[-1]:
+  is_head = len(weight) > 16 * x.shape[-1]
+  # For a whole vector of rows, transposing the logits would cost more than this form saves.
+  if (tokens < 16 or tokens > _FEW_TOKENS) if is_head else tokens <= _FEW_TOKENS:
     out = _barrier(_matmul(weight, _barrier(x.reshape(tokens, -1).T)))
     return out.T.reshape(*x.shape[:-1], -1)
   return _with_narrow_transposes(x, weight)

@@ -136,7 +136,7 @@ class PagedAttention:
     rows, place, length = shared
     queries, span = _by_head(q[rows, 0]), (first[rows, 0], jnp.minimum(end[:, 0], length)[rows])
     table = self.table[rows[:, 0]]
-    sums = self._read(Softmax.start(queries), cache, queries, table, *span, 2 * self.block)
+    sums = self._read(Softmax.start(queries), cache, queries, table, *span, 4 * self.block)
     group, member = jnp.divmod(place, rows.shape[1])
     by_member = (x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1]) for x in sums)
     own = Softmax(*(x[group, :, :, member] for x in by_member))
@@ -152,7 +152,6 @@ class PagedAttention:
       x.reshape(rows, 1, heads * count, -1)
       for x in (q[..., None, :] * eye, *softmax[:2], softmax.weighted[..., None, :] * eye)
     )
-    cache = Pages(*(x.reshape(*x.shape[:2], 1, -1) for x in cache))
     *scalars, weighted = self._read(Softmax(*sums), cache, q, *rest)
     weighted = (weighted.reshape(rows, heads, count, heads, size) * eye).sum(3)
     return Softmax._make([*(x.reshape(rows, heads, count, 1) for x in scalars), weighted])
@@ -171,19 +170,17 @@ class PagedAttention:
 
     q is [B, H, G*T, D]. Each round gathers `block` pages of every row, until none has more to see.
     """
-    (_, size, heads, width), mesh = cache.keys.shape, self.decoder.mesh
+    (rows, heads, _, width), size, mesh = q.shape, cache.keys.shape[1], self.decoder.mesh
     # The axis that devices split must be the outer one where a block's two are merged.
     order = (2, 1) if shard_count(mesh, "batch") > 1 else (1, 2)
 
     def visit(columns: jax.Array, softmax: Softmax) -> Softmax:
       pages = jnp.take_along_axis(table, columns, 1, mode="clip")
-      keys, values = (
-        x.at[pages].get(mode="clip").transpose(0, 3, *order, 4).reshape(len(q), heads, -1, width)
-        for x in cache
-      )
+      read = (x.at[pages].get(mode="clip").reshape(rows, -1, size, heads, width) for x in cache)
+      keys, values = (x.transpose(0, 3, *order, 4).reshape(rows, heads, -1, width) for x in read)
       keys, values = (constrain(x, mesh, None, "heads", "batch") for x in (keys, values))
       position = columns[..., None] * size + jnp.arange(size)
-      position = position.transpose(0, *order).reshape(len(q), 1, -1)
+      position = position.transpose(0, *order).reshape(rows, 1, -1)
       visible = (first[..., None] <= position) & (position < end[..., None])
       return softmax.add(masked_scores(q, keys, visible), values)
 
