@@ -38,7 +38,7 @@ def _fork_cache(forks: int) -> tuple[float, float]:
   ]
   while not all(request.done() for request in requests):
     engine.step()
-  pages = engine.scheduler.pool.in_use, config.most_pages
+  pages = engine.scheduler.pool.in_use, config.peak_pages
   used, allocated = (memory_estimate.bytes_of(config.abstract_cache(n)) / 2**20 for n in pages)
   return used, allocated
 
@@ -52,7 +52,7 @@ def _measure(shape: Shape, machine: limits.Limits) -> dict[str, float]:
     update.append(rig.update(groups))
   played = [episode for group in groups for episode in group.episodes]
   cache_bytes = memory_estimate.bytes_of(
-    rig.engine_config.abstract_cache(rig.engine_config.most_pages)
+    rig.engine_config.abstract_cache(rig.engine_config.peak_pages)
   )
   work = limits.work_of(SMALL, "float32", played, episodes)
   return {

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.inference.weights import Weights
 from agentrl_jax.models import distribution, transformer
 from agentrl_jax.models.attention.paged import PagedAttention, abstract_pages
 from agentrl_jax.models.compiling import Jit
@@ -23,13 +24,6 @@ from agentrl_jax.text.stops import STOPPED
 
 Cache = list[Any]  # Each layer has the arrays of `abstract_pages`, with pages on their first axis.
 DECODE_STEPS = 32  # One call of `decode` samples at most this many tokens in each row.
-
-
-class Weights(NamedTuple):
-  """These are the engine's weights, with the layers unstacked."""
-
-  non_layer: Params  # These are the embedding, the final norm and the heads.
-  layers: list[Params]
 
 
 class DecodeState(NamedTuple):
@@ -58,6 +52,11 @@ class Progress(NamedTuple):
   step: jax.Array  # []
   idle: jax.Array  # [] the steps that sequences have spent waiting for the host, summed.
   goes_on: jax.Array  # [] bool
+
+  @property
+  def outputs(self) -> tuple[jax.Array, ...]:
+    """These are the arrays to which each step adds a column."""
+    return self.tokens, self.logprobs, self.entropies
 
   @classmethod
   def start(cls, state: DecodeState) -> "Progress":
@@ -110,7 +109,7 @@ def _sample(
     distribution.entropy(logprobs),
   )
   new = jax.lax.optimization_barrier(new)  # Or XLA would sum the entropy one element at a time.
-  outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress[1:4], new, strict=True))
+  outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress.outputs, new, strict=True))
   matched = state.automaton_state
   state = state._replace(
     position=state.position + live,

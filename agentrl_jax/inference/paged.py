@@ -1,9 +1,10 @@
 """This module implements `Engine` on a paged KV cache, with continuous batching."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,9 +17,12 @@ from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.engine_config import EngineConfig
 from agentrl_jax.inference.pages import PagePool
 from agentrl_jax.inference.scheduler import CachedSequence, Scheduler
+from agentrl_jax.inference.weights import sampler_weights
 from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.sharding import sharding_for
 from agentrl_jax.text.stops import AFTER_THOUGHT, STOPPED, THINKING
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(slots=True)
@@ -68,12 +72,12 @@ class PagedEngine(Engine):
     self._config, self.capacity = config, config.slots
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
+    self._weights, self._version = sampler_weights(self._config.decoder, params, copy=copy), version
     self.free_cache()
-    self._weights, self._version = self._config.weights(params, copy=copy), version
 
   def free_cache(self) -> None:
     config = self._config
-    pool = PagePool(config.first_pages, config.page_limit)
+    pool = PagePool(config.first_pages, config.usable_pages)
     self.scheduler = Scheduler(pool, config.page_size, config.slots)
     self._cache: decoding.Cache = [None] * config.decoder.architecture.layers
     self._pages = 0  # The cache on the device has this many.
@@ -106,7 +110,7 @@ class PagedEngine(Engine):
     if stop.open_thought and stop.open_thought(context.tokens):
       request.automaton_state = THINKING
     if begun:
-      self._take_up(request, begun)
+      self._resume(request, begun)
     if sequence and context.parent:
       del self._idle[context.parent]
     else:
@@ -124,7 +128,7 @@ class PagedEngine(Engine):
       self._transitions = self._config.compile_stop(stop)
       self._automaton = self._to_device(self._transitions)
 
-  def _take_up(self, request: _Request, begun: Sample) -> None:
+  def _resume(self, request: _Request, begun: Sample) -> None:
     """This puts a new request in the state in which an earlier one was cancelled."""
     action, request.inserted = begun.action, begun.inserted
     request.add(action.tokens, action.logprobs, action.entropies)
@@ -149,8 +153,15 @@ class PagedEngine(Engine):
     if not self._requests:
       return
     for sequence, request in self._requests.items():
-      sequence.wanted = min(request.limit - len(request.tokens), DECODE_STEPS)
+      sequence.max_new_tokens = min(request.limit - len(request.tokens), DECODE_STEPS)
     config, schedule = self._config, self.scheduler.schedule()
+    if self.scheduler.evictions and not config.has_evicted:
+      config.has_evicted = True
+      _log.warning(
+        f"The KV cache is full at {config.usable_pages * config.page_size:,} tokens, so episodes "
+        "take turns and compute their contexts again. That costs only time. To avoid it, raise "
+        "rollout.cache_tokens or lower rollout.slots."
+      )
     self._grow_cache()
     for batch in batching.prefill_batches(config, schedule.prefills):
       # Every layer takes these. On a CPU, passing them again is quicker than a transfer.
@@ -163,14 +174,14 @@ class PagedEngine(Engine):
     requests = [self._requests[sequence] for sequence in schedule.running]
     done = self._decode(schedule.running, requests, waiting)
     lengths, states = done.state.length.tolist(), done.state.automaton_state.tolist()
-    tokens, logprobs, entropies = (x[:, : done.step].tolist() for x in done[1:4])
+    tokens, logprobs, entropies = (x[:, : done.step].tolist() for x in done.outputs)
     for row, (sequence, request) in enumerate(zip(schedule.running, requests, strict=True)):
       count, request.automaton_state = lengths[row] - len(request.tokens), states[row]
       request.add(new := tokens[row][:count], logprobs[row][:count], entropies[row][:count])
       self.scheduler.decoded(sequence, new)
       if states[row] == STOPPED or lengths[row] == request.budget:
         sample = self._requests.pop(sequence).sample(self._version)
-        self._idle[sample.action], sequence.wanted = sequence, 0
+        self._idle[sample.action], sequence.max_new_tokens = sequence, 0
         request.future.set_result(sample)
       elif lengths[row] == request.limit:
         self._end_thought(sequence, request)
@@ -178,7 +189,7 @@ class PagedEngine(Engine):
   def _grow_cache(self) -> None:
     config = self._config
     if self._pages < self.scheduler.pool.capacity:
-      self._pages = config.most_pages = max(config.most_pages, self.scheduler.pool.capacity)
+      self._pages = config.peak_pages = max(config.peak_pages, self.scheduler.pool.capacity)
       for n in range(len(self._cache)):  # One layer at a time, so that there are never two caches.
         new = decoding.grown(config.decoder, self._pages, config.page_size, self._cache[n])
         self._cache[n] = jax.block_until_ready(new)
@@ -189,14 +200,21 @@ class PagedEngine(Engine):
     """This decodes the sequences in the batch's first rows, and returns NumPy arrays."""
     config = self._config
     context = batching.decoding_context(config, sequences)
-    state = np.zeros((len(context.table), 7), np.uint32)
-    state[: len(requests)] = [
-      (s.cached, s.tokens[-1], len(r.tokens), r.limit, r.automaton_state, *divmod(r.seed, 1 << 32))
-      for s, r in zip(sequences, requests, strict=True)
-    ]
-    progress = decoding.Progress.start(
-      decoding.DecodeState._make([*state.T[:5].astype(np.int32), state[:, 5:]])
+    padding = [0] * (len(context.table) - len(requests))
+
+    def column(values: list[int], dtype: Any = np.int32) -> Any:
+      return np.array(values + padding, dtype)
+
+    seeds = column([request.seed for request in requests], np.uint64)
+    state = decoding.DecodeState(
+      position=column([sequence.cached for sequence in sequences]),
+      last_token=column([sequence.tokens[-1] for sequence in sequences]),
+      length=column([len(request.tokens) for request in requests]),
+      limit=column([request.limit for request in requests]),
+      automaton_state=column([request.automaton_state for request in requests]),
+      key=cast(Any, np.stack(np.divmod(seeds, 1 << 32), 1).astype(np.uint32)),
     )
+    progress = decoding.Progress.start(state)
     rules = decoding.Rules(
       self._automaton, self._sampling, len(requests) + waiting, config.patience
     )

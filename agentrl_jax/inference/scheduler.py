@@ -16,7 +16,7 @@ class CachedSequence:
   """A cached sequence is a context with all that has been sampled and observed in it so far."""
 
   tokens: list[int]
-  wanted: int = 0  # Its request may sample this many more tokens in the next step. 0 is idle.
+  max_new_tokens: int = 0  # The next step may sample this many. It is 0 without a request.
   pages: list[Page] = dataclasses.field(default_factory=list)
   cached: int = 0  # The pages hold this many of the tokens.
   published: int = 0  # This many of the pages are full, and other sequences can find them.
@@ -61,7 +61,7 @@ class Scheduler:
     """This plans a step, which decodes at least one sequence if any has a request."""
     schedule, order = Schedule([], [], []), list(self._sequences)
     for age, sequence in enumerate(order):
-      if sequence.wanted and len(schedule.running) < self._slots:
+      if sequence.max_new_tokens and len(schedule.running) < self._slots:
         # Only the first may evict older sequences. Those are idle, and could otherwise block it.
         others = reversed(range(age + 1 if schedule.running else 0, len(order)))
         if not self._load(sequence, (order[n] for n in others if n != age), schedule):
@@ -87,7 +87,7 @@ class Scheduler:
     # The full pages that can be found have been, so only a partly filled one can be a source.
     is_whole = sequence.cached == known
     source = None if is_whole else pool.find(self._key(sequence, sequence.published))
-    missing = -(-(known + sequence.wanted) // size) - len(pages)
+    missing = -(-(known + sequence.max_new_tokens) // size) - len(pages)
     while pool.available < missing:
       victim = next(victims, sequence)
       self.evictions += bool(victim.pages)

@@ -145,7 +145,7 @@ def statistics_of(
   decoder: Decoder, loss: Loss, logprobs: Array, mask: Array, targets: LossInputs, weights: Array
 ) -> Statistics:
   """This returns the statistics of a loss that needs only log-probabilities. Arrays are [E, L]."""
-  scores = Scores(*[jnp.asarray(logprobs)] * 3)
+  scores = Scores(jnp.asarray(logprobs), *jnp.full((2, *logprobs.shape), jnp.nan))
   return _loss_of_scores(loss, scores, jnp.asarray(mask), targets, jnp.asarray(weights))[1]
 
 

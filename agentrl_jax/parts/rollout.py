@@ -40,7 +40,7 @@ REPLAYED = Setting(
 REPLAY_CAPACITY = Setting(2048, integer(1), "The most episodes in a buffer.", "replay.capacity")
 
 
-class PartialRollouts(Part):
+class Partial(Part):
   """This keeps more groups in flight than a step takes, and carries the slowest to the next."""
 
   tasks: int = setting(
@@ -90,7 +90,7 @@ class Rollout(Part):
   cache_tokens: int = setting(
     0,
     integer(0),
-    "The most tokens in a host's KV cache, beyond which episodes take turns. 0 is no limit.",
+    "The most tokens in a host's KV cache, beyond which episodes take turns. 0 is automatic.",
     resumable=True,
   )
   workers: int = setting(
@@ -106,7 +106,7 @@ class Rollout(Part):
     resumable=True,
   )
   staleness: int = setting(0, integer(0), "Steps that sampling runs ahead of updates.", scope=_RL)
-  partial: PartialRollouts | None = nested(PartialRollouts)
+  partial: Partial | None = nested(Partial)
   max_turns: int = setting(8, integer(1), "The most actions in an episode.")
   max_tokens: int = setting(256, integer(2), "The most tokens in a context, observations included.")
   max_sampled_tokens: int = setting(

@@ -34,7 +34,6 @@ class _RecordingRunner(EpisodeRunner):
 
   def step(self, sample: Sample) -> None:
     self.samples.append(sample)
-    self.begun = None
     super().step(sample)
 
   def begin(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
@@ -67,7 +66,7 @@ class _GroupInFlight:
   """This group has been drawn, and no batch has taken it yet."""
 
   place: Sequence[int]  # This is where the curriculum has its task.
-  patience: int  # It may be left out of this many more batches.
+  batches_left: int  # It may be left out of this many more batches.
   runners: list[_RecordingRunner]
 
   @property
@@ -80,7 +79,7 @@ class _GroupInFlight:
 class PartialRollouts:
   """This samples one host's share of each batch, with more groups in flight than a batch takes.
 
-  A batch takes the groups that have run out of patience, and then the oldest whole ones. Every
+  A batch takes the groups that may wait no longer, and then the oldest whole ones. Every
   group is therefore trained on once, however long it is. The owner must call `close`.
   """
 
@@ -113,12 +112,12 @@ class PartialRollouts:
       batches = math.ceil(plan.partial_tasks / plan.tasks)
       extra = self._draw(dataclasses.replace(plan, tasks=plan.partial_tasks), step, 0)
       for index, group in enumerate(extra):
-        group.patience -= 1 + index % batches
-      self._groups = sorted(extra, key=lambda group: group.patience)
+        group.batches_left -= 1 + index % batches
+      self._groups = sorted(extra, key=lambda group: group.batches_left)
     self._groups += self._draw(plan, step, *attempt)
 
     groups = self._groups
-    due = [group for group in groups[:count] if group.patience <= 0]
+    due = [group for group in groups[:count] if group.batches_left <= 0]
 
     def enough() -> bool:
       return all(g.is_whole for g in due) and sum(g.is_whole for g in groups) >= count
@@ -127,7 +126,7 @@ class PartialRollouts:
     taken = [group for group in groups if group.is_whole][:count]
     self._groups = [group for group in groups if group not in taken]
     for group in self._groups:
-      group.patience -= 1
+      group.batches_left -= 1
     self._saved = list(map(_group_to_json, self._groups))
     left = (s for group in self._groups for r in group.runners for s in (*r.samples, r.begun) if s)
     batch = [Group(g.runners[0].task, tuple(r.so_far() for r in g.runners)) for g in taken]
@@ -148,7 +147,7 @@ class PartialRollouts:
   def _restore(self, context: RolloutContext, saved: Sequence[str]) -> None:
     """This rebuilds the groups. An episode whose replay goes another way starts again."""
     self.close()
-    for place, patience, episodes in map(json.loads, saved):
+    for place, batches_left, episodes in map(json.loads, saved):
       task = self.plan.curriculum.task_at(place)
       runners = [
         _RecordingRunner(
@@ -156,7 +155,7 @@ class PartialRollouts:
         )
         for budgets, address, source, hint, x in episodes
       ]
-      self._groups.append(_GroupInFlight(place, patience, runners))
+      self._groups.append(_GroupInFlight(place, batches_left, runners))
     replayed = [runner for group in self._groups for runner in group.runners if runner.to_replay]
     context.run(replayed, turns=0)
     _close(diverged := [runner for runner in replayed if runner.to_replay])
@@ -199,7 +198,7 @@ def _group_to_json(group: _GroupInFlight) -> str:
     (dataclasses.asdict(r.spec.budgets), r.address, r.source, r.hint, r.record())
     for r in group.runners
   ]
-  return to_json((group.place, group.patience, episodes))
+  return to_json((group.place, group.batches_left, episodes))
 
 
 def _sample_to_json(sample: Sample) -> list[Any]:

@@ -17,7 +17,7 @@ from agentrl_jax.core.records import (
   Turn,
   replaced,
 )
-from agentrl_jax.core.seeding import Address, lazy_rng_at, seed_at
+from agentrl_jax.core.seeding import Address, rng_at, seed_at
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, action_for
 from agentrl_jax.inference.engine import Sample
@@ -98,7 +98,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       chat, tokens = self.spec.chat, sample.action.tokens
       text = chat.open_thought(self.builder.context.tokens) + chat.decode(tokens)
       action = action_for(self.spec.env, self.builder.prompt, text, thinks=chat.thinks)
-      rng = lazy_rng_at(*self.address, len(self.builder.turns), "env")
+      rng = rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
       self._state, feedback = checked.step(self.spec.env, self._state, action, rng)
       feedback = replaced(feedback, reward=finite(feedback.reward_parts))
@@ -109,6 +109,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       self.builder.add_turn(turn, cut=not sample.stopped)
       self._record_frame()
 
+    self.begun = None
     if self.guard(act) or self.builder.stop:
       self._finish()
 

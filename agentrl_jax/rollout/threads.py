@@ -11,6 +11,9 @@ class _Finished(Future[Any]):
   def __init__(self, value: Any) -> None:
     self._value = value
 
+  def __repr__(self) -> str:
+    return f"_Finished({self._value!r})"
+
   def done(self) -> bool:
     return True
 

@@ -11,13 +11,13 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-from jax._src import compilation_cache as jax_cache
 
 MAX_BYTES = 2 << 30  # This is for all machines and versions together.
 _HASH_BYTES = 32
@@ -32,6 +32,7 @@ def enable() -> None:
   for the autotuning results of one that found the program in its cache.
   """
   config: Any = jax.config
+  jax_cache: Any = sys.modules.get("jax._src.compilation_cache")  # It is private, and may move.
   is_set = config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache
   if is_set or jax.distributed.is_initialized() or not hasattr(jax_cache, "get_file_cache"):
     return

@@ -13,6 +13,7 @@ from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference import batching, decoding
 from agentrl_jax.inference.engine import Stop
 from agentrl_jax.inference.engine_config import EngineConfig
+from agentrl_jax.inference.weights import abstract_weights
 from agentrl_jax.learner import gradients, optimizer, packing
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
@@ -90,7 +91,7 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
     "the update's working memory": update_bytes(learner, rollout.max_tokens),
   }
   versions = (rollout.staleness + 1) * (2 if labeller and labeller.reference_prover else 1)
-  copies = {"the sampler's weights": bytes_of(sampler.abstract_weights()) * versions}
+  copies = {"the sampler's weights": bytes_of(abstract_weights(sampler.decoder)) * versions}
   sample = {
     "KV cache": bytes_of(sampler.abstract_cache(sampler.page_limit)),
     "the sampler's working memory": sampler_bytes(sampler, learner.sampling),
@@ -147,7 +148,7 @@ def sampler_bytes(sampler: EngineConfig, sampling: Sampling) -> int:
   def zeros(*shape: int) -> Any:
     return np.zeros(shape, np.int32)
 
-  decoder, weights = sampler.decoder, sampler.abstract_weights()
+  decoder, weights = sampler.decoder, abstract_weights(sampler.decoder)
   cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width
   rows, size = sampler.slots, batching.CHUNK_SIZES[0]  # Short chunks gather the most pages.
   state = decoding.DecodeState._make([*zeros(5, rows), zeros(rows, 2).astype(np.uint32)])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.inference.engine_config import sampling_mesh
+from agentrl_jax.inference.weights import sampling_mesh
 from agentrl_jax.models import sharding
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.decoder import Decoder

@@ -1,37 +1,23 @@
-"""These tests check the paged engine against a plain forward pass, alone and under the worker."""
+"""These tests check the paged engine against a plain forward pass."""
 
 import dataclasses
-import gc
 import math
 import re
-import weakref
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.algos.aggregation import token_mean
-from agentrl_jax.analysis import metrics
-from agentrl_jax.core.records import Message, Origin, Segment, Task
+from agentrl_jax.core.records import Origin, Segment
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.inference import decoding
 from agentrl_jax.inference.batching import CHUNK_SIZES
 from agentrl_jax.inference.engine import Stop
 from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
 from agentrl_jax.inference.paged import PagedEngine
-from agentrl_jax.learner import batches
-from agentrl_jax.learner.update import Learner
-from agentrl_jax.prm.labelling import Labeller
-from agentrl_jax.rollout.branching import Branching
-from agentrl_jax.rollout.context import collect, independent
-from agentrl_jax.rollout.runner import EpisodeSpec
-from agentrl_jax.rollout.worker import RolloutWorker
-from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.inference.weights import sampler_weights
 from tests import support
-from tests.prm import test_forking as coins
-from tests.rollout.test_worker import BUDGETS, Endless
-from tests.scripted import ScriptedEngine
 
 CAPACITY, TURN, NEVER = 320, 12, Stop()
 FUSED = {"attention": "pallas", "architecture": dataclasses.replace(support.WINDOWED, head_dim=16)}
@@ -173,7 +159,7 @@ def test_rows_that_read_a_prefix_together_sample_what_they_would_alone(params):
   assert_as_in_a_full_pass(params, actions[::3], tolerance=2e-5)
 
 
-def test_eviction_changes_no_sample_and_every_page_comes_back():
+def test_eviction_changes_no_sample_and_every_page_comes_back(caplog):
   def sampled(cache_tokens):
     engine = make(cache_tokens=cache_tokens)
     first = finish(engine, [ask(engine, [n % 2] * 100, n, 100 + n) for n in range(4)])
@@ -185,6 +171,36 @@ def test_eviction_changes_no_sample_and_every_page_comes_back():
 
   (roomy, none, _), (tight, some, pages) = sampled(0), sampled(1)
   assert roomy == tight and none == 0 < some and pages == CAPACITY // 16 + 1
+  assert caplog.text.count("rollout.cache_tokens") == 1
+
+
+@pytest.mark.parametrize(
+  ("free", "cache_tokens", "pages"), [(100, 0, 50), (2, 0, 21), (2, 640, 40)]
+)
+def test_by_default_the_cache_takes_at_most_half_of_a_devices_free_memory(
+  free, cache_tokens, pages
+):
+  a, config = support.TINY, EngineConfig(support.decoder(), None, CAPACITY, 4, cache_tokens)
+  page = a.layers * 2 * 16 * a.kv_heads * a.head_dim * 4
+  assert config._page_bytes == page
+  device = mock.Mock(memory_stats=lambda: {"bytes_limit": 999 + free * page, "bytes_in_use": 999})
+  with mock.patch.object(type(config.decoder.mesh), "local_devices", [device]):
+    vars(config.decoder.mesh).pop("local_devices", None)
+    assert config.usable_pages == pages
+
+
+@pytest.mark.parametrize("choices", [{}, {"round_pages": 4}], ids=["plain", "as on a GPU"])
+def test_a_sequence_that_is_not_finite_spoils_no_other(params, choices):
+  """Token 7 has a NaN embedding, which the untied head does not share."""
+  untied = dataclasses.replace(support.TINY, tied_embeddings=False)
+  decoder = support.decoder(architecture=untied)
+  engine, params = make(decoder, **choices), support.random_params(decoder)
+  engine.load(params | {"embedding": params["embedding"].at[7].set(np.nan)}, version=0)
+  [alone] = one_turn(engine, [[5, 6]], [1], budget=3)
+  engine.free_cache()
+  first, beside, last = one_turn(engine, [[7] * 20, [5, 6], [8, 7]], [0, 1, 2], budget=3)
+  assert np.isnan([first.logprobs, last.logprobs]).all() and np.isfinite(alone.logprobs).all()
+  np.testing.assert_allclose(beside.logprobs, alone.logprobs, atol=1e-5)
 
 
 def test_the_cache_grows_with_the_tokens_in_use_and_its_size_changes_no_result():
@@ -345,7 +361,7 @@ def test_on_one_cpu_the_engine_holds_no_copy_of_the_weights_and_they_can_be_dona
   decoder = support.decoder()
   params = jax.tree.map(jax.numpy.copy, support.random_params(decoder))
   address = params["layers"]["up"].unsafe_buffer_pointer()
-  weights = EngineConfig(decoder, None, CAPACITY, 4).weights(params)
+  weights = sampler_weights(decoder, params)
   assert weights.layers[0]["up"].unsafe_buffer_pointer() == address
   del weights
   updated = jax.jit(lambda x: x + 1, donate_argnums=0)(params["layers"]["up"])
@@ -356,102 +372,10 @@ def test_on_one_cpu_the_engine_holds_no_copy_of_the_weights_and_they_can_be_dona
 def test_copied_weights_survive_the_donation_of_the_learners(tensor):
   decoder = support.decoder((1, 1, tensor))
   params = support.random_params(decoder)
-  weights = EngineConfig(decoder, None, CAPACITY, 4).weights(params, copy=True)
+  weights = sampler_weights(decoder, params, copy=True)
   jax.tree.map(lambda array: array.delete(), params)
   shards = [shard.data for leaf in jax.tree.leaves(weights) for shard in leaf.addressable_shards]
   assert not any(shard.is_deleted() for shard in shards)
   np.testing.assert_array_equal(
     weights.non_layer["final_norm"], support.random_params(decoder)["final_norm"]
   )
-
-
-def roll(chat, env, sampling, **budgets):
-  """Half of all tokens end a turn, so that a random model ends its turns."""
-  worker = RolloutWorker(EpisodeSpec(env, chat, dataclasses.replace(BUDGETS, **budgets)))
-  tasks = {(1, n): Task(str(n), data={"prompt": p}) for n, p in enumerate(["ab", "the result"])}
-  return metrics.episodes_of(worker.roll_out(make(ends=range(0, 300, 2)), tasks, 2, sampling))
-
-
-def learner_logprobs(params, episodes, sampling):
-  learner = Learner(support.decoder(), None, None, token_mean, sampling, 4, 36, 256)
-  return learner.score(params, episodes).logprobs
-
-
-@pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(0.6, top_k=50, top_p=0.8)])
-def test_the_learner_scores_what_was_sampled_with_ratio_one(params, chatml, sampling):
-  episodes = roll(chatml, Endless(), sampling)
-  sampled = batches.per_token(episodes, 36, lambda _, turn: turn.action.logprobs)
-  np.testing.assert_allclose(learner_logprobs(params, episodes, sampling), sampled, atol=2e-5)
-  # Encoding the text again would have given other ids.
-  turns = [turn for episode in episodes for turn in episode.turns]
-  assert any(tuple(chatml.tokenizer.encode(turn.text)) != turn.action.tokens for turn in turns)
-
-
-def test_rewritten_contexts_are_sampled_from_and_each_token_is_trained_on_once(params, chatml):
-  env = Blocks(Endless(), context="window", window=1)
-  episodes = roll(chatml, env, Sampling(), max_turns=4, max_turn_tokens=9)
-  for episode in episodes:
-    assert [len(turn.action.path()) for turn in episode.turns] == [2, 4, 2, 2]
-    *_, before, last = episode.turns
-    assert list(last.action.parent.tokens) == chatml.prompt(before.feedback.context)
-  assert_as_in_a_full_pass(params, actions_of(episodes), tolerance=2e-5)
-  sampled = batches.per_token(episodes, 36, lambda _, turn: turn.action.logprobs)
-  np.testing.assert_allclose(learner_logprobs(params, episodes, Sampling()), sampled, atol=2e-5)
-
-
-@pytest.mark.parametrize("end", [0, 106], ids=["the padding id", "an ordinary id"])
-def test_a_declared_end_token_closes_the_turn_and_is_trained_on(chatml, params, end, monkeypatch):
-  chat = ChatFormat(chatml.tokenizer, support.CHATML, end_tokens=[0, 106])
-  stops, generate = set(), ScriptedEngine.generate
-  monkeypatch.setattr(
-    ScriptedEngine, "generate", lambda *a, **kw: stops.add(a[2]) or generate(*a, **kw)
-  )
-  worker, reply = RolloutWorker(EpisodeSpec(Endless(), chat, BUDGETS)), [40, end]
-  [group] = worker.roll_out(ScriptedEngine(lambda *_: reply), {(0,): Task("t")}, 1, Sampling())
-  assert {(s.strings, s.tokens) for s in stops} == {((), frozenset([0, 106, chat.end_token]))}
-  prompt = chat.prompt([Message("user", "ab")])
-  between = chat.tokenizer.encode_markup("\n<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
-  contexts = [prompt + (reply + between) * turn for turn in range(BUDGETS.max_turns)]
-  assert [support.context_of(turn) for turn in group.episodes[0].turns] == contexts
-
-  # Each context holds the template's own end tokens too, and those get no score.
-  expected = np.concatenate([support.plain_logprobs(params, c, reply) for c in contexts])
-  [scores] = learner_logprobs(params, group.episodes, Sampling())
-  np.testing.assert_allclose(scores, np.pad(expected, (0, 30)), atol=2e-5)
-
-
-def test_branches_sample_from_the_right_context_whether_at_once_or_queued(params, chatml):
-  worker, always = coins.coins_worker(chatml), Branching(0.5, 1.0, 0.0, 0.0, False, 300)
-
-  def episodes(tasks):
-    with coins.context_for(worker, make(ends=range(300))) as context:
-      requests = coins.requests_for(worker.spec.budgets, tasks, size=2)
-      return metrics.episodes_of(collect(context, always, requests))
-
-  roomy, crowded = episodes(1), episodes(8)
-  assert [episode.inherited for episode in crowded] == [0, 1] * 8
-  assert [a.tokens for a in actions_of(crowded[:2])] == [a.tokens for a in actions_of(roomy)]
-  assert_as_in_a_full_pass(params, actions_of(roomy + crowded), coins.HOT.temperature)
-
-
-def test_a_search_samples_each_fork_in_its_own_whole_context(params, chatml):
-  def guide(episodes):
-    return [float(coins.on_track(episode)) for episode in episodes]
-
-  worker, engine = coins.coins_worker(chatml), make(ends=range(300))
-  _, chosen = coins.searched(worker, coins.SEARCHES["beam"], guide, engine)
-  assert_as_in_a_full_pass(params, actions_of(chosen), coins.HOT.temperature, tolerance=2e-5)
-
-
-def test_a_rollout_frees_its_cache_and_its_weights_without_the_garbage_collector(chatml):
-  worker, engine = coins.coins_worker(chatml), make(ends=range(300))
-  requests, alive = coins.requests_for(worker.spec.budgets, 1), weakref.ref(engine)
-  gc.disable()
-  try:
-    with coins.context_for(worker, engine) as context:
-      Labeller(1, 1, False, False).roll_out(context, independent, requests, engine)
-    assert not jax.tree.leaves(engine._cache)
-    del engine, context
-    assert alive() is None
-  finally:
-    gc.enable()

@@ -37,11 +37,11 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_is_lost(seed, limit):
       start = rng.choice(alive).tokens[: LONGEST // 2] if alive and rng.random() < 0.5 else [1]
       alive.append(scheduler.open(start + text(9)))
     for sequence in alive:
-      if not sequence.wanted and rng.random() < 0.6:
+      if not sequence.max_new_tokens and rng.random() < 0.6:
         sequence.tokens += text(min(6, LONGEST - 1 - len(sequence.tokens)))
-        sequence.wanted = rng.randint(1, min(6, LONGEST - len(sequence.tokens)))
+        sequence.max_new_tokens = rng.randint(1, min(6, LONGEST - len(sequence.tokens)))
     schedule = scheduler.schedule()
-    assert bool(schedule.running) == any(sequence.wanted for sequence in alive)
+    assert bool(schedule.running) == any(sequence.max_new_tokens for sequence in alive)
     assert len(schedule.running) <= SLOTS and pool.in_use <= pool.capacity <= limit
     for sequence, first in schedule.prefills:
       compute(cache, sequence, first, sequence.cached)
@@ -49,14 +49,14 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_is_lost(seed, limit):
     cache |= {(target, n): cache.get((source, n)) for source, target in pairs for n in range(SIZE)}
     copies += len(pairs)
 
-    sampled = [[0, *text(sequence.wanted - 1)] for sequence in schedule.running]
+    sampled = [[0, *text(sequence.max_new_tokens - 1)] for sequence in schedule.running]
     for sequence, tokens in zip(schedule.running, sampled, strict=True):
       sequence.tokens += tokens
       compute(cache, sequence, sequence.cached, len(sequence.tokens) - 1)
       del sequence.tokens[-len(tokens) :]
     for sequence, tokens in zip(schedule.running, sampled, strict=True):
       scheduler.decoded(sequence, tokens)
-      sequence.wanted = 0
+      sequence.max_new_tokens = 0
     for sequence in list(alive):
       compute(cache, sequence, sequence.cached, sequence.cached)
       if len(sequence.tokens) == LONGEST or rng.random() < 0.05:
@@ -72,7 +72,7 @@ def test_a_released_prefix_is_found_again_until_its_pages_are_needed():
   scheduler = Scheduler(PagePool(4, 4), SIZE, SLOTS)
 
   def first_computed(tokens):
-    (sequence := scheduler.open(tokens)).wanted = 1
+    (sequence := scheduler.open(tokens)).max_new_tokens = 1
     [(_, first)] = scheduler.schedule().prefills
     scheduler.close(sequence)
     return first

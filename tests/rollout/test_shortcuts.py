@@ -1,35 +1,16 @@
 """Each shortcut that a turn takes on the host gives what the plain way gives."""
 
-import copy
 import dataclasses
 import gc
-import pickle
 
 import pytest
 
 from agentrl_jax.core.garbage import rare_collections
 from agentrl_jax.core.records import Feedback, Message, replaced
-from agentrl_jax.core.seeding import lazy_rng_at, rng_at
 from agentrl_jax.rollout import threads
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat, scratch_chat
 from agentrl_jax.text.tokenizer import MAX_CACHED_CHARACTERS, train_sentencepiece
 from tests import support
-
-
-@pytest.mark.parametrize(
-  "use",
-  [
-    lambda rng: [rng.random(), rng.random()],
-    lambda rng: [rng.gauss(0, 1), rng.sample(range(99), 3), rng.gauss(0, 1)],
-    lambda rng: rng.getstate(),
-    lambda rng: [rng.seed(1), rng.getrandbits(99)],
-    lambda rng: [copy.copy(rng).random(), rng.random()],
-    lambda rng: [copy.deepcopy(rng).random(), rng.random()],
-    lambda rng: pickle.loads(pickle.dumps(rng)).random(),
-  ],
-)
-def test_a_lazy_generator_draws_what_a_seeded_one_does(use):
-  assert use(lazy_rng_at(3, "env")) == use(rng_at(3, "env"))
 
 
 def test_replaced_is_dataclasses_replace():

@@ -49,8 +49,8 @@ def attend(
     row_max = jnp.maximum(sums.row_max, page_max.max(1))
     weights, decay = jnp.exp(scores - row_max[row]) * visible, jnp.exp(sums.row_max - row_max)
     weighted = einsum("nhgk,nkhd->nhgd", weights.astype(values.dtype), values)
-    total, weighted = (
-      jnp.tensordot(owns.astype(x.dtype), x, 1, precision="highest")
+    total, weighted = (  # A row's NaN must not reach the others. Its own `decay` keeps it.
+      jnp.tensordot(owns.astype(x.dtype), jnp.nan_to_num(x), 1, precision="highest")
       for x in (weights.sum(-1, keepdims=True), weighted)
     )
     return Softmax(row_max, sums.total * decay + total, sums.weighted * decay + weighted)

@@ -96,6 +96,9 @@ class PagedAttention:
     self, cache: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array | None
   ) -> tuple[jax.Array, Any]:
     """This caches k and v, [B, T, H, D], and returns the attention of q, [B, T, H, G, D]."""
+    # Other rows read this page as padding, with a weight of 0, which would not cancel a NaN. The
+    # key's score is masked for them, so it carries the fault to this sequence alone.
+    k, v = jnp.where(jnp.isfinite(v), k, jnp.nan), jnp.where(jnp.isfinite(v), v, 0)
     if not isinstance(cache, Pages):
       from agentrl_jax.models.attention import ragged  # Pallas takes a while to import.
 
