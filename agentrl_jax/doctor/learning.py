@@ -4,6 +4,7 @@ import random
 import tempfile
 
 from agentrl_jax.config import loading
+from agentrl_jax.distributed.interrupts import Interrupted
 from agentrl_jax.doctor.sizes import Finding, Sizes
 from agentrl_jax.envs import Environment, Feedback, Task
 from agentrl_jax.training import train
@@ -49,7 +50,10 @@ def short_run(sizes: Sizes) -> Finding:
   for key, value in (_SETTINGS | chosen | mesh).items():
     loading.assign(config, key, value)
   with tempfile.TemporaryDirectory(prefix="agentrl-doctor-") as workdir:
-    summary = train(config, workdir)
+    try:
+      summary = train(config, workdir)
+    except Interrupted:  # The folder is temporary, so the command must not offer to resume.
+      raise KeyboardInterrupt from None
   before, after = summary["success_before"], summary["success_after"]
   text = f"success {before:.0%} before RL and {after:.0%} after, at least {_LEAST_AFTER:.0%} needed"
   holds = before <= _MOST_BEFORE and after >= _LEAST_AFTER

@@ -160,7 +160,7 @@ class PagedEngine(Engine):
       _log.warning(
         f"The KV cache is full at {config.usable_pages * config.page_size:,} tokens, so episodes "
         "take turns and compute their contexts again. That costs only time. To avoid it, raise "
-        "rollout.cache_tokens or lower rollout.slots."
+        "rollout.cache_tokens above that or lower rollout.slots."
       )
     self._grow_cache()
     for batch in batching.prefill_batches(config, schedule.prefills):

@@ -68,7 +68,7 @@ class Partial(Part):
         "first, or raise one of the others."
       )
     for choice, is_on, reason in (
-      ("rollout.staleness", rollout.staleness, "it samples steps ahead of what they carry over"),
+      ("rollout.staleness", rollout.staleness, "a step would start before the last had paused"),
       ("rollout.wait_for_tools=false", not rollout.wait_for_tools, "timing would choose a batch"),
       ("branching", parts.plan.branching, "forks are not carried between steps"),
       ("prm.rollouts", labels, "forks are not carried between steps"),
