@@ -23,6 +23,7 @@ from agentrl_jax.models.sharding import shard_like
 from agentrl_jax.text.stops import STOPPED
 
 Cache = list[Any]  # Each layer has the arrays of `abstract_pages`, with pages on their first axis.
+_Prediction = tuple[jax.Array, jax.Array]  # Log-probabilities [B, V], and their entropy [B].
 DECODE_STEPS = 32  # One call of `decode` samples at most this many tokens in each row.
 
 
@@ -34,12 +35,18 @@ class DecodeState(NamedTuple):
   length: jax.Array  # The row's request has sampled this many tokens,
   limit: jax.Array  # and may sample this many. It is 0 in a row without a request.
   automaton_state: jax.Array  # This tracks the stop strings: see `text.stops`.
+  context: jax.Array  # Rows with the same number here have the same tokens so far.
   key: jax.Array  # [B, 2] uint32, the request's random key.
 
   @property
   def live(self) -> jax.Array:
     """This mask, [B] bool, marks the rows that have tokens left to sample."""
     return (self.automaton_state != STOPPED) & (self.length < self.limit)
+
+  @property
+  def positions(self) -> jax.Array:
+    """These are the newest tokens' positions, [B, 1], with -1 in a row that is not live."""
+    return jnp.where(self.live, self.position, -1)[:, None]
 
 
 class Progress(NamedTuple):
@@ -81,34 +88,32 @@ class Rules(NamedTuple):
 
 def _inputs(decoder: Decoder, non_layer: Params, state: DecodeState) -> tuple[jax.Array, ...]:
   """This returns the newest tokens' positions [B, 1], with their embeddings and rotations."""
-  positions = jnp.where(state.live, state.position, -1)[:, None]
-  return positions, *transformer.embed(decoder, non_layer, state.last_token[:, None], positions)
+  positions = state.positions
+  embedded = transformer.embed(decoder, non_layer, state.last_token[:, None], positions)
+  return positions, *jax.lax.optimization_barrier(embedded)  # Or each head computes the sines.
 
 
-def _sample(
-  decoder: Decoder, non_layer: Params, x: jax.Array, progress: Progress, rules: Rules
-) -> Progress:
-  """This draws each live row's next token, given the last layer's output x [B, 1, width]."""
-  state, live, sampling = progress.state, progress.state.live, rules.sampling
-  hidden, table = (
-    transformer.finish(decoder, non_layer, x[:, 0]),
-    transformer.output_table(non_layer),
-  )
+def _predict(decoder: Decoder, non_layer: Params, x: jax.Array, sampling: Sampling) -> _Prediction:
+  """This applies the head to the last layer's output x [B, 1, width]."""
+  hidden = transformer.finish(decoder, non_layer, x[:, 0])
+  table = transformer.output_table(non_layer)
   logprobs = distribution.log_distribution(decoder, hidden, table, sampling)
+  # Without the barrier, XLA would sum the entropy one element at a time where it is stored.
+  return logprobs, jax.lax.optimization_barrier(distribution.entropy(logprobs))
+
+
+def _sample(decoder: Decoder, predicted: _Prediction, progress: Progress, rules: Rules) -> Progress:
+  """This draws each live row's next token. `Jit` chooses its options by the decoder."""
+  state, live, (logprobs, entropy) = progress.state, progress.state.live, predicted
   token = jax.lax.cond(
-    sampling.temperature > 0,
+    rules.sampling.temperature > 0,
     jax.vmap(lambda key, count, row: distribution.draw(jax.random.fold_in(key, count), row)),
     lambda _, __, rows: rows.argmax(-1),
     jax.random.wrap_key_data(state.key, impl="threefry2x32"),
     state.length,
     logprobs,
   )
-  new = (
-    token,
-    jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0],
-    distribution.entropy(logprobs),
-  )
-  new = jax.lax.optimization_barrier(new)  # Or XLA would sum the entropy one element at a time.
+  new = token, jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0], entropy
   outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress.outputs, new, strict=True))
   matched = state.automaton_state
   state = state._replace(
@@ -117,77 +122,116 @@ def _sample(
     length=state.length + live,
     automaton_state=jnp.where(live, rules.automaton[matched, token], matched),
   )
-  step, idle, left = (
-    progress.step + 1,
-    progress.idle + rules.sequences - live.sum(),
-    state.live.sum(),
-  )
+  step, idle = progress.step + 1, progress.idle + rules.sequences - live.sum()
+  left = state.live.sum()
   goes_on = (left > 0) & (step < DECODE_STEPS) & (idle <= rules.patience * left)
   return Progress._make([state, *outputs, step, idle, goes_on])
 
 
 class _Stages(NamedTuple):
-  """These are the jitted stages of a decoding step."""
+  """These are the jitted stages of a decoding step's forward pass."""
 
   inputs: Any
   layer: Any
-  sample: Any
+  predict: Any
 
   @classmethod
   def under(cls, jit: Callable[..., Any]) -> "_Stages":
     """This wraps each stage with `jit`."""
     layer = jit(transformer.apply_layer, static_argnums=0, donate_argnums=6)
-    return cls(jit(_inputs, static_argnums=0), layer, jit(_sample, static_argnums=0))
+    return cls(jit(_inputs, static_argnums=0), layer, jit(_predict, static_argnums=0))
 
-  def next_token(
+  def forward(
     self,
-    decoder: Decoder,
     weights: Weights,
+    sampling: Sampling,
     context: PagedAttention,
-    rules: Rules,
-    carry: tuple[Cache, Progress],
-  ) -> tuple[Cache, Progress]:
-    """This runs one decoding step. It donates the cache."""
-    cache, progress = list(carry[0]), carry[1]
-    positions, x, rotations = self.inputs(decoder, weights.non_layer, progress.state)
+    cache: Cache,
+    state: DecodeState,
+  ) -> tuple[Cache, _Prediction]:
+    """This caches each live row's newest token, and predicts the next. It donates `cache`."""
+    decoder, cache = context.decoder, list(cache)
+    positions, x, rotations = self.inputs(decoder, weights.non_layer, state)
     context = dataclasses.replace(context, positions=positions)
     for n, is_local in enumerate(transformer.local_layers(decoder)):
-      x, cache[n] = self.layer(
-        decoder, weights.layers[n], is_local, x, rotations, context, cache[n]
-      )
-    return cache, self.sample(decoder, weights.non_layer, x, progress, rules)
+      layer = weights.layers[n]
+      x, cache[n] = self.layer(decoder, layer, is_local, x, rotations, context, cache[n])
+    return cache, self.predict(decoder, weights.non_layer, x, sampling)
 
 
 _SEPARATE, _NESTED = _Stages.under(Jit), _Stages.under(jax.jit)
 cached_layer = _SEPARATE.layer
-_embed = Jit(transformer.embed, static_argnums=0)
+_embed, _sample_separately = (Jit(f, static_argnums=0) for f in (transformer.embed, _sample))
 
 
-@functools.partial(Jit, static_argnums=0, donate_argnums=2)
+def _forward_distinct(
+  forward: Any, size: int, context: PagedAttention, cache: Cache, state: DecodeState
+) -> tuple[Cache, _Prediction, jax.Array]:
+  """This runs `forward` on only one live row of each context, `size` rows at a time.
+
+  The others get copies of its keys, values and prediction. It also returns each row's source, [B].
+  """
+  count = len(state.live)
+  index, is_same = jnp.arange(count), (state.context[:, None] == state.context) & state.live
+  source = jnp.where(is_same, index, count - 1).min(1)
+  is_source = state.live & (source == index)
+  order = jnp.sort(
+    jnp.pad(jnp.where(is_source, index, count), (0, -count % size), constant_values=count)
+  )
+
+  # Past the last source the state is zeros, which is not live.
+  whole = jax.tree.map(lambda x: x.at[order].get(mode="fill", fill_value=0), (state, context.table))
+
+  def visit(n: jax.Array, carry: tuple[Cache, _Prediction]) -> tuple[Cache, _Prediction]:
+    part, table = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, n * size, size), whole)
+    cache, new = forward(dataclasses.replace(context, table=table), carry[0], part)
+    put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=n * size, axis=0)
+    return cache, jax.tree.map(put, carry[1], new)
+
+  empty = jnp.zeros((len(order), context.decoder.architecture.vocab_size)), jnp.zeros(len(order))
+  cache, predicted = jax.lax.fori_loop(0, -(-is_source.sum() // size), visit, (cache, empty))
+  context = dataclasses.replace(context, positions=state.positions)
+  cache = [context.copy_tokens(layer, source) for layer in cache]
+  place = (jnp.cumsum(is_source) - 1)[source]
+  return cache, jax.tree.map(lambda x: x[place], predicted), source
+
+
+@functools.partial(Jit, static_argnums=(0, 1), donate_argnums=3)
 def decode(
   decoder: Decoder,
+  distinct_rows: int,
   weights: Weights,
   cache: Cache,
   context: PagedAttention,
   progress: Progress,
   rules: Rules,
 ) -> tuple[Cache, Progress]:
-  """This samples tokens in every live row, until the rules say to return. It donates `cache`."""
-  next_token = functools.partial(_NESTED.next_token, decoder, weights, context, rules)
+  """This samples tokens in every live row, until the rules say to return. It donates `cache`.
+
+  With `distinct_rows`, it computes equal contexts only once, and so many of them at a time.
+  """
+  forward = functools.partial(_NESTED.forward, weights, rules.sampling)
+
+  def next_token(carry: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
+    (cache, progress), state = carry, carry[1].state
+    if not distinct_rows:
+      cache, predicted = forward(context, cache, state)
+      return cache, _sample(decoder, predicted, progress, rules)
+    cache, predicted, source = _forward_distinct(forward, distinct_rows, context, cache, state)
+    progress = _sample(decoder, predicted, progress, rules)
+    number = source * decoder.architecture.vocab_size + progress.state.last_token
+    return cache, progress._replace(state=progress.state._replace(context=number))
+
   return jax.lax.while_loop(lambda carry: carry[1].goes_on, next_token, (cache, progress))
 
 
 def decode_by_layer(
-  decoder: Decoder,
-  weights: Weights,
-  cache: Cache,
-  context: PagedAttention,
-  progress: Progress,
-  rules: Rules,
+  weights: Weights, cache: Cache, context: PagedAttention, progress: Progress, rules: Rules
 ) -> tuple[Cache, Progress]:
   """This is `decode` with its loop on the host, so that a new shape compiles only one layer."""
   while progress.goes_on:
-    cache, progress = _SEPARATE.next_token(decoder, weights, context, rules, (cache, progress))
+    cache, predicted = _SEPARATE.forward(weights, rules.sampling, context, cache, progress.state)
+    progress = _sample_separately(context.decoder, predicted, progress, rules)
   return cache, progress
 
 
@@ -216,16 +260,21 @@ def _last_layer(decoder: Decoder, *arguments: Any) -> Any:
   return transformer.apply_layer(decoder, *arguments)[1]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@functools.partial(Jit, static_argnums=0, donate_argnums=1)
 def copy_pages(decoder: Decoder, cache: Cache, copies: jax.Array) -> Cache:
   """This copies pages, given their sources and targets [2, n]. It donates `cache`."""
-  copied = jax.tree.map(lambda pages: pages.at[copies[1]].set(pages[copies[0]]), cache)
+  copied = jax.tree.map(
+    lambda pages: pages.at[copies[1]].set(
+      pages.at[copies[0]].get(mode="clip", wrap_negative_indices=False)
+    ),
+    cache,
+  )
   return shard_like(
     [abstract_pages(decoder, *jax.tree.leaves(cache)[0].shape[:2])] * len(cache), copied
   )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Jit, static_argnums=(0, 1, 2))
 def grown(decoder: Decoder, count: int, size: int, layer: Any) -> Any:
   """This pads a layer's cache, which may be None, to `count` pages of `size` tokens."""
   like = abstract_pages(decoder, count, size)

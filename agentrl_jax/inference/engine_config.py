@@ -42,6 +42,8 @@ class EngineConfig:
     self.page_size = 16 if platform == "cpu" else 64
     # The host calls each layer, which compiles so quickly that batches can have many shapes.
     self.by_layer = on_one_cpu(self.decoder) and not small
+    # A small model has many rows, which are often equal, and costs little to run more than once.
+    self.distinct_rows = 32 if small and self.slots > 32 else 0
     self.table_width = self._pages(self.max_tokens)
     self.block = 2  # On a CPU, XLA's loop reads this many pages of a row at a time.
     # Elsewhere it reads up to this many in all, since a GPU waits for the host between rounds.
@@ -50,7 +52,7 @@ class EngineConfig:
     self.patience = 0.5 if self.by_layer else 4.0
     # A prefill's batch has one of these numbers of tokens.
     self.prefill_sizes = (256,) if small else (32, 64, 128, 256, 512, 1024, 2048)
-    # A cache starts with at least this many bytes, since each of its sizes is compiled anew.
+    # A cache starts with about this many bytes, since each of its sizes is compiled anew.
     self.least_bytes = 1 << (24 if small else 26 if platform == "cpu" else 30)
     self.has_evicted = False
     self.peak_pages = 0  # No cache has had more. Later ones start there, so they compile nothing.
@@ -60,7 +62,7 @@ class EngineConfig:
     """These are the numbers of rows that a decoding batch can have."""
     if self.by_layer:
       return [self.slots, *(1 << n for n in range((self.slots - 1).bit_length()))]
-    return [self.slots, *[self.slots // 4] * (self.slots >= 32)]
+    return [self.slots, *[self.slots // 4] * (self.slots > 32 and not self.distinct_rows)]
 
   @property
   def page_limit(self) -> int:
@@ -81,7 +83,7 @@ class EngineConfig:
   @functools.cached_property
   def first_pages(self) -> int:
     """This is the number of pages that a cache starts with."""
-    return min(1 << (self.least_bytes // self._page_bytes).bit_length(), self.usable_pages)
+    return min(1 << (self.least_bytes // 2 // self._page_bytes).bit_length(), self.usable_pages)
 
   @property
   def _all_pages(self) -> int:

@@ -15,7 +15,7 @@ from agentrl_jax.inference import batching, decoding
 from agentrl_jax.inference.decoding import DECODE_STEPS
 from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.engine_config import EngineConfig
-from agentrl_jax.inference.pages import PagePool
+from agentrl_jax.inference.pages import Key, PagePool
 from agentrl_jax.inference.scheduler import CachedSequence, Scheduler
 from agentrl_jax.inference.weights import sampler_weights
 from agentrl_jax.models.compiling import on_one_cpu
@@ -205,6 +205,8 @@ class PagedEngine(Engine):
     def column(values: list[int], dtype: Any = np.int32) -> Any:
       return np.array(values + padding, dtype)
 
+    numbers: dict[Key, int] = {}
+    keys = map(self.scheduler.whole_key, sequences)
     seeds = column([request.seed for request in requests], np.uint64)
     state = decoding.DecodeState(
       position=column([sequence.cached for sequence in sequences]),
@@ -212,16 +214,19 @@ class PagedEngine(Engine):
       length=column([len(request.tokens) for request in requests]),
       limit=column([request.limit for request in requests]),
       automaton_state=column([request.automaton_state for request in requests]),
+      context=column([numbers.setdefault(key, len(numbers)) for key in keys]),
       key=cast(Any, np.stack(np.divmod(seeds, 1 << 32), 1).astype(np.uint32)),
     )
     progress = decoding.Progress.start(state)
     rules = decoding.Rules(
       self._automaton, self._sampling, len(requests) + waiting, config.patience
     )
-    decode: Any = decoding.decode
-    if config.by_layer:  # Its many calls would each transfer these.
-      decode, (context, progress) = decoding.decode_by_layer, self._to_device((context, progress))
-    self._cache, done = decode(config.decoder, self._weights, self._cache, context, progress, rules)
+    if config.by_layer:  # Its many calls would each transfer the arrays.
+      inputs = self._weights, self._cache, *self._to_device((context, progress)), rules
+      self._cache, done = decoding.decode_by_layer(*inputs)
+    else:
+      inputs = self._weights, self._cache, context, progress, rules
+      self._cache, done = decoding.decode(config.decoder, config.distinct_rows, *inputs)
     return jax.device_get(done)
 
   def _end_thought(self, sequence: CachedSequence, request: _Request) -> None:

@@ -5,7 +5,7 @@ a prefill never needs the vocabulary head.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from agentrl_jax.inference.pages import Key, Page, PagePool
@@ -59,13 +59,12 @@ class Scheduler:
 
   def schedule(self) -> Schedule:
     """This plans a step, which decodes at least one sequence if any has a request."""
-    schedule, order = Schedule([], [], []), list(self._sequences)
-    for age, sequence in enumerate(order):
-      if sequence.max_new_tokens and len(schedule.running) < self._slots:
-        # Only the first may evict older sequences. Those are idle, and could otherwise block it.
-        others = reversed(range(age + 1 if schedule.running else 0, len(order)))
-        if not self._load(sequence, (order[n] for n in others if n != age), schedule):
-          break
+    schedule = Schedule([], [], [])
+    for sequence in self._sequences:
+      if len(schedule.running) == self._slots:
+        break
+      if sequence.max_new_tokens and not self._load(sequence, schedule):
+        break
     self.pool.release(*(source for source, _ in schedule.copies))
     return schedule
 
@@ -78,9 +77,12 @@ class Scheduler:
       del sequence.pages[used:]
     self._share_full_pages(sequence)
 
-  def _load(
-    self, sequence: CachedSequence, victims: Iterator[CachedSequence], schedule: Schedule
-  ) -> bool:
+  def whole_key(self, sequence: CachedSequence) -> Key:
+    """This returns a key that scheduled sequences have in common only if their tokens are equal."""
+    n = sequence.published
+    return sequence.pages[n - 1] if n else None, tuple(sequence.tokens[n * self._size :])
+
+  def _load(self, sequence: CachedSequence, schedule: Schedule) -> bool:
     """This finds or allocates all the pages that a sequence needs, and says whether it could."""
     pool, size, pages, known = self.pool, self._size, sequence.pages, len(sequence.tokens) - 1
     self._share_full_pages(sequence)
@@ -88,13 +90,9 @@ class Scheduler:
     is_whole = sequence.cached == known
     source = None if is_whole else pool.find(self._key(sequence, sequence.published))
     missing = -(-(known + sequence.max_new_tokens) // size) - len(pages)
-    while pool.available < missing:
-      victim = next(victims, sequence)
-      self.evictions += bool(victim.pages)
-      self._unload(victim)
-      if victim is sequence:
-        pool.release(*filter(None, [source]))
-        return False
+    if pool.available < missing and not self._make_room(missing, sequence, not schedule.running):
+      pool.release(*filter(None, [source]))
+      return False
     pages += [pool.allocate() for _ in range(missing)]
     if source:
       schedule.copies.append((source, pages[sequence.published]))
@@ -106,6 +104,20 @@ class Scheduler:
     sequence.cached, sequence.published = known, known // size
     schedule.running.append(sequence)
     return True
+
+  def _make_room(self, pages: int, sequence: CachedSequence, is_first: bool) -> bool:
+    """This evicts younger sequences, and if that frees too few pages, the sequence itself.
+
+    The first to be scheduled may evict older ones too. Those are idle, and could block it for ever.
+    """
+    for victim in reversed(self._sequences):
+      if victim is sequence and is_first:
+        continue
+      self.evictions += bool(victim.pages)
+      self._unload(victim)
+      if victim is sequence or self.pool.available >= pages:
+        return victim is not sequence
+    raise ValueError(f"The pool is too small for a sequence of {len(sequence.tokens)} tokens.")
 
   def _share_full_pages(self, sequence: CachedSequence) -> None:
     """This takes each next full page from the pool if it is there, or else publishes its own."""

@@ -24,13 +24,17 @@ def project(x: jax.Array, weight: jax.Array, mesh: Mesh) -> jax.Array:
     # A float32 result would make the backward products float32 too, at half the speed.
     return jnp.einsum("...i,oi->...o", x, weight).astype(jnp.float32)
   tokens = x.size // x.shape[-1]
-  # When decoding, and in the vocabulary head, the weight is by far the larger operand.
-  is_head = len(weight) > 16 * x.shape[-1]
-  # For a whole vector of rows, transposing the logits would cost more than this form saves.
-  if (tokens < 16 or tokens > _FEW_TOKENS) if is_head else tokens <= _FEW_TOKENS:
+  if _is_faster_transposed(tokens, *weight.shape):
     out = _barrier(_matmul(weight, _barrier(x.reshape(tokens, -1).T)))
     return out.T.reshape(*x.shape[:-1], -1)
   return _with_narrow_transposes(x, weight)
+
+
+def _is_faster_transposed(tokens: int, outputs: int, inputs: int) -> bool:
+  """This is so when the weight is by far the larger operand, as in decoding and in the head."""
+  if outputs > 16 * inputs:  # With a whole vector of rows, transposing the logits costs more.
+    return not 16 <= tokens <= _FEW_TOKENS
+  return tokens <= min(_FEW_TOKENS, inputs // 4)
 
 
 def for_each_token(vector: jax.Array, x: jax.Array, mesh: Mesh) -> jax.Array:

@@ -151,11 +151,11 @@ def sampler_bytes(sampler: EngineConfig, sampling: Sampling) -> int:
   decoder, weights = sampler.decoder, abstract_weights(sampler.decoder)
   cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width
   rows, size = sampler.slots, batching.CHUNK_SIZES[0]  # Short chunks gather the most pages.
-  state = decoding.DecodeState._make([*zeros(5, rows), zeros(rows, 2).astype(np.uint32)])
+  state = decoding.DecodeState._make([*zeros(6, rows), zeros(rows, 2).astype(np.uint32)])
   automaton: Any = sampler.compile_stop(Stop())
   context = sampler.attention(zeros(rows, 1), zeros(rows, width))
   rules = decoding.Rules(automaton, sampling, rows, sampler.patience)
-  to_decode = weights, cache, context, decoding.Progress.start(state), rules
+  to_decode = sampler.distinct_rows, weights, cache, context, decoding.Progress.start(state), rules
 
   tokens = zeros(sampler.prefill_sizes[-1] // size, size)
   embedded = jax.eval_shape(

@@ -159,6 +159,22 @@ def test_rows_that_read_a_prefix_together_sample_what_they_would_alone(params):
   assert_as_in_a_full_pass(params, actions[::3], tolerance=2e-5)
 
 
+def test_computing_equal_contexts_once_changes_no_sample(params):
+  """At this temperature, rows of one prompt part ways after a few tokens. Their budgets differ."""
+
+  def sampled(distinct_rows):
+    engine = make(slots=11, distinct_rows=distinct_rows, patience=math.inf)
+    first = finish(engine, [ask(engine, [n % 2] * 30, n, 2 + n, 0.12) for n in range(11)])
+    return finish(engine, [ask(engine, [3], n, 3, 0.12, parent=a) for n, a in enumerate(first)])
+
+  plain, merged = sampled(0), sampled(3)
+  starts = [len({action.parent.parent.tokens[:n] for action in plain[4:]}) for n in (2, 6)]
+  assert starts[0] < starts[1] and [a.all_tokens() for a in plain] == [
+    a.all_tokens() for a in merged
+  ]
+  np.testing.assert_allclose([a.logprobs for a in merged], [a.logprobs for a in plain], atol=1e-4)
+
+
 def test_eviction_changes_no_sample_and_every_page_comes_back(caplog):
   def sampled(cache_tokens):
     engine = make(cache_tokens=cache_tokens)

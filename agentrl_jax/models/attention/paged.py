@@ -123,10 +123,19 @@ class PagedAttention:
     softmax = read(softmax, cache, queries, self.table, first, end, self.block)
     return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
 
+  def copy_tokens(self, cache: Any, source: jax.Array) -> Any:
+    """This gives each row's tokens the cached keys and values of the row `source`, [B]."""
+    page, offset = self._places(cache)
+    return self._write(cache, jax.tree.map(lambda x: x[page[source], offset[source]], cache))
+
+  def _places(self, cache: Any) -> tuple[jax.Array, jax.Array]:
+    """This returns each token's page and its offset there, both [B, T]."""
+    column, offset = jnp.divmod(jnp.maximum(self.positions, 0), jax.tree.leaves(cache)[0].shape[1])
+    return jnp.take_along_axis(self.table, column, 1, mode="clip"), offset
+
   def _write(self, cache: Any, new: Any) -> Any:
-    (count, size, *_), mesh = jax.tree.leaves(cache)[0].shape, self.decoder.mesh
-    column, offset = jnp.divmod(jnp.maximum(self.positions, 0), size)
-    page = jnp.take_along_axis(self.table, column, 1, mode="clip")
+    (page, offset), mesh = self._places(cache), self.decoder.mesh
+    count = len(jax.tree.leaves(cache)[0])
     page = jnp.where(self.positions < 0, count, page)
     return jax.tree.map(
       lambda x, y: constrain(x.at[page, offset].set(y, mode="drop"), mesh, *_AXES), cache, new
@@ -156,7 +165,8 @@ class PagedAttention:
       for x in (q[..., None, :] * eye, *softmax[:2], softmax.weighted[..., None, :] * eye)
     )
     *scalars, weighted = self._read(Softmax(*sums), cache, q, *rest)
-    weighted = (weighted.reshape(rows, heads, count, heads, size) * eye).sum(3)
+    weighted = weighted.reshape(rows, heads, count, heads, size)
+    weighted = jnp.stack([weighted[:, head, :, head] for head in range(heads)], 1)
     return Softmax._make([*(x.reshape(rows, heads, count, 1) for x in scalars), weighted])
 
   def _read(
