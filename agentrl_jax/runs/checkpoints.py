@@ -42,6 +42,7 @@ _NOT_DAMAGE = r"RESOURCE_EXHAUSTED|Permission denied|Too many open files|Stale f
 _UNFINISHED = ocp.utils.TMP_DIR_SUFFIX  # Orbax writes STEP under this suffix, and then renames it.
 _RETIRED = "partial"  # Old steps move here first, so that a kill leaves none half deleted.
 _DAMAGED_KEPT = 2  # Each save deletes all damaged steps but those that were set aside last.
+_SMALL_BYTES = 1 << 22
 
 
 class Checkpoints:
@@ -122,7 +123,7 @@ class Checkpoints:
         barrier_sync_fn=_barrier,
       ),
     )
-    trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+    trees = {name: ocp.args.StandardSave(_to_save(tree)) for name, tree in items.items()}
     with self._reporting_failure():
       # Each save has its own manager, which therefore never has a stale list of steps.
       manager = ocp.CheckpointManager(self._folder, options=options)
@@ -349,6 +350,14 @@ def _is_on_host(x: Any) -> bool:
   """NumPy reads such an array in place, with nothing to compile."""
   devices = x.devices() if isinstance(x, jax.Array) and x.is_fully_addressable else ()
   return [device.platform for device in devices] == ["cpu"]
+
+
+def _to_save(tree: Any) -> Any:
+  """This copies a CPU's small tree into NumPy arrays, which Orbax saves with far less work."""
+  leaves = jax.tree.leaves(tree)
+  plain = all(_is_on_host(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves)
+  is_small = plain and sum(x.nbytes for x in leaves) <= _SMALL_BYTES
+  return jax.tree.map(np.array, tree) if is_small and jax.process_count() == 1 else tree
 
 
 def _signature(tree: Any) -> list[str]:

@@ -49,6 +49,15 @@ def test_saved_on_eight_devices_and_restored_on_one_by_a_relative_path(tmp_path,
   assert params_sha256(restored["policy"].params) != params_sha256(state(1)["policy"].params)
 
 
+def test_saved_on_one_device_and_restored_on_eight(tmp_path):
+  checkpoints, sharded = Checkpoints(tmp_path), state(0, (2, 2, 2))
+  checkpoints.save(5, state(0))
+  like = {"policy": abstract_state(support.decoder((2, 2, 2)), Optimizer())}
+  _, restored = checkpoints.restore_newest(like)
+  support.assert_trees_close(restored, sharded, rtol=0)
+  assert all(len(leaf.devices()) == 8 for leaf in jax.tree.leaves(restored))
+
+
 def test_a_damaged_checkpoint_is_set_aside_and_its_step_can_be_saved_again(tmp_path, caplog):
   checkpoints = Checkpoints(tmp_path, keep=2)
   for step in range(4):
@@ -91,16 +100,21 @@ def test_a_failed_background_save_is_raised_at_the_next_or_at_the_end(
   support.assert_trees_close(checkpoints.restore_newest(LIKE)[1], state(1), rtol=0)
 
 
-def test_training_goes_on_during_a_save_and_an_interrupt_waits_for_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("small", [False, True])
+def test_training_goes_on_during_a_save_and_an_interrupt_waits_for_it(small, tmp_path, monkeypatch):
   from orbax.checkpoint._src.serialization import serialization
 
-  may_write, write, held = threading.Event(), serialization.async_serialize_from_host, []
+  writer = ocp.type_handlers.NumpyHandler, "_open_and_write"
+  if not small:
+    monkeypatch.setattr("agentrl_jax.runs.checkpoints._SMALL_BYTES", 0)
+    writer = serialization, "async_serialize_from_host"
+  may_write, write, held = threading.Event(), getattr(*writer), []
 
   async def held_back(*args, **kwargs):
     held.append(may_write.wait(60))
     await write(*args, **kwargs)
 
-  monkeypatch.setattr(serialization, "async_serialize_from_host", held_back)
+  monkeypatch.setattr(*writer, held_back)
   checkpoints, states, memory = Checkpoints(tmp_path), state(0), {"seen": [1]}
   with pytest.raises(KeyboardInterrupt), checkpoints.in_background():
     checkpoints.save(1, states, memory)
