@@ -216,7 +216,7 @@ class Episode:
   def reward_parts(self) -> dict[str, float]:
     """These are the totals, by name, of the turns' rewards, `final_rewards` and `shaping`."""
     totals = dict(self.final_rewards)
-    for parts in (*(turn.feedback.reward_parts for turn in self.turns), self.shaping):
+    for parts in [turn.feedback.reward_parts for turn in self.turns] + [self.shaping]:
       for name, value in parts.items():
         totals[name] = totals.get(name, 0.0) + value
     return totals
@@ -254,7 +254,7 @@ class Episode:
   @property
   def policy_tokens(self) -> int:
     """This is the number of tokens in the actions, without the prompt and the observations."""
-    return sum(len(turn.action.tokens) for turn in self.turns)
+    return sum([len(turn.action.tokens) for turn in self.turns])
 
   @property
   def tool_calls(self) -> int:

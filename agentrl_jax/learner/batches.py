@@ -45,10 +45,10 @@ def token_rewards(episodes: Sequence[Episode], length: int) -> np.ndarray:
     end = 0
     for turn in episode.turns:
       end += len(turn.action.tokens)
-      if end:
-        row[end - 1] += sum(turn.feedback.reward_parts.values())
-    if end:
-      row[end - 1] += sum(episode.final_rewards.values()) + sum(episode.shaping.values())
+      if end and (reward := sum(turn.feedback.reward_parts.values())):
+        row[end - 1] += reward
+    if end and (reward := sum(episode.final_rewards.values()) + sum(episode.shaping.values())):
+      row[end - 1] += reward
   return rewards
 
 
@@ -59,12 +59,18 @@ def _on_last(turn: Turn, value: float) -> list[float]:
 
 def turn_indices(episodes: Sequence[Episode], shape: tuple[int, int]) -> np.ndarray:
   """This returns the index of each token's turn, [E, L] int32. Rows past the last episode are 0."""
-  turns = per_token(episodes, shape[1], lambda index, turn: [index] * len(turn.action.tokens))
-  return np.pad(turns.astype(np.int32), ((0, shape[0] - len(episodes)), (0, 0)))
+  turns, indices = np.zeros(shape, np.int32), [i for e in episodes for i in range(len(e.turns))]
+  counts = np.array([len(turn.action.tokens) for e in episodes for turn in e.turns], int)
+  rows = np.repeat(np.arange(len(episodes)), [len(episode.turns) for episode in episodes])
+  lengths = np.bincount(rows, counts, shape[0])
+  turns[np.arange(shape[1]) < lengths[:, None]] = np.repeat(indices, counts)
+  return turns
 
 
 def unmasked(episodes: Sequence[Episode], length: int) -> np.ndarray:
   """This returns an [E, L] mask of the policy's tokens that no filter has masked."""
+  if not any(turn.masked for episode in episodes for turn in episode.turns):
+    return policy_mask(episodes, (len(episodes), length))
 
   def read(_: int, turn: Turn) -> Sequence[float]:
     return [not masked for masked in turn.masked] or [True] * len(turn.action.tokens)
@@ -96,7 +102,12 @@ def experience(
 ) -> Experience:
   """This builds an estimator's input on the device. `groups` has each episode's group number."""
   turn = turn_indices(episodes, (len(episodes), length))
-  boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
+  turns = [each for episode in episodes for each in episode.turns]
+  boundary, process_rewards = np.zeros((2, *turn.shape), np.float32)
+  if any(each.feedback.boundary for each in turns):
+    boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
+  if any(each.process_rewards for each in turns):
+    process_rewards = per_token(episodes, length, lambda _, turn: turn.process_rewards)
   decided = StopReason.DONE, StopReason.VOID_TURN
   arrays: dict[str, Any] = {
     "mask": policy_mask(episodes, turn.shape),
@@ -110,7 +121,7 @@ def experience(
     "truncated": np.array([episode.stop not in decided for episode in episodes], bool),
     "logprobs": as_sampled(episodes, length, "logprobs"),
     "entropies": as_sampled(episodes, length, "entropies"),
-    "process_rewards": per_token(episodes, length, lambda _, turn: turn.process_rewards),
+    "process_rewards": process_rewards,
     "values": values,
   }
   return jax.device_put(Experience(**arrays))

@@ -64,13 +64,13 @@ def _paths(episode: Episode) -> list[_Path]:
         acted += range(len(tokens), len(tokens) + len(segment.tokens))
         taken += columns.pop(segment)
       tokens += segment.tokens
-    paths.append(_Path(*(np.array(x, np.int32) for x in (tokens, acted, taken))))
+    paths.append(_Path(*[np.array(x, np.int32) for x in (tokens, acted, taken)]))
   return paths
 
 
 def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
   length = min(len(a), len(b))
-  [differences] = np.nonzero(a[:length] != b[:length])
+  [differences] = (a[:length] != b[:length]).nonzero()
   return int(differences[0]) if len(differences) else length
 
 
@@ -179,17 +179,18 @@ def _micro_batch(
   subtree_end = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))
   slots, most = np.full(shape, -1, np.int32), 0
   for r, row in enumerate(filled):
-    placed = list(_place(row))
+    episodes, paths, by_path, ends = zip(*_place(row), strict=True)
+    places, sizes = np.concatenate(by_path), np.array([len(each) for each in by_path])
+    depths = np.arange(len(places)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    tokens[r, places], positions[r, places] = np.concatenate([p.tokens for p in paths]), depths
+    np.maximum.at(subtree_end[r], places, np.repeat(np.array(ends, np.int32), sizes))
+    acted = np.concatenate([each[path.acted] for each, path in zip(by_path, paths, strict=True)])
     parent, is_target = np.zeros(length, np.int32), np.zeros(length, bool)
-    for _, path, places, end in placed:
-      tokens[r, places], positions[r, places] = path.tokens, np.arange(len(places))
-      subtree_end[r, places] = end
-      parent[places[1:]] = places[:-1]
-      is_target[places[path.acted]] = True
+    parent[places], is_target[acted] = np.where(depths, np.roll(places, 1), 0), True
     rank, count = np.cumsum(is_target) - 1, is_target.sum()
     targets[r, :count], predictors[r, :count] = tokens[r, is_target], parent[is_target]
     own[r, :count], most = np.flatnonzero(is_target), max(most, count)
-    for episode, path, places, _ in placed:
-      slots[episode, path.columns] = r * room + rank[places[path.acted]]
+    owners = np.repeat(episodes, [len(path.columns) for path in paths])
+    slots[owners, np.concatenate([path.columns for path in paths])] = r * room + rank[acted]
   count = np.array(most, np.int32)
   return MicroBatch(tokens, positions, subtree_end, targets, predictors, own, count, slots)
