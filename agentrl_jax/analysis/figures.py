@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
@@ -79,7 +80,7 @@ def draw(panels: Sequence[Panel], axis: str) -> str:
   rows, size = -(-len(panels) // columns), [(6.4, 3.6), (4.8, 3.4), (3.3, 2.3)][columns - 1]
   with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Glyph")  # The browser chooses the font.
-    figure = Figure((size[0] * columns, size[1] * rows + 0.3), layout="constrained")
+    figure = Figure((size[0] * columns, size[1] * rows + 0.3), dpi=72, layout="constrained")
     lines = {}
     for index, panel in enumerate(panels):
       axes = figure.add_subplot(rows, columns, index + 1)
@@ -91,7 +92,8 @@ def draw(panels: Sequence[Panel], axis: str) -> str:
       ncols = -(-len(lines) // -(-len(lines) // across))  # Rows of equal length.
       figure.legend(lines.values(), lines, loc="outside lower center", ncols=ncols, frameon=False)
     svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    # `savefig` would draw the figure twice.
+    FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None, "Creator": None})
   return svg.getvalue()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 # At Python's default of 700 or 2,000, a step's records reach the oldest generation before they die.
 # That sets off full collections, which visit every object that the imports made.
-_NEW_OBJECTS = 10_000
+_NEW_OBJECTS = 50_000
 
 
 @contextlib.contextmanager

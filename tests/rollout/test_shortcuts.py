@@ -53,7 +53,7 @@ def test_inline_calls_give_what_threads_give(count):
     assert (future := pool.submit(abs, -4)).result() == 4 and future.done()
 
 
-@pytest.mark.parametrize(("before", "during"), [(700, 10_000), (0, 0), (50_000, 50_000)])
+@pytest.mark.parametrize(("before", "during"), [(700, 50_000), (0, 0), (90_000, 90_000)])
 def test_a_users_garbage_collection_is_restored_and_never_turned_on(before, during, request):
   original = gc.get_threshold()
   request.addfinalizer(lambda: gc.set_threshold(*original))
