@@ -222,10 +222,11 @@ class PagedEngine(Engine):
       self._automaton, self._sampling, len(requests) + waiting, config.patience
     )
     if config.by_layer:  # Its many calls would each transfer the arrays.
-      inputs = self._weights, self._cache, *self._to_device((context, progress)), rules
+      context, progress = self._to_device((context, progress))
+    inputs = self._weights, self._cache, context, progress, rules
+    if config.by_layer:
       self._cache, done = decoding.decode_by_layer(*inputs)
     else:
-      inputs = self._weights, self._cache, context, progress, rules
       self._cache, done = decoding.decode(config.decoder, config.distinct_rows, *inputs)
     return jax.device_get(done)
 
