@@ -114,13 +114,12 @@ class PagedAttention:
     if self.lists_pages and q.shape[1] == 1:
       span, count = (first[:, 0], end[:, 0]), len(q) * self.block
       return _by_token(page_list.attend(mesh, queries, cache, self.table, *span, count), q), cache
-    softmax = Softmax.start(queries)
-    if self.shared is not None:
-      softmax = self._read_shared(self.shared, cache, q, first, end)
-      first = jnp.maximum(first, self.shared.length[:, None])
     is_narrow = on_one_cpu(self.decoder) and q[0, ..., 0].size <= FEW_QUERIES
     read = self._read_as_one_head if is_narrow else self._read
-    softmax = read(softmax, cache, queries, self.table, first, end, self.block)
+    own = first if self.shared is None else jnp.maximum(first, self.shared.length[:, None])
+    softmax = read(cache, queries, self.table, own, end, self.block)
+    if self.shared is not None:
+      softmax = softmax.merged(self._read_shared(self.shared, cache, q, first, end))
     return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
 
   def copy_tokens(self, cache: Any, source: jax.Array) -> Any:
@@ -144,34 +143,30 @@ class PagedAttention:
   def _read_shared(
     self, shared: SharedPrefixes, cache: Pages, q: jax.Array, first: jax.Array, end: jax.Array
   ) -> Softmax:
-    """This returns each row's running softmax after the pages that it shares with its group."""
+    """This returns each row's softmax over the pages that it shares with its group."""
     rows, place, length = shared
     queries, span = _by_head(q[rows, 0]), (first[rows, 0], jnp.minimum(end[:, 0], length)[rows])
     table = self.table[rows[:, 0]]
-    sums = self._read(Softmax.start(queries), cache, queries, table, *span, 4 * self.block)
+    sums = self._read(cache, queries, table, *span, 3 * self.block)
     group, member = jnp.divmod(place, rows.shape[1])
     by_member = (x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1]) for x in sums)
     own = Softmax(*(x[group, :, :, member] for x in by_member))
     return own._replace(row_max=jnp.where(length[:, None, None, None] > 0, own.row_max, MASKED))
 
-  def _read_as_one_head(self, softmax: Softmax, cache: Pages, q: jax.Array, *rest: Any) -> Softmax:
+  def _read_as_one_head(self, cache: Pages, q: jax.Array, *rest: Any) -> Softmax:
     """This is `_read` with a row's heads side by side, and its queries made block-diagonal.
 
     A CPU pads so few queries to a vector anyway, and the pages then need no transposing.
     """
     (rows, heads, count, size), eye = q.shape, jnp.eye(q.shape[1], dtype=q.dtype)[:, None, :, None]
-    q, *sums = (
-      x.reshape(rows, 1, heads * count, -1)
-      for x in (q[..., None, :] * eye, *softmax[:2], softmax.weighted[..., None, :] * eye)
-    )
-    *scalars, weighted = self._read(Softmax(*sums), cache, q, *rest)
+    q = (q[..., None, :] * eye).reshape(rows, 1, heads * count, -1)
+    *scalars, weighted = self._read(cache, q, *rest)
     weighted = weighted.reshape(rows, heads, count, heads, size)
     weighted = jnp.stack([weighted[:, head, :, head] for head in range(heads)], 1)
     return Softmax._make([*(x.reshape(rows, heads, count, 1) for x in scalars), weighted])
 
   def _read(
     self,
-    softmax: Softmax,
     cache: Pages,
     q: jax.Array,
     table: jax.Array,
@@ -179,7 +174,7 @@ class PagedAttention:
     end: jax.Array,
     block: int,
   ) -> Softmax:
-    """This adds each query's keys from `first` up to `end`, both [B, T], to a running softmax.
+    """This returns each query's softmax over the keys from `first` up to `end`, both [B, T].
 
     q is [B, H, G*T, D]. Each round gathers `block` pages of every row, until none has more to see.
     """
@@ -197,6 +192,7 @@ class PagedAttention:
       visible = (first[..., None] <= position) & (position < end[..., None])
       return softmax.add(masked_scores(q, keys, visible), values)
 
+    softmax = Softmax.start(q)
     if table.shape[1] <= block:
       return visit(jnp.indices(table.shape)[1], softmax)
     start = jnp.where(first < end, first, end.max()).min(1, keepdims=True) // size

@@ -36,6 +36,13 @@ class Softmax(NamedTuple):
     total = self.total * decay + weights.sum(-1, keepdims=True)
     return Softmax(row_max, total, self.weighted * decay + weighted)
 
+  def merged(self, other: "Softmax") -> "Softmax":
+    """This returns the sums over the keys of both."""
+    row_max = jnp.maximum(self.row_max, other.row_max)
+    a, b = jnp.exp(self.row_max - row_max), jnp.exp(other.row_max - row_max)
+    total = a * self.total + b * other.total
+    return Softmax(row_max, total, a * self.weighted + b * other.weighted)
+
 
 def masked_scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
   """This returns the attention scores [..., H, G*Q, K], with `MASKED` for the hidden keys.
