@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.attention import page_list
-from agentrl_jax.models.attention.softmax import FEW_QUERIES, MASKED, Softmax, masked_scores
+from agentrl_jax.models.attention.softmax import MASKED, Softmax, masked_scores
 from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.sharding import constrain, platform_of, shard_count, sharding_for
@@ -114,10 +114,8 @@ class PagedAttention:
     if self.lists_pages and q.shape[1] == 1:
       span, count = (first[:, 0], end[:, 0]), len(q) * self.block
       return _by_token(page_list.attend(mesh, queries, cache, self.table, *span, count), q), cache
-    is_narrow = on_one_cpu(self.decoder) and q[0, ..., 0].size <= FEW_QUERIES
-    read = self._read_as_one_head if is_narrow else self._read
     own = first if self.shared is None else jnp.maximum(first, self.shared.length[:, None])
-    softmax = read(cache, queries, self.table, own, end, self.block)
+    softmax = self._read(cache, queries, self.table, own, end, self.block)
     if self.shared is not None:
       softmax = softmax.merged(self._read_shared(self.shared, cache, q, first, end))
     return _by_token(softmax.weighted / jnp.maximum(softmax.total, 1), q), cache  # Padding: 0 / 1.
@@ -153,18 +151,6 @@ class PagedAttention:
     own = Softmax(*(x[group, :, :, member] for x in by_member))
     return own._replace(row_max=jnp.where(length[:, None, None, None] > 0, own.row_max, MASKED))
 
-  def _read_as_one_head(self, cache: Pages, q: jax.Array, *rest: Any) -> Softmax:
-    """This is `_read` with a row's heads side by side, and its queries made block-diagonal.
-
-    A CPU pads so few queries to a vector anyway, and the pages then need no transposing.
-    """
-    (rows, heads, count, size), eye = q.shape, jnp.eye(q.shape[1], dtype=q.dtype)[:, None, :, None]
-    q = (q[..., None, :] * eye).reshape(rows, 1, heads * count, -1)
-    *scalars, weighted = self._read(cache, q, *rest)
-    weighted = weighted.reshape(rows, heads, count, heads, size)
-    weighted = jnp.stack([weighted[:, head, :, head] for head in range(heads)], 1)
-    return Softmax._make([*(x.reshape(rows, heads, count, 1) for x in scalars), weighted])
-
   def _read(
     self,
     cache: Pages,
@@ -181,6 +167,8 @@ class PagedAttention:
     (rows, heads, _, width), size, mesh = q.shape, cache.keys.shape[1], self.decoder.mesh
     # The axis that devices split must be the outer one where a block's two are merged.
     order = (2, 1) if shard_count(mesh, "batch") > 1 else (1, 2)
+    # With so few queries, a CPU's matrix product is slower than a sum that fuses with the gather.
+    is_narrow = on_one_cpu(self.decoder) and first.shape[1] == 1 and q.dtype == jnp.float32
 
     def visit(columns: jax.Array, softmax: Softmax) -> Softmax:
       pages = jnp.take_along_axis(table, columns, 1, mode="clip")
@@ -190,7 +178,10 @@ class PagedAttention:
       position = columns[..., None] * size + jnp.arange(size)
       position = position.transpose(0, *order).reshape(rows, 1, -1)
       visible = (first[..., None] <= position) & (position < end[..., None])
-      return softmax.add(masked_scores(q, keys, visible), values)
+      if not is_narrow:
+        return softmax.add(masked_scores(q, keys, visible), values)
+      scores = jax.lax.optimization_barrier((keys[:, :, None] * q[:, :, :, None]).sum(-1))
+      return softmax.add(jnp.where(visible[:, None], scores, MASKED), values)
 
     softmax = Softmax.start(q)
     if table.shape[1] <= block:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 MASKED = -1e30
 NO_WINDOW = 1 << 30
-FEW_QUERIES = 12
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -50,7 +49,7 @@ def masked_scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> ja
   `queries` is [..., H, G*Q, D], `keys` is [..., H, K, D] and `visible` is [..., Q, K].
   """
   visible = jnp.tile(visible, (queries.shape[-2] // visible.shape[-2], 1))
-  if queries.shape[-2] <= FEW_QUERIES:  # The keys are then the larger operand: see products.py.
+  if queries.shape[-2] <= 8:  # When decoding, the keys are the larger operand: see products.py.
     barrier = jax.lax.optimization_barrier
     scores = barrier(einsum("...kd,...dq->...kq", keys, barrier(queries.mT))).mT
   else:
