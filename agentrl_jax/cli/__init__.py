@@ -1,7 +1,5 @@
 """This package is the `agentrl` command line."""
 
-import atexit
-import gc
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -33,7 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
   args = arguments.parse(sys.argv[1:] if argv is None else argv)
   logging.basicConfig(format="%(levelname)s: %(message)s")
   sys.path.append(str(Path.cwd()))  # For module:attribute names, as under `python -m`.
-  atexit.register(gc.freeze)  # Python's last collections would visit every object of every module.
   try:
     arguments.refuse_urls(args)
     with garbage.rare_collections():  # This covers the imports too.
