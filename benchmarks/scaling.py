@@ -12,6 +12,7 @@ from agentrl_jax.doctor import limits
 from agentrl_jax.doctor.synthetic import SMALL, Rig, Shape
 from agentrl_jax.inference.engine import Stop
 from agentrl_jax.inference.paged import PagedEngine
+from agentrl_jax.models.sharding import bytes_of
 from agentrl_jax.training import memory_estimate
 from benchmarks import workloads
 
@@ -39,7 +40,7 @@ def _fork_cache(forks: int) -> tuple[float, float]:
   while not all(request.done() for request in requests):
     engine.step()
   pages = engine.scheduler.pool.in_use, config.peak_pages
-  used, allocated = (memory_estimate.bytes_of(config.abstract_cache(n)) / 2**20 for n in pages)
+  used, allocated = (bytes_of(config.abstract_cache(n)) / 2**20 for n in pages)
   return used, allocated
 
 
@@ -51,9 +52,7 @@ def _measure(shape: Shape, machine: limits.Limits) -> dict[str, float]:
     sampling.append(seconds)
     update.append(rig.update(groups))
   played = [episode for group in groups for episode in group.episodes]
-  cache_bytes = memory_estimate.bytes_of(
-    rig.engine_config.abstract_cache(rig.engine_config.peak_pages)
-  )
+  cache_bytes = bytes_of(rig.engine_config.abstract_cache(rig.engine_config.peak_pages))
   work = limits.work_of(SMALL, "float32", played, episodes)
   return {
     "tokens": episodes * shape.tokens,

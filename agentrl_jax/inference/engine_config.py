@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from agentrl_jax.inference.decoding import Cache
@@ -92,8 +90,7 @@ class EngineConfig:
   @property
   def _page_bytes(self) -> int:
     """This is what one page of every layer takes on each device."""
-    arrays = jax.tree.leaves(self.abstract_cache(1))
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    return sharding.bytes_of(self.abstract_cache(1))
 
   def _within(self, pages: int) -> int:
     """The longest sequence must always fit, and no more than the slots' sequences need to."""

@@ -221,13 +221,13 @@ class PagedEngine(Engine):
     rules = decoding.Rules(
       self._automaton, self._sampling, len(requests) + waiting, config.patience
     )
-    if config.by_layer:  # Its many calls would each transfer the arrays.
-      context, progress = self._to_device((context, progress))
-    inputs = self._weights, self._cache, context, progress, rules
+    weights, cache = self._weights, self._cache
     if config.by_layer:
-      self._cache, done = decoding.decode_by_layer(*inputs)
+      context, progress = self._to_device((context, progress))  # Or each call would transfer them.
+      self._cache, done = decoding.decode_by_layer(weights, cache, context, progress, rules)
     else:
-      self._cache, done = decoding.decode(config.decoder, config.distinct_rows, *inputs)
+      static = config.decoder, config.distinct_rows
+      self._cache, done = decoding.decode(*static, weights, cache, context, progress, rules)
     return jax.device_get(done)
 
   def _end_thought(self, sequence: CachedSequence, request: _Request) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -97,3 +97,9 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 def shard_like(example: Tree, tree: Tree) -> Tree:
   """This constrains each leaf of `tree` to the sharding of the same leaf of `example`."""
   return jax.lax.with_sharding_constraint(tree, jax.tree.map(lambda x: x.sharding, example))
+
+
+def bytes_of(tree: Any) -> int:
+  """This returns the bytes that one device holds of a tree of sharded arrays."""
+  leaves = jax.tree.leaves(tree)
+  return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

@@ -1,7 +1,6 @@
 """This module compiles a run's sampler and update from shapes alone, to estimate its memory."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from agentrl_jax.models.attention.choice import FUSED_KERNELS
 from agentrl_jax.models.attention.paged import is_fused
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.shapes import SHAPES
+from agentrl_jax.models.sharding import bytes_of
 from agentrl_jax.parts.model import Model
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.tree import Parts
@@ -174,9 +174,3 @@ def _working_bytes(function: Any, *arguments: Any) -> int:
   used = function.lower(*arguments).compile().memory_analysis()
   outputs = used.output_size_in_bytes - used.alias_size_in_bytes
   return used.temp_size_in_bytes + outputs + used.generated_code_size_in_bytes
-
-
-def bytes_of(tree: Any) -> int:
-  """This returns the bytes that one device holds of a tree of sharded arrays."""
-  leaves = jax.tree.leaves(tree)
-  return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
