@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
   rig = Rig(architecture, "bfloat16", shape, slots=slots, **settings)
   device, kernel = jax.devices()[0], rig.learner.decoder.attention
   print(f"{device.device_kind}: {machine}. Attention by {kernel}.", flush=True)
+  _, first = rig.roll_out(0)  # The KV cache grows in this rollout, so the next compiles too.
   times = []
   for step in range(args.steps + 1):
     groups, seconds = rig.roll_out(step)
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
   summary = {
     "sampling_seconds": sampling,
     "update_seconds": update,
-    "compile_seconds": sum(times[0]) - sampling - update,
+    "compile_seconds": first + sum(times[0]) - 2 * sampling - update,
     "update_tflops": work.update_flops / update / 1e12,  # Divide by the data sheet's for MFU.
     "update_share_of_matmul_limit": work.update_flops / update / machine.flops,
     "decode_share_of_bandwidth_limit": work.decode_bytes / sampling / machine.bandwidth,
