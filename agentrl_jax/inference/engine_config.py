@@ -105,6 +105,8 @@ class EngineConfig:
     """This returns the attention context for positions [B, T] and their page table [B, W]."""
     pages = self.round_pages
     block = min(max(pages // len(table), 1), 16) if pages else self.block
+    if self.by_layer and positions.shape[1] == 1:  # Few rows would make a round mostly overhead.
+      block *= min(max(16 // len(table), 1), 4)
     return paged.PagedAttention(self.decoder, block, positions, table, shared, bool(pages))
 
   def abstract_cache(self, pages: int) -> Cache:

@@ -19,6 +19,7 @@ from agentrl_jax.models.sharding import constrain, platform_of, shard_count, sha
 
 # Devices that decode different rows may need the same page, so each holds a part of every page.
 _AXES = None, "batch", "heads"
+_SHARED_BLOCK = 6  # A group reads this many of its common pages at a time.
 
 
 class Pages(NamedTuple):
@@ -145,7 +146,7 @@ class PagedAttention:
     rows, place, length = shared
     queries, span = _by_head(q[rows, 0]), (first[rows, 0], jnp.minimum(end[:, 0], length)[rows])
     table = self.table[rows[:, 0]]
-    sums = self._read(cache, queries, table, *span, 3 * self.block)
+    sums = self._read(cache, queries, table, *span, _SHARED_BLOCK)
     group, member = jnp.divmod(place, rows.shape[1])
     by_member = (x.reshape(len(x), *q.shape[2:4], -1, x.shape[-1]) for x in sums)
     own = Softmax(*(x[group, :, :, member] for x in by_member))
