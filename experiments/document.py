@@ -1,73 +1,115 @@
 """This rewrites the docs' tables and figures of recorded runs: python -m experiments.document
 
-It writes the studies' sections of docs/results.md and their plots from experiments/results/, and
-the table in docs/methods.md from the methods' recipes and experiments/survey.json.
+It writes the studies' sections of docs/results.md and their plots from experiments/results/, the
+table in docs/methods.md from the methods' recipes and experiments/survey.json, and the table of
+error rates in docs/studies.md.
 """
 
 import argparse
+import functools
 import json
 import re
 import textwrap
 from pathlib import Path
 
 from agentrl_jax.analysis import figures, tables
-from agentrl_jax.analysis.results import Json, to_bytes
+from agentrl_jax.analysis.results import Json, to_bytes, up_to_date
 from agentrl_jax.analysis.runs import AXES, LABELLED
+from agentrl_jax.analysis.verdicts import Outcome
 from agentrl_jax.core import storage
 from agentrl_jax.methods import METHODS
-from experiments import survey
+from experiments import error_rates, survey
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 METHODS_PAGE = ROOT / "docs" / "methods.md"
+STUDIES_PAGE = ROOT / "docs" / "studies.md"
 SURVEY = ROOT / "experiments" / "survey.json"
-_GENERATED = re.compile(r"(?<=<!-- studies -->\n).*(?=<!-- end of studies -->)", re.DOTALL)
 
 
+@functools.cache
 def all_results() -> dict[str, Json]:
   """This returns the recorded results of every study, by its name."""
   paths = sorted(ROOT.glob("experiments/results/*.json"))
-  return {path.stem: json.loads(path.read_bytes()) for path in paths}
+  return {path.stem: up_to_date(json.loads(path.read_bytes())) for path in paths}
 
 
 def figures_of(name: str, results: Json) -> dict[str, str]:
-  """This maps the file name of each of a study's plots to the cost on its x-axis."""
-  axes = figures.axes_of(results)
-  files = {f"{name}.svg": "episodes" if "episodes" in axes else axes[0]}
-  if budget := results["design"].get("budget"):
-    files = {f"{name}.svg": budget[0]}
+  """This maps the file name of each of a study's plots of curves to the cost on its x-axis."""
+  axes, budget = figures.axes_of(results), results["design"].get("budget")
+  files = {f"{name}.svg": budget[0] if budget else axes[0]}
   if results["design"]["threshold"] is not None:
     files[f"{name}{LABELLED}.svg"] = f"episodes{LABELLED}"
   return {file: axis for file, axis in files.items() if axis in axes}
 
 
+def overview(studies: dict[str, Json]) -> str:
+  """This returns the table of all studies, and the share of their comparisons left unresolved."""
+  rows, total, unresolved = [], 0, 0
+  for name, results in studies.items():
+    control = "failed" if results["uninformative"] else "held" if results["controls"] else "none"
+    tally, count = results["tally"], len(results["comparisons"])
+    seeds = len(results["design"]["seeds"])
+    rows.append([f"[`{name}`](#{name})", seeds, control, *tally.values(), _verdict(results)])
+    total += count
+    unresolved += count if results["uninformative"] else tally[Outcome.UNRESOLVED]
+  header = ["Study", "Seeds", "Control", *map(str.capitalize, Outcome), "Verdict"]
+  lines = (f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+  share = f"Of the {total} comparisons, {unresolved} ({unresolved / total:.0%}) are unresolved."
+  if any(results["uninformative"] for results in studies.values()):
+    share += " That counts all those of a study whose control failed."
+  return "\n{}\n\n{}\n".format("\n".join(lines), _paragraph(share))
+
+
 def section(name: str, results: Json) -> str:
   """This returns a study's section of the results page, as Markdown."""
   design = results["design"]
-
-  def paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False)
-
-  parts = [
-    f"### `{name}`: {results['verdict']}",
-    paragraph(f"**Claim**, after {design['paper']}: {results['claim']}"),
-    *(
-      f"![Held-out {design['metric']} of each arm, by {AXES[axis]}](figures/{file})"
-      for file, axis in figures_of(name, results).items()
-    ),
-    paragraph(f"A run's score is its {tables.score_name(design)}."),
-    tables.of_scores(results).markdown(),
-    tables.of_comparisons(results).markdown(),
-    paragraph(f"**Differences from the paper.** {design['differences']}"),
-    f"```sh\npython -m experiments.ablate --study=experiments/studies/{name}.py\n```",
+  after = f", after {design['paper']}" * bool(design["paper"])
+  control = " A control did not hold, so the outcomes say nothing of it." * results["uninformative"]
+  images = [
+    f"![Held-out {design['metric']} of each arm, by {AXES[axis]}](figures/{file})"
+    for file, axis in figures_of(name, results).items()
   ]
-  return "".join(f"\n{part}\n" for part in parts)
+  scores = tables.of_scores(results, each_seed=False).markdown()
+  parts = [
+    f"### `{name}`",
+    _paragraph(
+      f"**{_verdict(results).capitalize()}.** The claim{after}: {results['claim']}{control} "
+      f"A run's score is its {tables.score_name(design)}."
+    ),
+    tables.of_comparisons(results).markdown(),
+    "\n".join([*images, f"![Each seed's gain in each comparison](figures/{name}_gains.svg)"]),
+    "<details><summary>Each arm's score, and the study's set-up</summary>",
+    scores,
+    _paragraph(design["differences"]),
+    "</details>",
+  ]
+  return "".join(f"\n{part}\n" for part in parts if part)
+
+
+def _verdict(results: Json) -> str:
+  return "uninformative" if results["uninformative"] else results["verdict"]
+
+
+def _paragraph(text: str) -> str:
+  return textwrap.fill(text, 100, break_on_hyphens=False)
+
+
+def _filled(path: Path, name: str, text: str) -> str:
+  """This returns a page with `text` between the two comments that bear `name`."""
+  generated = f"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)"
+  return re.sub(generated, lambda _: text + "\n", path.read_text("utf-8"), flags=re.DOTALL)
 
 
 def page() -> str:
   """This returns the results page, with the studies' sections generated anew."""
   sections = "".join(section(name, results) for name, results in all_results().items())
-  return _GENERATED.sub(lambda _: sections + "\n", PAGE.read_text("utf-8"))
+  return _filled(PAGE, "studies", overview(all_results()) + sections)
+
+
+def studies_page() -> str:
+  """This returns the page on studies, with the rule's error rates simulated anew."""
+  return _filled(STUDIES_PAGE, "error rates", f"\n{error_rates.table().markdown()}\n")
 
 
 def methods_page() -> str:
@@ -101,15 +143,17 @@ def record_survey(workdir: Path) -> None:
 
 
 def main() -> None:
-  """This writes the two pages and the plots."""
+  """This writes the three pages and the plots."""
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--survey", type=Path, help="first record a run of experiments/survey.py")
   if workdir := parser.parse_args().survey:
     record_survey(workdir)
   METHODS_PAGE.write_text(methods_page(), "utf-8")
   PAGE.write_text(page(), "utf-8")
+  STUDIES_PAGE.write_text(studies_page(), "utf-8")
   (folder := PAGE.parent / "figures").mkdir(exist_ok=True)
   for name, results in all_results().items():
+    (folder / f"{name}_gains.svg").write_text(figures.of_gains(results), "utf-8")
     for file, axis in figures_of(name, results).items():
       (folder / file).write_text(figures.of_results(results, axis), "utf-8")
 

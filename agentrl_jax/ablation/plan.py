@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from agentrl_jax.ablation.study import Reference, Settings, Study
+from agentrl_jax.ablation.study import Reference, Settings, Study, stored_comparisons
 from agentrl_jax.config import loading, validation
 from agentrl_jax.config.fingerprints import hashes_of
 from agentrl_jax.config.identity import Identity, as_json
@@ -125,7 +125,7 @@ class Plan:
       **{name: getattr(study, name) for name in stated},
       "seeds": list(study.seeds),
       "overrides": dict(self.overrides),
-      "comparisons": [dataclasses.asdict(each) for each in study.comparisons],
+      **stored_comparisons(study),
       "references": {task: self._references(task) for task in self.tasks},
       "settings": {
         task: {arm: _changed(self.config(Job(task, arm, first))) for arm in study.arms}

@@ -20,6 +20,7 @@ from ml_collections import ConfigDict
 from agentrl_jax.ablation import workers
 from agentrl_jax.ablation.plan import Job, Plan
 from agentrl_jax.ablation.progress import Progress
+from agentrl_jax.ablation.study import metrics_of
 from agentrl_jax.analysis import collecting, metrics, report, results
 from agentrl_jax.analysis.runs import FAILURE, Run
 from agentrl_jax.config import validation
@@ -76,7 +77,7 @@ def ablate(
     report.write(data, workdir / "report.html", extras=True)
   runs = [run for arms in data.runs.values() for own in arms.values() for run in own]
   if logged := {name for run in runs for row in run.evaluations for name in row}:
-    for metric in {plan.study.metric, *plan.study.also} - logged:
+    for metric in set(metrics_of(plan.study)) - logged:
       _print(f"Warning: no run has the metric {metric}. They have {', '.join(sorted(logged))}.")
   return data.results, failed
 
@@ -88,7 +89,7 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
   name = storage.read_design(workdir).get("name") if (workdir / "study.json").exists() else None
   if name not in (None, plan.path.stem):
     raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
-  known, wanted = metrics.names(), (plan.study.metric, *plan.study.also)
+  known, wanted = metrics.names(), metrics_of(plan.study)
   for metric in wanted:
     if metric not in known and not metric.startswith("reward/"):
       raise InputError(

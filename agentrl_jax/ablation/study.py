@@ -13,6 +13,8 @@ from agentrl_jax.config.fingerprints import describe_part
 from agentrl_jax.core.errors import InputError
 
 Settings = Mapping[str, Any]  # Values by dotted config key.
+Cost = Literal["steps", "episodes", "tokens", "tool_calls"]
+Margin = Annotated[pydantic.FiniteFloat, pydantic.Field(ge=0)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,31 @@ class Higher:
   arm: str
   than: str
   task: str = ""
+  metric: str = ""  # By default it is the study's. Another is scored in the same way, unscaled.
+  margin: Margin | None = None  # By default it is the study's.
+
+
+@dataclasses.dataclass(frozen=True)
+class NoHigher(Higher):
+  """This states that one arm's gain on another, if it has any, is less than the margin.
+
+  A method does no harm if the baseline is no higher than it. The margin must be above 0.
+  """
+
+
+@dataclasses.dataclass(frozen=True)
+class Faster:
+  """This states that one arm reaches a threshold more than `factor` times as cheaply as another."""
+
+  arm: str
+  than: str
+  task: str = ""
+  factor: Annotated[pydantic.FiniteFloat, pydantic.Field(ge=1)] = 1.0
+  cost: Cost = "episodes"  # It includes the rollouts that label steps for a PRM.
+  threshold: pydantic.FiniteFloat | None = None  # By default it is the study's.
+
+
+Comparison = Higher | Faster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,43 +77,34 @@ class Study:
   threshold: pydantic.FiniteFloat | None = None  # Reports the episodes needed to reach this score.
   search_tokens: pydantic.PositiveInt | None = None  # Scores `eval.search` at this cost, instead.
   # Cuts each run's curve at this total cost before scoring it.
-  budget: tuple[Literal["episodes", "tokens", "tool_calls"], pydantic.PositiveInt] | None = None
+  budget: tuple[Cost, pydantic.PositiveInt] | None = None
   also: Sequence[str] = ()  # Further metrics, whose final values are shown beside the score.
   claim: str = ""
-  comparisons: Sequence[Higher] = ()
-  margin: Annotated[pydantic.FiniteFloat, pydantic.Field(ge=0)] = 0.0  # The least useful gain.
+  comparisons: Sequence[Comparison] = ()
+  control: Comparison | Sequence[Comparison] = ()  # The study is uninformative unless these hold.
+  margin: Margin = 0.0  # The least useful gain.
   references: Sequence[Reference] = ()
   scale: tuple[str, str] | None = None  # The references whose scores become 0 and 1.
   paper: str = ""
   differences: str = ""  # How the study differs from the paper's set-up.
 
   def __post_init__(self) -> None:
-    if problems := list(self._wrong_types()) or list(self._conflicts()):
+    if problems := list(_wrong_types(self)) or list(self._conflicts()):
       raise InputError("\n".join(f"The study's {problem}" for problem in problems))
 
-  def _wrong_types(self) -> Iterator[str]:
-    rules = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
-    for field in dataclasses.fields(self):
-      kind: Any = field.type
-      value = getattr(self, field.name)
-      value = list(value) if isinstance(value, range) else value
-      try:
-        pydantic.TypeAdapter(kind, config=rules).validate_python(value)
-      except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = "".join(f"[{part!r}]" for part in first["loc"])
-        hint = ", such as range(5)" * (field.name == "seeds" and not place)
-        yield f"{field.name}{place} is {first['input']!r:.60}. {first['msg']}{hint}."
+  @property
+  def _controls(self) -> Sequence[Comparison]:
+    return [self.control] if isinstance(self.control, Comparison) else self.control
 
   def _conflicts(self) -> Iterator[str]:
     if not self.arms or not self.seeds or len(set(self.seeds)) < len(self.seeds):
       yield "arms and seeds must not be empty, and no seed may come twice."
     if any("seed" in settings for settings in (*self.arms.values(), *self.tasks.values())):
       yield "arms and tasks cannot set `seed`. Give `seeds`."
-    for each in self.comparisons:
-      if each.arm == each.than or not {each.arm, each.than} <= set(self.arms):
-        yield f"{each} must name two of its arms: {', '.join(self.arms)}."
-    for task in {each.task for each in self.comparisons} | {each.task for each in self.references}:
+    for each in (stated := [*self._controls, *self.comparisons]):
+      problems = list(_wrong_types(each)) or self._conflicts_of(each)
+      yield from (f"{each}: {problem}" for problem in problems)
+    for task in {each.task for each in stated} | {each.task for each in self.references}:
       if task and task not in self.tasks:
         yield f"tasks have no {task!r}. They are: {', '.join(self.tasks) or 'none'}."
     plain = (self.metric, self.score, self.threshold) == ("success", "final", None)
@@ -94,6 +112,58 @@ class Study:
       yield "search_tokens scores a search. Leave out metric, score, threshold and budget."
     if self.references and self.metric not in ("success", "reward"):
       yield f"references can be scored on success or reward, but not on {self.metric}."
+
+  def _conflicts_of(self, each: Comparison) -> Iterator[str]:
+    if each.arm == each.than or not {each.arm, each.than} <= set(self.arms):
+      yield f"it must name two of its arms: {', '.join(self.arms)}."
+    stored = _stored(each, self)
+    if isinstance(each, NoHigher) and not stored.get("margin", self.margin):
+      yield "give it or the study a margin above 0, since no test can show a gain of exactly 0."
+    if isinstance(each, Faster) and self.search_tokens:
+      yield "it compares costs of training, but search_tokens scores a search. Use Higher."
+    elif isinstance(each, Faster) and stored["threshold"] is None:
+      yield "give it or the study a threshold."
+
+
+def stored_comparisons(study: Study) -> dict[str, list[dict[str, Any]]]:
+  """This returns a study's comparisons, and its controls if it has any, for study.json."""
+  stored = {"comparisons": [_stored(each, study) for each in study.comparisons]}
+  controls = [_stored(each, study) for each in study._controls]
+  return stored | ({"controls": controls} if controls else {})
+
+
+def metrics_of(study: Study) -> list[str]:
+  """This lists every metric that a study scores or shows."""
+  own = [each.metric for each in (*study._controls, *study.comparisons) if isinstance(each, Higher)]
+  return list(dict.fromkeys([study.metric, *study.also, *filter(None, own)]))
+
+
+def _stored(each: Comparison, study: Study) -> dict[str, Any]:
+  fields = dataclasses.asdict(each)
+  if isinstance(each, Faster):
+    threshold = study.threshold if each.threshold is None else each.threshold
+    return fields | {"kind": "Faster", "threshold": threshold}
+  if each.metric in ("", study.metric):
+    del fields["metric"]
+  if each.margin is None:
+    del fields["margin"]
+  return fields | ({"kind": "NoHigher"} if isinstance(each, NoHigher) else {})
+
+
+def _wrong_types(record: Any) -> Iterator[str]:
+  rules = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
+  for field in dataclasses.fields(record):
+    kind: Any = field.type
+    value = getattr(record, field.name)
+    value = list(value) if isinstance(value, range) else value
+    try:
+      pydantic.TypeAdapter(kind, config=rules).validate_python(value)
+    except pydantic.ValidationError as error:
+      first = error.errors()[0]
+      # Pydantic names the member of a union that it tried, which is no place in the value.
+      place = "".join(f"[{part!r}]" for part in first["loc"] if part != "Higher")
+      hint = ", such as range(5)" * (field.name == "seeds" and not place)
+      yield f"{field.name}{place} is {first['input']!r:.60}. {first['msg']}{hint}."
 
 
 def tuning(study: Study, values: Mapping[str, Sequence[Any]], seeds: Sequence[int]) -> Study:
@@ -108,7 +178,7 @@ def tuning(study: Study, values: Mapping[str, Sequence[Any]], seeds: Sequence[in
     for arm, settings in study.arms.items()
     for point, changes in grid(values).items()
   }
-  return dataclasses.replace(study, arms=arms, seeds=seeds, claim="", comparisons=())
+  return dataclasses.replace(study, arms=arms, seeds=seeds, claim="", comparisons=(), control=())
 
 
 def grid(values: Mapping[str, Sequence[Any]]) -> dict[str, Settings]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentrl_jax.analysis.results import Json, Runs, summarize
+from agentrl_jax.analysis.results import Json, Runs, summarize, up_to_date
 from agentrl_jax.analysis.runs import Run
 from agentrl_jax.analysis.tables import differing
 from agentrl_jax.core import storage
@@ -44,7 +44,7 @@ def collect(paths: Sequence[Path], metric: str | None = None) -> ReportData:
   results = storage.read_versioned(first, storage.STUDY_FORMAT, "a study's results")
   if "verdict" not in results:
     raise InputError(f"{first} is not a study's results. Give its directory.")
-  return ReportData(results, {})
+  return ReportData(up_to_date(results), {})
 
 
 def of_study(workdir: Path) -> ReportData:

@@ -1,9 +1,11 @@
-"""This module draws learning curves with confidence bands, as SVG."""
+"""This module draws learning curves with confidence bands, and paired gains, as SVG."""
 
+import contextlib
 import dataclasses
 import io
+import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -14,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
-from agentrl_jax.analysis import statistics
-from agentrl_jax.analysis.results import Json
+from agentrl_jax.analysis import statistics, tables
+from agentrl_jax.analysis.comparisons import FASTER, Json
 from agentrl_jax.analysis.runs import AXES, SEARCH_AXES, Curve, Run, along
 from agentrl_jax.text.terminal import printable
 
@@ -23,6 +25,7 @@ _POINTS = 60  # A longer curve is averaged down to this many.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^D"
+_OUTCOME_COLOURS = {"better": "#009e73", "worse": "#d55e00", "no gain": "#0072b2"}
 # Two points are not joined, since a straight line would pass for steady progress.
 _DOTS: Any = {"linestyle": "none", "marker": "o", "markersize": 6}
 _STYLE: Any = {
@@ -68,45 +71,80 @@ def of_results(results: Json, axis: str) -> str:
     Panel(f"{name}: {metric}" if name else metric, task["curves"], task["references"])
     for name, task in results["tasks"].items()
   ]
-  return draw(panels, axis)
+  return draw(panels, axis, each_seed=True)
 
 
-def draw(panels: Sequence[Panel], axis: str) -> str:
+def of_gains(results: Json) -> str:
+  """This returns the SVG of each seed's gain in each comparison, with the bounds on their mean."""
+  units: dict[str, list[tuple[str, Json]]] = {}
+  for name, c in tables.named_comparisons(results):
+    unit = f"gain in {c.get('metric', 'score')}" if c.get("kind") != FASTER else "log2 of speed-up"
+    units.setdefault(unit, []).append((name, c))
+  heights = [len(rows) for rows in units.values()]
+  with _figure(6.4, 0.42 * sum(heights) + 0.55 * len(units)) as figure:
+    grid = figure.subplots(len(units), squeeze=False, height_ratios=heights)
+    for [axes], (unit, rows) in zip(grid, units.items(), strict=True):
+      for y, (_, c) in enumerate(rows):
+        gains, colour = np.array(c["gains"], float), _OUTCOME_COLOURS.get(c["outcome"], "#777777")
+        axes.plot(gains, y + np.linspace(-0.25, 0.25, len(gains)), ".", color="#222222", ms=4)
+        axes.plot(np.array(c["bounds"], float), [y, y], color=colour, lw=7, alpha=0.4, zorder=1)
+        axes.plot(gains.mean(), y, "|", color=colour, markersize=14, markeredgewidth=2)
+        axes.vlines(c["margin"], y - 0.5, y + 0.5, color="#888888", lw=0.8, linestyle="--")
+      axes.axvline(0, color="#444444", linewidth=0.8)
+      names = [textwrap.fill(printable(f"{name} ({c['outcome']})"), 44) for name, c in rows]
+      axes.set_yticks(range(len(rows)), names, size=8)
+      axes.set(xlabel=printable(unit), ylim=(len(rows) - 0.5, -0.5))
+    return _svg(figure)
+
+
+def draw(panels: Sequence[Panel], axis: str, *, each_seed: bool = False) -> str:
   """This draws the panels in a grid, and returns the SVG.
 
   Each arm is drawn as the interquartile mean of its seeds, inside its 95% bootstrap interval.
   """
   columns = min(len(panels), 3)
   rows, size = -(-len(panels) // columns), [(6.4, 3.6), (4.8, 3.4), (3.3, 2.3)][columns - 1]
-  with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "Glyph")  # The browser chooses the font.
-    figure = Figure((size[0] * columns, size[1] * rows + 0.3), dpi=72, layout="constrained")
+  with _figure(size[0] * columns, size[1] * rows + 0.3) as figure:
     lines = {}
     for index, panel in enumerate(panels):
       axes = figure.add_subplot(rows, columns, index + 1)
       for number, (arm, curves) in enumerate(panel.arms.items()):
-        lines[printable(arm)] = _draw_arm(axes, curves, axis, number)
+        lines[printable(arm)] = _draw_arm(axes, curves, axis, number, each_seed)
       _label(axes, panel, axis)
     if len(lines) > 1:
       across = max(int(12 * size[0] * columns) // (max(map(len, lines)) + 8), 1)
       ncols = -(-len(lines) // -(-len(lines) // across))  # Rows of equal length.
       figure.legend(lines.values(), lines, loc="outside lower center", ncols=ncols, frameon=False)
-    svg = io.StringIO()
-    # `savefig` would draw the figure twice.
-    FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None, "Creator": None})
+    return _svg(figure)
+
+
+@contextlib.contextmanager
+def _figure(width: float, height: float) -> Iterator[Figure]:
+  with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Glyph")  # The browser chooses the font.
+    yield Figure((width, height), dpi=72, layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+  svg = io.StringIO()
+  # `savefig` would draw the figure twice.
+  FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None, "Creator": None})
   return svg.getvalue()
 
 
-def _draw_arm(axes: Axes, curves: Sequence[Curve], axis: str, number: int) -> Line2D:
+def _draw_arm(
+  axes: Axes, curves: Sequence[Curve], axis: str, number: int, each_seed: bool
+) -> Line2D:
   dashes, colour = divmod(number, len(_COLOURS))
   style: Any = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
   seeds = [_downsampled(along(curve, axis), curve["values"]) for curve in curves if curve["values"]]
   if not seeds:
     return axes.plot([], [], **style)[0]
   # Draw each seed too if the band misleads: few seeds make it narrow, and a short run ends it.
-  if 1 < len(seeds) < 4 or len({len(x) for x, _ in seeds}) > 1:
+  if len(seeds) > 1 and (each_seed or len(seeds) < 4 or len({len(x) for x, _ in seeds}) > 1):
     for x, y in seeds:
-      axes.plot(x, y, linewidth=0.7, alpha=0.4, **style | (_DOTS if len(x) < 3 else {}))
+      thin: Any = _DOTS | {"markersize": 3} if len(x) < 3 else {"linewidth": 0.5}
+      axes.plot(x, y, alpha=0.35, zorder=1.5, **style | thin)
   grid = min((x for x, _ in seeds), key=lambda x: x[-1])
   scores = np.stack([np.interp(grid, x, y) for x, y in seeds], axis=-1)[..., None]  # [N, R, 1]
   low, high = statistics.bootstrap_interval(statistics.iqm, scores, resamples=2000)

@@ -38,6 +38,8 @@ def write(data: ReportData, page: Path, *, extras: bool = False) -> None:
       if run
       else figures.of_results(results, axis)
     )
+  if tables.named_comparisons(results):
+    files["gains.svg"] = figures.of_gains(results)
   training = {}
   for number, (task, arms) in enumerate(data.runs.items(), 1):
     if panels := _training_panels(arms):
@@ -96,6 +98,7 @@ def _render(data: ReportData, **made: Any) -> str:
     axes={axis: AXES[axis] for axis in figures.axes_of(results)},
     score_name=tables.score_name(design),
     rule=verdicts.RULE,
+    conclusion=tables.conclusion(results) if tables.named_comparisons(results) else "",
     differences=tables.of_settings(settings, keys),
     shared=tables.of_settings({"Value": first}, [key for key in first if key not in keys]),
     samples=[s for name, run in chosen.items() for s in viewer.samples_of(run, name * (not alone))],

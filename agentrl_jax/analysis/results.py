@@ -10,25 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.analysis import statistics, verdicts
+from agentrl_jax.analysis import statistics
+from agentrl_jax.analysis.comparisons import Json, judge, scores_of
 from agentrl_jax.analysis.runs import Curve, Run
 
-Json = dict[str, Any]
 Runs = Mapping[str, Mapping[str, Sequence[Run]]]  # By task, then arm, then seed.
 
 
 def summarize(design: Json, runs: Runs) -> Json:
   """This returns a study's scores, curves, comparisons and verdict, given its study.json."""
   tasks = {task: _task(design, task, arms) for task, arms in runs.items()}
-  comparisons = [_compared(design, tasks, each) for each in design["comparisons"]]
   names = list(next(iter(runs.values())))
   return rounded(
     {
       "format_version": design["format_version"],
       "claim": design["claim"],
-      "verdict": verdicts.of_claim([each["verdict"] for each in comparisons]),
+      **judge(design, tasks),
       "arms": {arm: scores_of(tasks, arm).mean(1).tolist() for arm in names},
-      "comparisons": comparisons,
       "unfinished": [
         {"task": task, "arm": arm, "run": run.path.name, "status": run.status}
         for task, arms in runs.items()
@@ -42,13 +40,12 @@ def summarize(design: Json, runs: Runs) -> Json:
   )
 
 
-def scores_of(tasks: Json, arm: str, only: str = "") -> np.ndarray:
-  """This returns an arm's scores [seeds, tasks], with NaN for a run that has no score.
-
-  `only` selects a single task by name.
-  """
-  chosen = [tasks[only]] if only else tasks.values()
-  return np.array([task["scores"][arm] for task in chosen], float).T
+def up_to_date(results: Json) -> Json:
+  """This judges stored results anew from their scores, if an earlier rule had judged them."""
+  if "tally" in results:
+    return results
+  judged = rounded(judge(results["design"], results["tasks"]))
+  return results | judged | {"earlier_verdict": results["verdict"]}
 
 
 def to_bytes(results: Json) -> bytes:
@@ -62,15 +59,13 @@ def _task(design: Json, task: str, arms: Mapping[str, Sequence[Run]]) -> Json:
   references = design["references"].get(task, {})
   low, high = (references[name] for name in design["scale"]) if design["scale"] else (0, 1)
 
-  tokens = design.get("search_tokens")
-
   def curve(run: Run) -> Curve:
-    raw = run.search_curve() if tokens else run.curve(design["metric"])
+    raw = run.search_curve() if design.get("search_tokens") else run.curve(design["metric"])
     return raw | {"values": [(value - low) / (high - low) for value in raw["values"]]}
 
   def score(run: Run, curve: Curve) -> float:
-    if tokens:
-      return statistics.at_cost(curve["search_tokens"], curve["values"], tokens)
+    if "search_tokens" in curve:
+      return statistics.at_cost(curve["search_tokens"], curve["values"], design["search_tokens"])
     values, steps = curve["values"], curve["steps"]
     if not run.finished or steps[-1:] != [len(run.metrics)]:
       return np.nan
@@ -88,12 +83,18 @@ def _task(design: Json, task: str, arms: Mapping[str, Sequence[Run]]) -> Json:
     metric: {arm: [final(run, metric) for run in runs] for arm, runs in arms.items()}
     for metric in design.get("also", ())
   }
+  others = {
+    metric: {arm: [score(run, run.curve(metric)) for run in runs] for arm, runs in arms.items()}
+    for each in (*design.get("controls", ()), *design["comparisons"])
+    if (metric := each.get("metric"))
+  }
   return rounded(
     {
       "references": {name: (value - low) / (high - low) for name, value in references.items()},
       "scores": {arm: list(map(score, runs, curves[arm])) for arm, runs in arms.items()},
       "curves": curves,
       **({"also": also} if also else {}),
+      **({"other_scores": others} if others else {}),
     }
   )
 
@@ -108,29 +109,6 @@ def _up_to(
   kept = [index for index, cost in enumerate(costs) if cost < budget]
   last = float(np.interp(budget, costs, values, right=np.nan))
   return [*(values[index] for index in kept), last], [*(costs[index] for index in kept), budget]
-
-
-def _compared(design: Json, tasks: Json, comparison: Json) -> Json:
-  x, y = (scores_of(tasks, comparison[side], comparison["task"]) for side in ("arm", "than"))
-  gains = (x - y).mean(1)
-  verdict = verdicts.of_comparison(gains, design["margin"])
-  if np.isnan(gains).any():
-    return comparison | {"verdict": verdict}
-
-  def gain(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return statistics.iqm(x) - statistics.iqm(y)
-
-  chance = statistics.probability_of_improvement
-  return comparison | {
-    "verdict": verdict,
-    "gain": float(gain(x, y)),
-    "gain_interval": statistics.bootstrap_interval(gain, x, y).tolist(),
-    "probability_of_improvement": float(chance(x, y)),
-    "probability_interval": statistics.bootstrap_interval(chance, x, y).tolist(),
-    "seeds_ahead": int((gains > 0).sum()),
-    "p_above_zero": statistics.p_value(gains),
-    "p_below_margin": statistics.p_value(design["margin"] - gains),
-  }
 
 
 def rounded(value: Any) -> Any:

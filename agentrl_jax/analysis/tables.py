@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agentrl_jax.analysis import statistics
-from agentrl_jax.analysis.results import Json, scores_of
+from agentrl_jax.analysis.comparisons import FASTER, NO_HIGHER, Json, scores_of
 from agentrl_jax.analysis.runs import AXES, LABELLED, Curve, along
 from agentrl_jax.text.terminal import printable
 
@@ -64,7 +64,7 @@ def score_name(design: Json) -> str:
   return metric + (" ({} is 0 and {} is 1)".format(*design["scale"]) if design["scale"] else "")
 
 
-def of_scores(results: Json) -> Table:
+def of_scores(results: Json, *, each_seed: bool = True) -> Table:
   """This returns the table of each arm's IQM, interval and per-seed scores on each task."""
   tasks, threshold = results["tasks"], results["design"]["threshold"]
   header = ["Task", "Arm", "IQM [95% interval]", "Each seed"]
@@ -83,29 +83,72 @@ def of_scores(results: Json) -> Table:
     rows += [[name, f"{who} (reference)", f"{x:.3f}"] for who, x in task["references"].items()]
   if len(tasks) > 1:
     rows += [["all", arm, _estimate(scores_of(tasks, arm))] for arm in results["arms"]]
-  first = int(len(tasks) == 1)
-  return Table(header[first:], [(row + [""] * len(header))[first : len(header)] for row in rows])
+  kept = [i for i in range(len(tasks) == 1, len(header)) if each_seed or header[i] != "Each seed"]
+  header, *rows = ([row[i] if i < len(row) else "" for i in kept] for row in (header, *rows))
+  return Table(header, rows)
+
+
+def named_comparisons(results: Json) -> list[tuple[str, Json]]:
+  """This returns a study's controls and comparisons, each after what it states."""
+
+  def name(c: Json) -> str:
+    text = f"{c['arm']} {'no higher than' if c.get('kind') == NO_HIGHER else '>'} {c['than']}"
+    if c.get("kind") == FASTER:
+      text = f"{c['arm']} faster than {c['than']} to {c['threshold']:g}, in {AXES[c['cost']]}"
+    return text + f" in {c.get('metric')}" * ("metric" in c) + f" on {c['task']}" * bool(c["task"])
+
+  controls = [(f"Control: {name(c)}", c) for c in results["controls"]]
+  return controls + [(name(c), c) for c in results["comparisons"]]
+
+
+def gain_text(comparison: Json, gain: float | None) -> str:
+  """This formats a comparison's gain or bound. That of `Faster` is shown as a ratio."""
+  if gain is None:
+    return _NONE
+  return f"{2**gain:.2f}x" if comparison.get("kind") == FASTER else f"{gain:+.3f}"
 
 
 def of_comparisons(results: Json) -> Table:
-  """This returns the table of each comparison's gain, p-values and verdict."""
-  design = results["design"]
+  """This returns the table of each comparison's outcome, with the bounds that decide it."""
 
-  def row(c: Json) -> list[str]:
-    name = f"{c['arm']} > {c['than']}" + f" on {c['task']}" * bool(c["task"])
-    if "gain" not in c:
-      return [name, *[_NONE] * 5, c["verdict"]]
-    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(c["gain"], *c["gain_interval"])
-    chance = "{:.2f} [{:.2f}, {:.2f}]".format(
-      c["probability_of_improvement"], *c["probability_interval"]
-    )
-    ahead = f"{c['seeds_ahead']} of {len(design['seeds'])}"
-    tests = (f"{c[name]:.3f}" for name in ("p_above_zero", "p_below_margin"))
-    return [name, gain, chance, ahead, *tests, c["verdict"]]
+  def row(name: str, c: Json) -> list[str]:
+    gain = gain_text(c, c["mean_gain"])
+    if c["bounds"] != [None, None]:
+      gain += f" [{', '.join(gain_text(c, bound) for bound in c['bounds'])}]"
+    margin = f"{c['factor']:g}x" if c.get("kind") == FASTER else f"{c['margin']:g}"
+    arms = c["arm"], c["than"]
+    counts = {
+      "collapsed": list(map(len, c["collapsed"])),
+      "not reached": c.get("unreached", (0, 0)),
+    }
+    failed = [
+      f"{arm}: {count} {what}"
+      for what, pair in counts.items()
+      for arm, count in zip(arms, pair, strict=True)
+      if count
+    ]
+    return [name, gain, margin, c["outcome"], str(c["seeds_needed"] or _NONE), "; ".join(failed)]
 
-  header = ["Comparison", "Gain in IQM", "P(improvement)", "Seeds ahead", "p, above 0"]
-  header += [f"p, below {design['margin']:g}", "Verdict"]
-  return Table(header, [row(comparison) for comparison in results["comparisons"]])
+  header = [
+    "Comparison",
+    "Mean gain [bounds]",
+    "Margin",
+    "Outcome",
+    "Seeds needed",
+    "Outlying runs",
+  ]
+  return Table(header, [row(*each) for each in named_comparisons(results)])
+
+
+def conclusion(results: Json) -> str:
+  """This gives the tally of a study's outcomes, and any reason to read its verdict with care."""
+  tally = ", ".join(f"{count} {name}" for name, count in results["tally"].items() if count)
+  text = f"Outcomes on {len(results['design']['seeds'])} seed(s): {tally or 'none'}."
+  if results["uninformative"]:
+    text += " The study is uninformative, because a control did not hold."
+  if (earlier := results.get("earlier_verdict", results["verdict"])) != results["verdict"]:
+    text += f' The file records the verdict "{earlier}", from an earlier rule.'
+  return text
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:

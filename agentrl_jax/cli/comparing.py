@@ -52,8 +52,8 @@ def _print(results: dict[str, Any]) -> None:
 
   print(f"Scores are {tables.score_name(results['design'])}.\n")
   print(tables.of_scores(results).text(), end="\n\n")
-  if results["comparisons"]:
-    print(tables.of_comparisons(results).text(), end="\n\n")
+  if (compared := tables.of_comparisons(results)).rows:
+    print(compared.text(), tables.conclusion(results), sep="\n\n")
     print(printable(f"Claim: {results['claim']}\nVerdict: {results['verdict']}"))
   if results["unfinished"]:
     first = results["unfinished"][0]

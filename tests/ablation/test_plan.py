@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax import InputError, cli, load_config
-from agentrl_jax.ablation import Higher, Reference, Study, grid, running, tuning
+from agentrl_jax.ablation import Faster, Higher, NoHigher, Reference, Study, grid, running, tuning
 from agentrl_jax.ablation.plan import STUDIES, Job, Plan, config_of_run
 from agentrl_jax.analysis import collecting, results, tables
 from agentrl_jax.analysis.runs import Run
@@ -76,6 +76,13 @@ def test_a_budget_cuts_each_curve_at_one_cost(score, budget, expected, tmp_path)
     ({"score": "best"}, "'final' or 'area'"),
     ({"comparisons": [Higher("a", than="c")]}, "two of its arms: a, b"),
     ({"comparisons": [Higher("a", than="b", task="t")]}, "tasks have no 't'"),
+    ({"comparisons": [Higher("a", than="b", margin=-1)]}, "margin is -1"),
+    ({"comparisons": [NoHigher("a", than="b")]}, "a margin above 0"),
+    ({"comparisons": [Faster("a", than="b")]}, "give it or the study a threshold"),
+    ({"comparisons": [Faster("a", than="b", cost="updates", threshold=1)]}, "'steps', 'episodes'"),
+    ({"comparisons": [Faster("a", than="b", threshold=1)], "search_tokens": 9}, "Use Higher"),
+    ({"control": Higher("a", than="c")}, "two of its arms: a, b"),
+    ({"control": "a"}, "control is 'a'.*Higher"),
     ({"references": [Reference("random")], "metric": "turns"}, "not on turns"),
   ],
 )
@@ -96,6 +103,7 @@ def test_mistakes_in_a_study(change, message):
     ("arms={'a': {}}, metric='sucess'", "--seeds=1", "not reward/PART or among"),
     ("arms={'a': {}}, metric='reward/payot'", "--seeds=1", "'reward/payot' is not among"),
     ("arms={'a': {}}, also=['prm/reward']", "--seeds=1", "needs an arm with prm.name"),
+    (f"arms={ARMS}, control=Higher('a', 'b', metric='trns')", "--seeds=1", "'trns' is not"),
     ("arms={'a': {'env.bandit.pulls': 99}}", "--seeds=1", "max_turns=8 is too low"),
     ("arms={'a': {}}, references=[Reference('ucb')]", "--seeds=1", "'ucb1'"),
     ("arms={'a': {}}, scale=('random', 'oracle')", "--seeds=1", "a low and a high reference"),
@@ -204,4 +212,5 @@ def test_the_table_of_methods_is_current_and_each_has_learnt():
 
 def test_the_docs_show_the_recorded_results():
   assert document.page() == document.PAGE.read_text()
-  assert all((document.PAGE.parent / f"figures/{n}.svg").exists() for n in document.all_results())
+  shown = re.findall(r"\(figures/(\w+\.svg)\)", document.PAGE.read_text())
+  assert sorted(shown) == sorted(path.name for path in document.PAGE.parent.glob("figures/*"))

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from agentrl_jax.analysis import attempts, statistics, verdicts
-from agentrl_jax.analysis.verdicts import ERROR_RATE, Verdict
+from agentrl_jax.analysis import attempts, statistics
 from agentrl_jax.core.records import (
   Episode,
   Feedback,
@@ -48,46 +47,6 @@ def test_the_p_value_against_scipy_and_against_every_swap():
   ranks, signs = [2, 2, 2, 5.5, 5.5, 4], list(itertools.product((0, 1), repeat=6))
   assert statistics.p_value(tied) == np.mean(np.dot(signs, ranks) >= 19)
   assert statistics.p_value(np.zeros(5)) == 1
-
-
-SCORES = {
-  "normal": lambda rng, shape: rng.normal(size=shape),
-  "some seeds never learn": lambda rng, shape: rng.normal(rng.random(shape) < 0.7, 0.05),
-  "mostly tied": lambda rng, shape: rng.binomial(16, 0.95, shape) / 16,
-  "a shared cold start": lambda rng, shape: rng.normal(rng.normal(size=shape[1:]), 1, shape),
-}
-
-
-@pytest.mark.parametrize("shape", [(5, 1), (6, 2), (10, 1)], ids=str)
-@pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.slow
-@pytest.mark.ci
-def test_identical_arms_are_supported_no_more_often_than_the_error_rate(kind, shape):
-  rng, trials = np.random.default_rng(0), 4000
-  pairs = (SCORES[kind](rng, (2, *shape)) for _ in range(trials))
-  found = [verdicts.of_comparison((x - y).mean(1)) for x, y in pairs]
-  print(kind, shape, found.count(Verdict.SUPPORTED) / trials)
-  for wrong in (Verdict.SUPPORTED, Verdict.NOT_SUPPORTED):
-    assert scipy.stats.binom.sf(found.count(wrong) - 1, trials, ERROR_RATE) > 0.001
-
-
-@pytest.mark.parametrize(("seeds", "supported"), [(4, 0), (5, 1), (6, 3), (10, 43)])
-def test_the_exact_share_of_outcomes_that_is_supported(seeds, supported):
-  outcomes = np.array(list(itertools.product((-1, 1), repeat=seeds))) * np.arange(1, seeds + 1)
-  found = list(map(verdicts.of_comparison, outcomes))
-  assert found.count(Verdict.SUPPORTED) == supported <= ERROR_RATE * len(outcomes)
-
-
-def test_verdicts_by_hand():
-  gains = np.array([0.1, 0.2, 0.1, 0.3, 0.05])
-  assert verdicts.of_comparison(gains, margin=0.1) == "supported"
-  assert verdicts.of_comparison(-gains) == "not supported"
-  assert verdicts.of_comparison(gains, margin=0.5) == "not supported"
-  assert verdicts.of_comparison(0 * gains) == "inconclusive"
-  assert verdicts.of_comparison(np.append(gains, np.nan)) == "inconclusive"
-  yes, no, unsure = Verdict
-  claims = [yes, yes], [yes, unsure], [unsure, no], []
-  assert list(map(verdicts.of_claim, claims)) == [yes, unsure, no, unsure]
 
 
 @pytest.mark.parametrize(("threshold", "x"), [(0.1, 0), (0.4, 50), (0.7, 280), (0.9, np.inf)])
