@@ -9,6 +9,8 @@ from agentrl_jax.analysis.step_scores import prm_metrics
 from agentrl_jax.core.records import CallStatus, Episode, Group, Source, StopReason, Task
 from agentrl_jax.core.step import Step
 
+GREEDY = "greedy_success"  # An evaluation has this metric before RL and at the run's end.
+
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
   """This returns the episodes of all the groups as one list, including failed ones."""
@@ -55,7 +57,7 @@ def of_groups(groups: Sequence[Group]) -> dict[str, float]:
 def names() -> list[str]:
   """This returns the name of every built-in metric that an evaluation can report."""
   episode = Episode(Task(""), (), (), StopReason.DONE, prm_score=0)
-  return list(of_groups([Group(episode.task, (episode,))]))
+  return [*of_groups([Group(episode.task, (episode,))]), GREEDY]
 
 
 def of_step(

@@ -10,6 +10,7 @@ import markupsafe
 
 from agentrl_jax.analysis import figures, tables, verdicts, viewer
 from agentrl_jax.analysis.collecting import ReportData
+from agentrl_jax.analysis.metrics import GREEDY
 from agentrl_jax.analysis.results import Json
 from agentrl_jax.analysis.runs import AXES, Run
 from agentrl_jax.core import storage
@@ -120,19 +121,26 @@ def _overview(run: Run) -> dict[str, str]:
     method = f"{method}, with advantage.name={get('advantage.name')}"
   if get("prm.name", "none") != "none":
     method = f"{method} and prm.name={get('prm.name')}"
-  scores = [
-    f"{row['success']:.1%} " + (f"after {row['step']} step(s)" if row["step"] else "before RL")
-    for row in run.evaluations[:1] + run.evaluations[1:][-1:]
-    if row.get("success") is not None
-  ]
   result = "There is no held-out score yet."
-  if scores:
+  if scores := _before_and_after(run, "success"):
     count = run.evaluations[-1].get("episodes")
-    result = f"Held-out success{f' on {count} tasks' if count else ''} was {' and '.join(scores)}."
+    result = f"Held-out success{f' on {count} tasks' if count else ''} was {scores}."
+    if get("eval.temperature") == 0:
+      result += " That is with greedy decoding."
+    elif greedy := _before_and_after(run, GREEDY):
+      result += f" With greedy decoding it was {greedy}."
   if not run.finished:
     result += f" The run has not finished ({run.status})."
   facts = {"Task": task, "Method": method, "Model": model, "Result": result}
   return {name: str(text) for name, text in facts.items() if text}
+
+
+def _before_and_after(run: Run, metric: str) -> str:
+  return " and ".join(
+    f"{row[metric]:.1%} " + (f"after {row['step']} step(s)" if row["step"] else "before RL")
+    for row in run.evaluations[:1] + run.evaluations[1:][-1:]
+    if row.get(metric) is not None
+  )
 
 
 def _by_name(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

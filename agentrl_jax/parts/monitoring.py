@@ -90,6 +90,8 @@ class Checkpointing(Part):
   def conflicts(self, parts: Any) -> Iterator[str]:
     if self.best not in ("", *(known := metrics.names())) and not self.best.startswith("reward/"):
       yield f"checkpoint.best={self.best} is not reward/PART or among {', '.join(known)}."
+    if self.best == metrics.GREEDY and parts.eval.temperature:
+      yield f"checkpoint.best={self.best} needs it from every evaluation. Set eval.temperature=0."
 
 
 class Logging(Part):

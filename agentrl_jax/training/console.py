@@ -7,6 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from agentrl_jax.core.store import RunStore, read_rows
+from agentrl_jax.parts.monitoring import Evaluation
 from agentrl_jax.runs import transcripts
 from agentrl_jax.training import searching
 
@@ -21,25 +22,29 @@ def opening(workdir: Path, resumed_step: int | None, mesh: Mesh) -> None:
 
 
 def closing(
-  store: RunStore, summary: dict[str, Any], held_out: list[dict[str, Any]], search: str
+  store: RunStore, summary: dict[str, Any], held_out: list[dict[str, Any]], evaluation: Evaluation
 ) -> None:
   """This prints a held-out episode, the success before and after RL, and any search's table."""
   for episode in held_out[:1]:
     print(f"The first held-out episode:\n{transcripts.to_text(episode)}\n")
   if count := len(summary["warnings"]):
     print(f"The run drew {count} warning(s), which are at the top of {store.root / 'report.html'}.")
-  before, after = (
+  before, after, greedy_before, greedy_after = (
     "unknown" if summary[key] is None else f"{summary[key]:.1%}"
-    for key in ("success_before", "success_after")
+    for key in ("success_before", "success_after", "greedy_before", "greedy_after")
   )
   print(
     f"Held-out success on {summary['eval_episodes']} tasks: {before} before RL, "
     f"{after} after {summary['steps']} steps."
   )
+  if evaluation.temperature:
+    print(f"With greedy decoding: {greedy_before} before RL, {greedy_after} after.")
+  else:
+    print("That is with greedy decoding, since eval.temperature is 0.")
   if failed := summary["eval_failed_episodes"]:
     print(f"{failed} of the last evaluation's episodes failed. evaluations.jsonl has the reasons.")
   last = read_rows(store, "evaluations.jsonl")[-1]
   if names := [n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None]:
     print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")
   if rows := read_rows(store, "search.jsonl"):
-    print(searching.as_text({search: rows}))
+    print(searching.as_text({evaluation.search.method if evaluation.search else "": rows}))

@@ -1,6 +1,7 @@
 """This module does what comes between RL steps: logs, warnings, evaluation and checkpoints."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import sys
@@ -11,9 +12,11 @@ import numpy as np
 
 from agentrl_jax.analysis import metrics
 from agentrl_jax.analysis.diagnosis import Diagnosis
+from agentrl_jax.analysis.metrics import GREEDY
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.core.errors import InputError, StoppedError
 from agentrl_jax.core.records import Episode, Group
+from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.saved_steps import evaluation_changed_at, held_out_scores
 from agentrl_jax.core.step import Step
 from agentrl_jax.core.store import read_rows
@@ -52,7 +55,7 @@ class Monitor(contextlib.ExitStack):
     store, log = context.store, context.log
     self._built, self._evaluation, self._checkpoints = built, evaluation, checkpoints
     self._log, self._saving, self._last_step = log, context.checkpoint, steps.stop
-    self._tasks = built.spec.env.tasks("eval")[: evaluation.tasks]
+    self._store, self._tasks = store, built.spec.env.tasks("eval")[: evaluation.tasks]
     self._track = self.enter_context(tracking(log.wandb, context.identity.recorded, store))
     self._metrics = MetricsLog(store, "metrics", steps.start)
     self._changed_at = hosts.on_first(lambda: evaluation_changed_at(store))
@@ -105,13 +108,17 @@ class Monitor(contextlib.ExitStack):
     at_an_end = step in (0, self._last_step, self._changed_at)
     if at_an_end or _is_due(step, saving.every):
       self.save(done, states)
-    is_evaluated = self._evals.last.get("step") == step
-    if (at_an_end or _is_due(step, self._evaluation.every)) and not is_evaluated:
-      self._evaluate(done, states, reference)
+    if not (at_an_end or _is_due(step, self._evaluation.every)):
+      return
+    with_greedy = at_an_end or not self._evaluation.temperature
+    if self._evals.last.get("step") != step:
+      self._evaluate(done, states, reference, with_greedy=with_greedy)
       if (score := self._evals.last.get(saving.best)) is not None:
         best = self._checkpoints.best()
         if best is None or score > self._checkpoints.scores[best]:
           self.save(done, states, score)
+    elif with_greedy != (GREEDY in self._evals.last):
+      self._amend(done, states, with_greedy=with_greedy)
 
   def save(self, done: Step, states: States, score: float | None = None) -> None:
     """This saves a checkpoint, unless the step is not logged yet: resuming would lose its row."""
@@ -123,33 +130,66 @@ class Monitor(contextlib.ExitStack):
   def summary(self, params: Params) -> dict[str, Any]:
     """This returns the content of summary.json, for a run that has ended with these weights."""
     first, last = self._evals.first, self._evals.last
+    before = {} if first["step"] or self._changed_at else first
     return {
       "steps": self._last_step,
-      "success_before": None if first["step"] or self._changed_at else first["success"],
+      "success_before": before.get("success"),
       "success_after": last["success"],
+      "greedy_before": before.get(GREEDY),
+      "greedy_after": last[GREEDY],
       "eval_episodes": last["episodes"],
       "eval_failed_episodes": last["failed_episodes"],
       "params_sha256": params_sha256(params),
       "warnings": self._diagnosis.warnings,
     }
 
-  def _evaluate(self, done: Step, states: States, reference: Params | None) -> None:
-    step, sampling = done.number, self._evaluation.sampling
-    count = len(hosts.own(len(self._tasks)))
-    with progress_bar("evaluation", 0, count, show=self._log.progress, unit="task") as bar:
-      groups = self._built.rollouts.held_out(
-        states["policy"].full_params, self._tasks, sampling, done, lambda n: bar.update(n - bar.n)
-      )
+  def _evaluate(
+    self, done: Step, states: States, reference: Params | None, *, with_greedy: bool
+  ) -> None:
+    step, groups = done.number, self._play("evaluation", done, states, self._evaluation.sampling)
     episodes = metrics.episodes_of(groups)
     if reason := metrics.why_most_failed(episodes):
       raise (StoppedError if step else InputError)(f"In evaluation, {reason}")
     self._warn_of_first_error(episodes)
     scored = self._built.loop.prm_trainer.score(states, reference, groups).groups
     self._save_transcripts("eval", step, scored)
-    self._evals.write(step, row := metrics.of_groups(scored))
+    row = metrics.of_groups(scored)
+    if with_greedy:
+      row[GREEDY] = self._greedy_success(done, states, row["success"])
+    self._evals.write(step, row)
     self._track("evaluations", step, row)
     if not step and (best := self._saving.best) and best not in row:
       _log.warning(f"checkpoint.best={best}, but the first evaluation has only {', '.join(row)}.")
+
+  def _amend(self, done: Step, states: States, *, with_greedy: bool) -> None:
+    """This gives the last evaluation the row of an unbroken run, after a change of `steps`."""
+    last = self._evals.last.items()
+    row = {name: math.nan if x is None else x for name, x in last if name not in ("step", GREEDY)}
+    if with_greedy:
+      row[GREEDY] = self._greedy_success(done, states, row["success"])
+      self._track("evaluations", done.number, row)
+    self._evals = MetricsLog(self._store, "evaluations", done.number - 1)
+    self._evals.write(done.number, row)
+
+  def _greedy_success(self, done: Step, states: States, success: float) -> float:
+    """This plays the tasks greedily, unless the evaluation that gave `success` already did."""
+    if not (sampling := self._evaluation.sampling).temperature:
+      return success
+    # Top-k and top-p cannot change the likeliest token, and other values would compile again.
+    greedy = dataclasses.replace(sampling, temperature=0.0)
+    episodes = metrics.episodes_of(self._play("greedy evaluation", done, states, greedy))
+    if reason := metrics.why_most_failed(episodes):  # Training samples, so it can go on.
+      _log.warning(f"Greedy success at step {done.number} is unknown: {reason}")
+      return math.nan
+    self._warn_of_first_error(episodes)
+    return metrics.episode_metrics(episodes)["success"]
+
+  def _play(self, name: str, done: Step, states: States, sampling: Sampling) -> list[Group]:
+    count = len(hosts.own(len(self._tasks)))
+    with progress_bar(name, 0, count, show=self._log.progress, unit="task") as bar:
+      return self._built.rollouts.held_out(
+        states["policy"].full_params, self._tasks, sampling, done, lambda n: bar.update(n - bar.n)
+      )
 
   def _save_transcripts(
     self, split: str, step: int, groups: Sequence[Group], advantages: Iterable[Any] = ()

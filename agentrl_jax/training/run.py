@@ -141,7 +141,7 @@ def _rl_steps(
   _write_report(store.root)
   if parts.log.progress and hosts.is_first():
     held_out = monitor.episodes.read("eval", finished.number)
-    console.closing(store, summary, held_out, parts.eval.search.method if parts.eval.search else "")
+    console.closing(store, summary, held_out, parts.eval)
   return summary
 
 

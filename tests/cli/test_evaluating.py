@@ -28,6 +28,14 @@ def test_one_sample_repeats_the_runs_own_evaluation(workdir, capsys):
     assert ours == [row[key] for key in ("step", "success", "turns", "tool_calls", "policy_tokens")]
 
 
+def test_greedy_decoding_repeats_the_runs_greedy_success(workdir, capsys):
+  summary = json.loads((workdir / "summary.json").read_text())
+  for flags, key in [(["--step=0"], "greedy_before"), ([], "greedy_after")]:
+    found = evaluate(capsys, workdir, "--samples=1", "--temperature=0", *flags)
+    assert found["success"] == summary[key]
+  assert "With greedy decoding it was" in (workdir / "report.html").read_text()
+
+
 def test_samples_differ_unless_greedy(workdir, capsys):
   sampled, greedy = (evaluate(capsys, workdir, f"--temperature={t}") for t in (1, 0))
   assert list(sampled["pass@k"]) == ["1", "2", "4"] and sampled["episodes"] == 64

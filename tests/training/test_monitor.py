@@ -9,17 +9,20 @@ import numpy as np
 import pytest
 
 from agentrl_jax import Step
-from agentrl_jax.core.errors import StoppedError
+from agentrl_jax.core.errors import InputError, StoppedError
 from agentrl_jax.core.records import StopReason
 from agentrl_jax.core.store import read_rows
+from agentrl_jax.envs import Feedback
 from agentrl_jax.learner.gradients import LossInputs
 from agentrl_jax.learner.update import Batch
 from agentrl_jax.prm.trainer import PrmTrainer
+from agentrl_jax.training import console
 from agentrl_jax.training.loop import StepResult
 from agentrl_jax.training.monitor import Monitor
 from agentrl_jax.training.phases import RunContext
 from tests import support
 from tests.memory_store import MemoryStore
+from tests.scripted import ScriptedEngine
 from tests.training.test_rollouts import Lottery, scripted_rollouts
 
 STATES = {"policy": SimpleNamespace(full_params={})}
@@ -45,9 +48,9 @@ def store():
 
 @pytest.fixture
 def open_monitor(chatml, store):
-  def open_monitor(overrides="", first=0):
+  def open_monitor(overrides="", first=0, env=None):
     parts = support.parts_of(support.smoke(f"checkpoint.best= log.episodes_every=0 {overrides}"))
-    rollouts = scripted_rollouts(chatml, Lottery())
+    rollouts = scripted_rollouts(chatml, env or Lottery())
     loop = SimpleNamespace(prm_trainer=PrmTrainer(None, None))
     built = SimpleNamespace(loop=loop, rollouts=rollouts, spec=rollouts.worker.spec)
     context = RunContext(store, SimpleNamespace(recorded={}), parts.checkpoint, parts.log, None)
@@ -92,6 +95,94 @@ def test_an_evaluation_of_ten_tasks_in_four_slots_counts_each_once(open_monitor,
   episodes = read_rows(store, "episodes/eval-00000000.jsonl")
   assert row["episodes"] == len(episodes) == len({episode["task"] for episode in episodes}) == 10
   assert 0 < row["reward"] == pytest.approx(np.mean([e["reward"] for e in episodes]))
+
+
+class Verbatim(Lottery):
+  """The reply "best" wins on two tasks in four, and any other on one in four."""
+
+  breaks, steps = False, 0
+
+  def reset(self, task):
+    return task.seed // 2 % 4, "ab"
+
+  def step(self, state, action, rng):
+    self.steps += 1
+    if (is_greedy := action == "best") and self.breaks:
+      raise RuntimeError("it broke")
+    return state, Feedback(done=True, success=state < 1 + is_greedy)
+
+
+@pytest.fixture
+def env(chatml, monkeypatch):
+  generate = ScriptedEngine.generate
+
+  def by_temperature(self, context, stop, budget, seed, sampling, **options):
+    self.script = lambda context, rng: chatml.encode("any" if sampling.temperature else "best")
+    return generate(self, context, stop, budget, seed, sampling, **options)
+
+  monkeypatch.setattr(ScriptedEngine, "generate", by_temperature)
+  return Verbatim()
+
+
+@pytest.fixture
+def played(open_monitor, env, store):
+  def played(last, first=0, overrides=""):
+    """This runs to the step `last`, and returns the summary and greedy success by step."""
+    monitor, _ = open_monitor(f"steps={last} eval.every=2 eval.tasks=8 {overrides}", first, env)
+    for number in range(first, last + 1):
+      if number > first:
+        record(monitor, number)
+      monitor.save_and_evaluate(Step(number), STATES, None)
+    rows = read_rows(store, "evaluations.jsonl")
+    greedy = {row["step"]: row["greedy_success"] for row in rows if "greedy_success" in row}
+    return monitor.summary({}), greedy
+
+  return played
+
+
+@pytest.mark.parametrize(
+  ("temperature", "success", "steps", "passes", "line"),
+  [
+    (1, 0.25, [0, 4], 5, "With greedy decoding: 50.0% before RL, 50.0% after."),
+    (0, 0.5, [0, 2, 4], 3, "That is with greedy decoding"),
+  ],
+)
+def test_greedy_success_costs_a_pass_at_each_end_unless_evaluation_is_greedy(
+  temperature, success, steps, passes, line, played, env, store, capsys
+):
+  summary, greedy = played(4, overrides=(override := f"eval.temperature={temperature}"))
+  assert greedy == dict.fromkeys(steps, 0.5) and env.steps == 8 * passes
+  assert summary["success_before"] == summary["success_after"] == success
+  assert summary["greedy_before"] == summary["greedy_after"] == 0.5
+  console.closing(store, summary, [], support.parts_of(support.smoke(override)).eval)
+  assert line in capsys.readouterr().out
+
+
+def test_a_run_that_is_extended_or_cut_short_has_greedy_success_at_its_new_end(played, store):
+  short, logged = played(4), store.read("evaluations.jsonl")
+  assert played(6, first=4)[1] == {0: 0.5, 6: 0.5}
+  assert played(4, first=4) == short and store.read("evaluations.jsonl") == logged
+
+
+def test_a_run_from_before_greedy_success_keeps_its_scores(played, store):
+  row = b'{"step": %d, "success": 0.9, "episodes": 8, "failed_episodes": 0, "entropy": null}\n'
+  store.write_atomic("evaluations.jsonl", row % 0 + row % 2)
+  summary, greedy = played(2, first=2)
+  assert (summary["success_before"], summary["success_after"]) == (0.9, 0.9)
+  assert (summary["greedy_before"], summary["greedy_after"], greedy) == (None, 0.5, {2: 0.5})
+
+
+def test_greedy_episodes_that_fail_leave_the_score_unknown_and_the_run_going(played, env, caplog):
+  env.breaks = True
+  summary, greedy = played(2)
+  assert summary["success_after"] == 0.25 and greedy == {0: None, 2: None}
+  assert "Greedy success at step 0 is unknown: 8 of 8 episodes failed" in caplog.text
+
+
+def test_the_best_checkpoint_needs_its_metric_from_every_evaluation():
+  support.parts_of(support.smoke("checkpoint.best=greedy_success eval.temperature=0"))
+  with pytest.raises(InputError, match=r"Set eval\.temperature=0"):
+    support.parts_of(support.smoke("checkpoint.best=greedy_success"))
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_after_a_kill_no_line_is_lost_or_doubled(unbroken, tmp_path):
 def test_signals_in_every_phase_save_and_the_run_ends_the_same(unbroken, tmp_path, monkeypatch):
   close, handler, kept = GraphSearch.close, signal.getsignal(signal.SIGINT), []
   # Signal after so many episodes: in the cold start, in the first evaluation, and in step 2.
-  for number, after in [(signal.SIGINT, 1116), (signal.SIGTERM, 396), (signal.SIGINT, 50)]:
+  for number, after in [(signal.SIGINT, 1116), (signal.SIGTERM, 396), (signal.SIGINT, 66)]:
     countdown = iter(range(after, -(10**6), -1))
 
     def signal_once(self, state, number=number, countdown=countdown):
