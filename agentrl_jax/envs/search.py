@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Criterion, Task, ToolCall
-from agentrl_jax.core.settings import integer, setting
+from agentrl_jax.core.settings import FLAG, integer, setting
+from agentrl_jax.envs.protocol import draw_world
 from agentrl_jax.envs.tool_use import StatelessToolEnvironment, ToolState
 from agentrl_jax.rewards import exact_match
 from agentrl_jax.tools.knowledge_graph import NAMES, RELATIONS, KnowledgeGraph
@@ -37,6 +38,9 @@ class GraphSearch(StatelessToolEnvironment):
   relations: int = setting(3, integer(2, len(RELATIONS)), "Facts about each person.")
   syntax: str = "tags"
   instructions: bool = True
+  unseen_questions: bool = setting(
+    False, FLAG, "A fifth of the questions are held out. Otherwise only the graphs are new."
+  )
 
   def __post_init__(self) -> None:
     if self.entities <= self.hops + self.relations:
@@ -47,7 +51,8 @@ class GraphSearch(StatelessToolEnvironment):
     return self.hops + 1
 
   def _puzzle(self, task: Task) -> _Puzzle:
-    return _generate(task.seed, self.hops, self.entities, self.relations)
+    split = task.data.get("split") if self.unseen_questions else None
+    return _generate(task.seed, split, self.hops, self.entities, self.relations)
 
   def question(self, task: Task) -> str:
     puzzle = self._puzzle(task)
@@ -111,8 +116,16 @@ def _first_name(arguments: object) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _generate(seed: int, hops: int, entities: int, relations: int) -> _Puzzle:
-  rng = random.Random(seed)
+def _generate(seed: int, split: str | None, *sizes: int) -> _Puzzle:
+  """This returns a seed's puzzle. Given a split, it draws until the question belongs to that."""
+  draw = functools.partial(_draw, *sizes)
+  if split is None:
+    return draw(random.Random(seed))
+  task = Task("", seed, {"split": split})
+  return draw_world(task, draw, lambda puzzle: " ".join([puzzle.chain[0], *puzzle.relations]))
+
+
+def _draw(hops: int, entities: int, relations: int, rng: random.Random) -> _Puzzle:
   while True:
     graph = KnowledgeGraph.generate(rng, entities, relations)
     chain, followed = [rng.choice(list(graph.facts))], []

@@ -12,6 +12,7 @@ from tests import support
 SIMULATORS = [
   ("quickstart", ""),
   ("quickstart", "env.search.hops=3 env.syntax=hermes"),
+  ("unseen_questions", ""),
   ("word_problems", "env.syntax=fenced"),
   ("bandit", ""),
   ("bandit", "env.bandit.payouts=gaussian env.bandit.contexts=3 env.bandit.gap=0"),

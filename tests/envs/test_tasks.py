@@ -99,6 +99,20 @@ def test_a_search_question_is_answered_by_following_its_relations():
     assert env.is_correct(task, name)
 
 
+@pytest.mark.parametrize("unseen", [False, True])
+def test_search_questions_are_held_out_only_on_request(unseen):
+  env = GraphSearch(unseen_questions=unseen)
+  trained, held_out = (
+    set(map(env.question, env.tasks(split)[:count]))
+    for split, count in (("train", 1200), ("eval", 150))
+  )
+  assert len(trained | held_out) == 16 * 3 * 3
+  assert trained.isdisjoint(held_out) if unseen else held_out <= trained
+  # Training asks about each person, and follows each pair of relations.
+  assert len({question.split()[-2] for question in trained}) == 16
+  assert len({question.rsplit(maxsplit=2)[0] for question in trained}) == 3 * 3
+
+
 def test_searchgym_questions_are_answered_by_reading_just_their_supporting_pages():
   env, kinds = SearchGym(hops=3, parallel=0.5, entities=3600, worlds=1), set()
   for task in env.tasks("eval")[:30]:
