@@ -81,6 +81,7 @@ def section(name: str, results: Json) -> str:
     "\n".join([*images, f"![Each seed's gain in each comparison](figures/{name}_gains.svg)"]),
     "<details><summary>Each arm's score, and the study's set-up</summary>",
     scores,
+    tuned.markdown() if (tuned := tables.of_tuning(results)).rows else "",
     _paragraph(design["differences"]),
     "</details>",
   ]

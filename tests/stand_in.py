@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+from agentrl_jax.core.errors import DivergedError, StoppedError
+
 
 def write_run(workdir, config, values, finished=True):
   """`values` are the held-out successes at steps 0, 1 and so on."""
@@ -19,8 +21,11 @@ def write_run(workdir, config, values, finished=True):
   return workdir
 
 
-def run(config, workdir, cold_starts, identity):
-  """Success grows by the learning rate each step. A file `fault` in the run asks for one."""
+def run(config, workdir, cold_starts, identity, scores_only):
+  """Success grows by the learning rate each step. A file `fault` in the run asks for one.
+
+  With `loss.kl_coef`, it grows fastest when the rate equals that, and diverges above 16 times that.
+  """
   with (cold_starts.parent / "calls").open("a") as calls:
     print(os.getpid(), workdir, file=calls)
   match (workdir / "fault").exists() and (workdir / "fault").read_text():
@@ -30,6 +35,12 @@ def run(config, workdir, cold_starts, identity):
       os.kill(os.getpid(), signal.SIGKILL)
     case "hang":
       time.sleep(600)
+    case "outage":
+      raise StoppedError("the server is down")
   rate = config.optimizer.learning_rate
+  if best := config.loss.kl_coef:
+    if rate > 16 * best:
+      raise DivergedError("the gradient was not finite")
+    rate = 0.1 * min(rate, best) / max(rate, best) / config.learner.epochs
   values = [config.seed / 100 + rate * step for step in range(config.steps + 1)]
   write_run(workdir, identity.recorded, values)

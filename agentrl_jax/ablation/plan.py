@@ -3,15 +3,16 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from agentrl_jax.ablation.study import Reference, Settings, Study, stored_comparisons
+from agentrl_jax.ablation.study import Reference, Settings, Study, grid, stored_comparisons
 from agentrl_jax.config import loading, validation
 from agentrl_jax.config.fingerprints import hashes_of
 from agentrl_jax.config.identity import Identity, as_json
@@ -22,6 +23,7 @@ from agentrl_jax.core.settings import Scope
 from agentrl_jax.envs import checked, conformance, protocol
 
 STUDIES = "experiments/studies"
+REPORTED, TUNING = "runs", "tuning"  # These folders of a study's directory hold runs.
 
 
 class Job(NamedTuple):
@@ -30,14 +32,21 @@ class Job(NamedTuple):
   task: str
   arm: str
   seed: int
+  folder: str = REPORTED
+  point: tuple[tuple[str, Any], ...] | None = None  # These values stand in for the tuned ones.
 
   @property
   def path(self) -> Path:
     """This is the run's directory, relative to the study's."""
-    return Path("runs", _folder(self.task), _folder(self.arm), f"seed-{self.seed}")
+    return Path(self.folder, *map(_folder, self._names), f"seed-{self.seed}")
 
   def __str__(self) -> str:
-    return ", ".join(filter(None, [self.task, self.arm, f"seed {self.seed}"]))
+    return ", ".join(filter(None, [*self._names, f"seed {self.seed}"]))
+
+  @property
+  def _names(self) -> list[str]:
+    point = grid({key: [x] for key, x in self.point or ()}) if self.folder == TUNING else ()
+    return [self.task, self.arm, *point]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +56,10 @@ class Plan:
   path: Path
   overrides: Mapping[str, str] = dataclasses.field(default_factory=dict)
   seed_count: int | None = None
+  tuning: Sequence[Mapping[str, Any]] = ()  # This is what tuning found, for each task and arm.
 
   def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-    return Plan, (self.path, self.overrides, self.seed_count)
+    return Plan, (self.path, self.overrides, self.seed_count, self.tuning)
 
   @functools.cached_property
   def study(self) -> Study:
@@ -62,8 +72,10 @@ class Plan:
         raise InputError(f"The names {list(names)} must differ in more than case and symbols.")
     if self.seed_count is None:
       return study
-    more = range(max(study.seeds) + 1, max(study.seeds) + self.seed_count)
-    return dataclasses.replace(study, seeds=[*study.seeds, *more][: self.seed_count])
+    tuned_on = study.tune.seeds if study.tune else ()
+    more = (seed for seed in itertools.count(max(study.seeds) + 1) if seed not in tuned_on)
+    seeds = itertools.islice(itertools.chain(study.seeds, more), self.seed_count)
+    return dataclasses.replace(study, seeds=list(seeds))
 
   @property
   def tasks(self) -> Mapping[str, Settings]:
@@ -76,12 +88,19 @@ class Plan:
     jobs = [Job(t, arm, seed) for seed in study.seeds for t in self.tasks for arm in study.arms]
     return jobs[len(jobs) * shard // shards : len(jobs) * (shard + 1) // shards]
 
+  def tuned(self, job: Job) -> Settings:
+    """This returns the values that tuning gives a run, or that it tries in one of its own."""
+    if job.point is not None:
+      return dict(job.point)
+    return next((x["values"] for x in self.tuning if (x["task"], x["arm"]) == job[:2]), {})
+
   def config(self, job: Job) -> ConfigDict:
     """This returns a run's resolved config."""
     if job.arm not in self.study.arms or job.task not in self.tasks:
       raise InputError(f"{self.path} has no such run now. Its names must be the same each time.")
+    layers = self.tasks[job.task], self.study.arms[job.arm], self.tuned(job), {"seed": job.seed}
     try:
-      config = self._config(self.tasks[job.task], self.study.arms[job.arm], {"seed": job.seed})
+      config = self._config(*layers)
     except InputError as error:
       raise InputError(f"In the arm {job.arm!r}: {error}") from None
     if self.study.search_tokens and config.eval.search.method == "none":
@@ -97,7 +116,7 @@ class Plan:
   @functools.cached_property
   def _hashes(self) -> dict[tuple[str, str], dict[str, Any]]:
     """The runs share the user's objects and can change them, so all are hashed before any run."""
-    first = (job for job in self.jobs() if job.seed == self.study.seeds[0])
+    first = (job._replace(point=()) for job in self.jobs() if job.seed == self.study.seeds[0])
     return {(job.task, job.arm): hashes_of(loading.flatten(self.config(job))) for job in first}
 
   def shares_cold_start(self, job: Job) -> bool:
@@ -126,6 +145,7 @@ class Plan:
       "seeds": list(study.seeds),
       "overrides": dict(self.overrides),
       **stored_comparisons(study),
+      **({"tune": vars(study.tune), "tuning": list(self.tuning)} if study.tune else {}),
       "references": {task: self._references(task) for task in self.tasks},
       "settings": {
         task: {arm: _changed(self.config(Job(task, arm, first))) for arm in study.arms}
@@ -173,7 +193,7 @@ def config_of_run(study: Path, workdir: Path) -> ConfigDict:
   workdir = workdir.resolve()
   for folder in (folder for folder in workdir.parents if (folder / "study.json").exists()):
     design = storage.read_design(folder)
-    plan = Plan(study, design["overrides"], len(design["seeds"]))
+    plan = Plan(study, design["overrides"], len(design["seeds"]), design.get("tuning", ()))
     for job in (job for job in plan.jobs() if folder / job.path == workdir):
       return plan.config(job)
   raise InputError(f"{workdir} is not a run of {study}, in that study's directory.")

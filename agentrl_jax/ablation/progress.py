@@ -1,4 +1,4 @@
-"""This module shows one progress bar for all of a study's runs."""
+"""This module shows one progress bar for all of a study's runs, and prints around it."""
 
 import contextlib
 import sys
@@ -7,7 +7,13 @@ from pathlib import Path
 
 import tqdm
 
-from agentrl_jax.ablation.plan import Job
+from agentrl_jax.ablation.plan import REPORTED, Job
+from agentrl_jax.text.terminal import printable
+
+
+def say(text: str) -> None:
+  """This prints a line to stderr, above any progress bar."""
+  tqdm.tqdm.write(printable(text), file=sys.stderr)
 
 
 class Progress:
@@ -17,7 +23,7 @@ class Progress:
     self._workdir, self._steps, self._ended = workdir, steps, 0
     self._done = {job: self._logged(job) for job in steps}
     self._bar = tqdm.tqdm(
-      desc="study",
+      desc="study" if (folder := next(iter(steps)).folder) == REPORTED else folder,
       initial=sum(self._done.values()),
       total=sum(steps.values()) + len(steps),
       unit="step",

@@ -1,37 +1,29 @@
-"""This module makes a study's unfinished runs, and writes its results.
+"""This module checks a study, tunes it, makes its unfinished runs and writes its results.
 
 This process never starts a JAX backend, which would keep a TPU from its workers.
 """
 
-import collections
+import contextlib
 import difflib
 import hashlib
 import json
-import sys
-from collections.abc import Callable, Mapping
-from multiprocessing import connection
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import tqdm
-from ml_collections import ConfigDict
 
-from agentrl_jax.ablation import workers
+from agentrl_jax.ablation import tuner
 from agentrl_jax.ablation.plan import Job, Plan
-from agentrl_jax.ablation.progress import Progress
+from agentrl_jax.ablation.pool import Configs, Pool, check_directories
+from agentrl_jax.ablation.progress import say
 from agentrl_jax.ablation.study import metrics_of
 from agentrl_jax.analysis import collecting, metrics, report, results
-from agentrl_jax.analysis.runs import FAILURE, Run
 from agentrl_jax.config import validation
-from agentrl_jax.config.identity import Identity
 from agentrl_jax.core import storage
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.store import RunStore
-from agentrl_jax.distributed.interrupts import deferred_signals
 from agentrl_jax.envs import conformance
 from agentrl_jax.parts import requirements
-from agentrl_jax.text.terminal import printable
 
 
 def default_workdir(plan: Plan) -> Path:
@@ -48,27 +40,21 @@ def published_path(plan: Plan) -> Path | None:
 
 
 def ablate(
-  plan: Plan, workdir: Path, count: int | None = None, shard: tuple[int, int] = (0, 1)
+  plan: Plan,
+  workdir: Path,
+  count: int | None = None,
+  shard: tuple[int, int] = (0, 1),
+  *,
+  scores_only: bool = False,
 ) -> tuple[results.Json, list[Job]]:
   """This makes the runs with `count` workers, and returns the results and the failed jobs."""
-  configs = {job: plan.config(job) for job in plan.jobs()}
-  identities = {job: plan.identity(job, config) for job, config in configs.items()}
-  _check(plan, workdir, configs)
-  _check_directories(workdir, identities)
-  design, failed = plan.design(), []
-  with _lock_shard(workdir, shard), storage.writing_to(workdir):
+  with opened(plan, workdir, count, shard) as (plan, design, pool):
+    check_directories(plan, workdir, configs := {job: plan.config(job) for job in plan.jobs()})
     storage.write_json(workdir / "study.json", design)
-    steps = {job: configs[job].steps for job in plan.jobs(*shard)}
-    if pending := {
-      job: n for job, n in steps.items() if not _is_done(workdir / job.path, configs[job])
-    }:
-      small = all(config.model.source == "scratch" for config in configs.values())
-      count = min(count or workers.default_count(small=small), len(pending))
-      _print(f"{len(pending)} of {len(steps)} runs to make in {workdir}, {count} at a time.")
-      with deferred_signals() as check_signals:
-        failed = _run_jobs(plan, workdir, pending, count, check_signals)
+    own = {job: configs[job] for job in plan.jobs(*shard)}
+    failed = list(pool.make(plan, own, scores_only=scores_only))
   with filelock.FileLock(workdir / ".lock"):  # The last shard to read must be the last to write.
-    _check_directories(workdir, identities)  # Another shard may have had other settings.
+    check_directories(plan, workdir, configs)  # Another shard may have had other settings.
     storage.write_json(workdir / "study.json", design)
     data = collecting.of_study(workdir)
     storage.write_atomic(workdir / "results.json", content := results.to_bytes(data.results))
@@ -78,11 +64,34 @@ def ablate(
   runs = [run for arms in data.runs.values() for own in arms.values() for run in own]
   if logged := {name for run in runs for row in run.evaluations for name in row}:
     for metric in set(metrics_of(plan.study)) - logged:
-      _print(f"Warning: no run has the metric {metric}. They have {', '.join(sorted(logged))}.")
+      say(f"Warning: no run has the metric {metric}. They have {', '.join(sorted(logged))}.")
   return data.results, failed
 
 
-def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None:
+@contextlib.contextmanager
+def opened(
+  plan: Plan, workdir: Path, count: int | None = None, shard: tuple[int, int] = (0, 1)
+) -> Iterator[tuple[Plan, results.Json, Pool]]:
+  """This checks, locks and tunes a study, and gives its tuned plan, its design and its workers.
+
+  `pool.scored(plan, jobs)` then makes any runs, such as those of other seeds in another folder.
+  """
+  study = plan.study
+  _check(plan, workdir, {j: plan.config(j) for j in plan.jobs() if j.seed == study.seeds[0]})
+  design = plan.design()
+  search = study.tune and tuner.Tuner(plan, study.tune, design)
+  with _lock_shard(workdir, shard), storage.writing_to(workdir), Pool(workdir, count) as pool:
+    if not (workdir / "study.json").exists():
+      storage.write_json(workdir / "study.json", design)  # It marks the directory as this study's.
+    if search:
+      with _lock_tuning(workdir):
+        plan = search.tuned(pool, search=bool(plan.jobs(*shard)))
+      tuner.warn_of(plan.tuning)
+      design = plan.design()
+    yield plan, design, pool
+
+
+def _check(plan: Plan, workdir: Path, configs: Configs) -> None:
   """This finds what mistakes it can before any run starts."""
   if (workdir / "config.json").exists():
     raise InputError(f"{workdir} holds a single run. Use a new --workdir.")
@@ -96,7 +105,7 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
         f"The study's metric {metric!r} is not reward/PART or among {', '.join(known)}."
       )
   unread, possible, has_oracles = {}, set[str](), True
-  for job in (job for job in configs if job.seed == plan.study.seeds[0]):
+  for job in configs:
     parts = validation.choose_parts(configs[job])
     requirements.check_environment(parts, env := parts.build_environment())
     possible |= {name for name in known if parts.prm or not name.startswith("prm/")}
@@ -114,7 +123,7 @@ def _check(plan: Plan, workdir: Path, configs: Mapping[Job, ConfigDict]) -> None
     own = set(settings).intersection(*(keys for job, keys in unread.items() if job.arm == arm))
     validation.warn_of_unread(sorted(own - unread_in_all), f" in the arm {arm!r}")
   for key in plan.overridden():
-    _print(f"Warning: the arms set {key}, and the command line now gives them all the same.")
+    say(f"Warning: the arms set {key}, and the command line now gives them all the same.")
 
 
 def _refuse_metric(metric: str, possible: set[str], *, has_oracles: bool) -> None:
@@ -128,20 +137,7 @@ def _refuse_metric(metric: str, possible: set[str], *, has_oracles: bool) -> Non
   )
   if has_oracles or difflib.get_close_matches(metric.removeprefix("reward/"), parts, cutoff=0.75):
     raise InputError(f"{problem} If the part is a rare one, return it as 0 on other turns.")
-  _print(f"Warning: {problem}")
-
-
-def _check_directories(workdir: Path, identities: Mapping[Job, Identity]) -> None:
-  from agentrl_jax.runs import directory  # It imports JAX, which a misspelt key need not wait for.
-
-  for job, identity in identities.items():
-    directory.check_belongs(RunStore(workdir / job.path), identity)
-
-
-def _is_done(path: Path, config: ConfigDict) -> bool:
-  run, search = Run(path, config.steps), config.eval.search.items()
-  searched = all(run.settings.get(f"eval.search.{key}") == value for key, value in search)
-  return run.finished and searched and (path / "report.html").exists()
+  say(f"Warning: {problem}")
 
 
 def _lock_shard(workdir: Path, shard: tuple[int, int]) -> Any:
@@ -158,48 +154,10 @@ def _lock_shard(workdir: Path, shard: tuple[int, int]) -> Any:
       raise InputError(f"This study is already running in {workdir}. Wait, or stop it.") from None
 
 
-def _run_jobs(
-  plan: Plan, workdir: Path, steps: Mapping[Job, int], count: int, check: Callable[[], None]
-) -> list[Job]:
-  # Arm by arm: runs that are under way together then seldom wait for the same cold start.
-  tasks, arms = list(plan.tasks), list(plan.study.arms)
-  queue = collections.deque(sorted(steps, key=lambda j: (tasks.index(j.task), arms.index(j.arm))))
-  busy: dict[Any, workers.Worker] = {}
-  failed: list[Job] = []
-  progress = Progress(workdir, steps)
-
-  def start(index: int, worker: workers.Worker | None = None) -> None:
-    worker, job = worker or workers.Worker(plan, workdir, index, count), queue.popleft()
-    busy[worker.pipe] = worker
-    (workdir / job.path).mkdir(parents=True, exist_ok=True)
-    (workdir / job.path / FAILURE).unlink(missing_ok=True)
-    worker.begin(job)
-
-  try:
-    for index in range(count):
-      start(index)
-    while busy:
-      ready = connection.wait(list(busy), timeout=1)
-      check()
-      for worker in map(busy.pop, ready):
-        if failure := worker.failure():
-          failed.append(worker.job)
-          storage.write_atomic(workdir / worker.job.path / FAILURE, printable(failure).encode())
-          _print(f"{worker.job} failed: {failure}\n  Log: {workdir / worker.job.path / 'log.txt'}")
-        progress.finish(worker.job, len(failed))
-        if failure or not queue:
-          worker.close()
-        if queue:
-          start(worker.index, None if failure else worker)
-      progress.update([worker.job for worker in busy.values()])
-  finally:
-    progress.close()
-    for worker in busy.values():
-      worker.interrupt()
-    for worker in busy.values():
-      worker.close()
-  return failed
-
-
-def _print(text: str) -> None:
-  tqdm.tqdm.write(printable(text), file=sys.stderr)
+def _lock_tuning(workdir: Path) -> Any:
+  """The first shard to come tunes the study. The others wait, and then read what it found."""
+  lock = filelock.FileLock(workdir / ".tuning")
+  with contextlib.suppress(filelock.Timeout):
+    return lock.acquire(timeout=1)
+  say("Another shard is tuning the study, and this one waits for it.")
+  return lock.acquire()

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from ml_collections import ConfigDict
 
+from agentrl_jax.ablation.grids import Tune
 from agentrl_jax.config.fingerprints import describe_part
 from agentrl_jax.core.errors import InputError
 
@@ -85,6 +86,7 @@ class Study:
   margin: Margin = 0.0  # The least useful gain.
   references: Sequence[Reference] = ()
   scale: tuple[str, str] | None = None  # The references whose scores become 0 and 1.
+  tune: Tune | None = None  # Each arm is first tuned on other seeds.
   paper: str = ""
   differences: str = ""  # How the study differs from the paper's set-up.
 
@@ -107,6 +109,7 @@ class Study:
     for task in {each.task for each in stated} | {each.task for each in self.references}:
       if task and task not in self.tasks:
         yield f"tasks have no {task!r}. They are: {', '.join(self.tasks) or 'none'}."
+    yield from self.tune.conflicts(self) if self.tune else ()
     plain = (self.metric, self.score, self.threshold) == ("success", "final", None)
     if self.search_tokens and (self.budget or not plain):
       yield "search_tokens scores a search. Leave out metric, score, threshold and budget."
@@ -135,6 +138,7 @@ def stored_comparisons(study: Study) -> dict[str, list[dict[str, Any]]]:
 def metrics_of(study: Study) -> list[str]:
   """This lists every metric that a study scores or shows."""
   own = [each.metric for each in (*study._controls, *study.comparisons) if isinstance(each, Higher)]
+  own += [study.tune.metric] if study.tune else []
   return list(dict.fromkeys([study.metric, *study.also, *filter(None, own)]))
 
 
@@ -173,6 +177,7 @@ def tuning(study: Study, values: Mapping[str, Sequence[Any]], seeds: Sequence[in
   """
   if set(seeds) & set(study.seeds):
     raise InputError(f"tuning: the study reports the seeds {list(study.seeds)}. Tune on others.")
+  study = dataclasses.replace(study, tune=None)
   arms = {
     f"{arm}, {point}": {**settings, **changes}
     for arm, settings in study.arms.items()

@@ -13,11 +13,20 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 from agentrl_jax.ablation.plan import Job, Plan
-from agentrl_jax.core.errors import InputError, describe
+from agentrl_jax.core.errors import DivergedError, InputError, describe
 
 _WORKER_BYTES = 2 << 30  # A worker with a small policy stays well below this much memory.
+
+
+class Failure(NamedTuple):
+  """A failure says why a run ended early."""
+
+  message: str
+  # The run diverged or its code raised. Otherwise a disk, a server or the machine may be to blame.
+  is_its_own: bool = False
 
 
 def default_count(*, small: bool) -> int:
@@ -46,14 +55,15 @@ class Worker:
     self._process.start()
     child_pipe.close()
 
-  def begin(self, job: Job) -> None:
+  def begin(self, plan: Plan, job: Job, *, scores_only: bool) -> None:
     """This sends the process a job, and returns without waiting for it."""
     self.job = job
     with contextlib.suppress(OSError):  # `failure` will say that it has died.
-      self.pipe.send(job)
+      # The process may have read its plan before that was tuned.
+      self.pipe.send((job._replace(point=tuple(plan.tuned(job).items())), scores_only))
 
-  def failure(self) -> str | None:
-    """This waits for the job to end, and returns its error message, or None if it succeeded.
+  def failure(self) -> Failure | None:
+    """This waits for the job to end, and returns its failure, or None if it succeeded.
 
     A worker whose job failed must not be given another.
     """
@@ -64,7 +74,7 @@ class Worker:
       code = self._process.exitcode or 0
       cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
       hint = " If memory ran out, lower --workers." * (code == -signal.SIGKILL)
-      return f"Its process {cause}.{hint}"
+      return Failure(f"Its process {cause}.{hint}")
 
   def interrupt(self) -> None:
     """This sends SIGTERM to the process, whose run saves a checkpoint before it stops."""
@@ -90,7 +100,7 @@ def _serve(pipe: Connection, plan: Plan, workdir: Path, index: int, count: int) 
       os.sched_setaffinity(0, own)  # XLA starts a thread for each core that it may use.
   with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
     while True:
-      pipe.send(_run_job(plan, pipe.recv(), workdir))
+      pipe.send(_run_job(plan, workdir, *pipe.recv()))
 
 
 def _die_with_parent() -> None:
@@ -101,8 +111,8 @@ def _die_with_parent() -> None:
   os._exit(1)
 
 
-def _run_job(plan: Plan, job: Job, workdir: Path) -> str | None:
-  """This trains one run with its output in log.txt, and returns an error message or None."""
+def _run_job(plan: Plan, workdir: Path, job: Job, scores_only: bool) -> Failure | None:
+  """This trains one run with its output in log.txt, and returns any failure."""
   with (workdir / job.path / "log.txt").open("ab") as log:
     for stream in (1, 2):
       os.dup2(log.fileno(), stream)
@@ -113,10 +123,12 @@ def _run_job(plan: Plan, job: Job, workdir: Path) -> str | None:
     from agentrl_jax.training.run import run
 
     shared = workdir / "cold_starts" if plan.shares_cold_start(job) else None
-    run(config, workdir / job.path, shared, plan.identity(job, config))
+    run(config, workdir / job.path, shared, plan.identity(job, config), scores_only=scores_only)
   except Exception as error:
     traceback.print_exc()
-    return str(error) if isinstance(error, InputError) else describe(error)
+    is_external = isinstance(error, InputError | OSError | MemoryError)
+    message = str(error) if isinstance(error, InputError) else describe(error)
+    return Failure(message, isinstance(error, DivergedError) or not is_external)
   finally:
     sys.stdout.flush()
   return None

@@ -47,6 +47,7 @@ def write(data: ReportData, page: Path, *, extras: bool = False) -> None:
       training[task] = f"training-{number}.svg" if task else "training.svg"
       files[training[task]] = figures.draw(panels, "steps")
   shown = {"scores": tables.of_scores(results), "comparisons": tables.of_comparisons(results)}
+  shown["tuning"] = tables.of_tuning(results)
   for name, table in shown.items():
     files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()} if table.rows else {}
 

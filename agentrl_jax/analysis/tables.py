@@ -151,6 +151,27 @@ def conclusion(results: Json) -> str:
   return text
 
 
+def of_tuning(results: Json) -> Table:
+  """This returns the table of the values that tuning chose, with any reason to doubt them."""
+  design = results["design"]
+  edges = {"limit": " (its limit)", "widenings": " (still at the grid's edge)", None: ""}
+
+  def row(found: Json) -> list[str]:
+    values = (f"{key}={x}{edges[found['edges'].get(key)]}" for key, x in found["values"].items())
+    scores, like = [point["scores"] for point in found["points"]], design["tune"]["like"]
+    notes = [f"{len(scores)} point(s)"] if scores else []
+    notes += [f"like {like[found['arm']]}"] if found["arm"] in like else []
+    notes += ["all tied"] * (len(scores) > 1 and scores.count(scores[0]) == len(scores))
+    notes += [f"{n} without a score"] if (n := sum(None in each for each in scores)) else []
+    notes += [f"{n} run(s) had failures"] if (n := len(found["troubles"])) else []
+    name = ", ".join(filter(None, [found["task"], found["arm"]]))
+    return [name, ", ".join(values), ", ".join(notes)]
+
+  seeds = ", ".join(map(str, design.get("tune", {}).get("seeds", ())))
+  header = ["Arm", f"Values tuned on the seeds {seeds}", "Search"]
+  return Table(header, list(map(row, design.get("tuning", ()))))
+
+
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
   """This returns the keys whose values are not the same in all of the settings."""
   keys = dict.fromkeys(key for each in settings for key in each)

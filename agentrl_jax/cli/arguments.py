@@ -119,6 +119,9 @@ def _add_study_commands(subparsers: Any) -> None:
   ablate.add_argument(
     "--shard", type=_shard, default=(0, 1), metavar="I/N", help="make only part I of N, from 0"
   )
+  ablate.add_argument(
+    "--scores-only", action="store_true", help="faster: runs keep no weights and write no report"
+  )
   report = subparsers.add_parser("report", help="compare runs, or show a study, on one HTML page")
   report.add_argument(
     "paths", nargs="+", type=_path, metavar="DIR", help="runs, folders of them, or one study"

@@ -21,7 +21,9 @@ def ablate(args: argparse.Namespace) -> int:
 
   plan = Plan(locate("study", args.study, bundled(STUDIES)), args.overrides, args.seeds)
   workdir = args.workdir or running.default_workdir(plan)
-  results, failed = running.ablate(plan, workdir, args.workers, args.shard)
+  results, failed = running.ablate(
+    plan, workdir, args.workers, args.shard, scores_only=args.scores_only
+  )
   _print(results)
   print(f"Wrote {workdir / 'report.html'} and {workdir / 'results.json'}.")
   if not results["unfinished"] and (published := running.published_path(plan)):
@@ -50,6 +52,8 @@ def write_report(args: argparse.Namespace) -> None:
 def _print(results: dict[str, Any]) -> None:
   from agentrl_jax.analysis import tables
 
+  if (tuned := tables.of_tuning(results)).rows:
+    print(tuned.text(), end="\n\n")
   print(f"Scores are {tables.score_name(results['design'])}.\n")
   print(tables.of_scores(results).text(), end="\n\n")
   if (compared := tables.of_comparisons(results)).rows:

@@ -26,6 +26,10 @@ class StoppedError(InputError):
   """
 
 
+class DivergedError(StoppedError):
+  """This error means that training stopped because its gradients were not finite."""
+
+
 class ToolUnavailableError(RuntimeError):
   """A tool raises this error when its backend is down.
 

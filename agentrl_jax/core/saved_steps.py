@@ -24,6 +24,8 @@ def step_of(workdir: Path, step: StepChoice) -> int:
   metric = read_run_config(store := RunStore(workdir))["checkpoint"].get("best", "success")
   names = (name.rpartition("/")[2] for name in store.list("checkpoints/*"))
   if not (saved := sorted(int(name) for name in names if name.isdecimal())):
+    if store.list("summary.json"):
+      raise InputError(f"{workdir} kept no weights. Delete it, and run it without --scores-only.")
     raise InputError(f"{workdir} has no checkpoint yet. The first comes after the cold start.")
   if step == "best" and (step := best_of(held_out_scores(store, metric), saved)) is None:
     raise InputError(

@@ -14,7 +14,7 @@ from agentrl_jax.analysis import metrics
 from agentrl_jax.analysis.diagnosis import Diagnosis
 from agentrl_jax.analysis.metrics import GREEDY
 from agentrl_jax.config.loading import flatten
-from agentrl_jax.core.errors import InputError, StoppedError
+from agentrl_jax.core.errors import DivergedError, InputError, StoppedError
 from agentrl_jax.core.records import Episode, Group
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.saved_steps import evaluation_changed_at, held_out_scores
@@ -56,6 +56,7 @@ class Monitor(contextlib.ExitStack):
     self._built, self._evaluation, self._checkpoints = built, evaluation, checkpoints
     self._log, self._saving, self._last_step = log, context.checkpoint, steps.stop
     self._store, self._tasks = store, built.spec.env.tasks("eval")[: evaluation.tasks]
+    self._keeps_weights = not context.scores_only
     self._track = self.enter_context(tracking(log.wandb, context.identity.recorded, store))
     self._metrics = MetricsLog(store, "metrics", steps.start)
     self._changed_at = hosts.on_first(lambda: evaluation_changed_at(store))
@@ -90,7 +91,7 @@ class Monitor(contextlib.ExitStack):
     self._warn_of_first_error(episodes)
     self._skipping_steps = 0 if math.isfinite(row.get("grad_norm", 0)) else self._skipping_steps + 1
     if self._skipping_steps == _SKIPPING_STEPS_ALLOWED:
-      raise StoppedError(
+      raise DivergedError(
         f"Stopped after {self._skipping_steps} steps whose gradient was not finite, so that "
         "updates were skipped. Check any loss.objective of your own, and the learning rate."
       )
@@ -106,14 +107,14 @@ class Monitor(contextlib.ExitStack):
     """
     step, saving = done.number, self._saving
     at_an_end = step in (0, self._last_step, self._changed_at)
-    if at_an_end or _is_due(step, saving.every):
+    if self._keeps_weights if at_an_end else _is_due(step, saving.every):
       self.save(done, states)
     if not (at_an_end or _is_due(step, self._evaluation.every)):
       return
     with_greedy = at_an_end or not self._evaluation.temperature
     if self._evals.last.get("step") != step:
       self._evaluate(done, states, reference, with_greedy=with_greedy)
-      if (score := self._evals.last.get(saving.best)) is not None:
+      if self._keeps_weights and (score := self._evals.last.get(saving.best)) is not None:
         best = self._checkpoints.best()
         if best is None or score > self._checkpoints.scores[best]:
           self.save(done, states, score)

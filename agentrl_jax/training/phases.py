@@ -26,6 +26,7 @@ class RunContext:
   checkpoint: Checkpointing
   log: Logging
   check_signals: Callable[[], None]  # It raises `Interrupted` after Ctrl-C or SIGTERM.
+  scores_only: bool = False  # The run writes no report, and saves only so that it can resume.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,9 @@ from agentrl_jax.training.phases import RunContext
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.start import delete_unfinished, first_states
 
+# Runs that share a cold start have the same tokenizer, so a process trains that only once.
+_TOKENIZERS: dict[Path | None, bytes | None] = {}
+
 
 def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
   """This runs a config in `workdir`, or resumes the run that is there, and returns its summary.
@@ -48,10 +51,13 @@ def run(
   workdir: Path,
   cold_starts: Path | None = None,
   identity: Identity | None = None,
+  *,
+  scores_only: bool = False,
 ) -> dict[str, Any]:
   """This is `train` for a resolved config, whose identity the caller may already have taken.
 
-  Runs that are given the same `cold_starts` folder make each distinct cold start only once.
+  Runs that are given the same `cold_starts` folder make each distinct cold start only once. With
+  `scores_only`, a run ends with its logs but no checkpoint or report, unless it already had both.
   """
   hosts.connect(distributed=config.mesh.distributed, timeout_seconds=config.mesh.timeout_seconds)
   compilation_cache.enable()
@@ -61,11 +67,11 @@ def run(
     validation.warn_of_unread(validation.unread_keys(config))
     if parts.eval.search and jax.process_count() > 1:
       raise InputError("eval.search takes one host. Leave it out, and search with `agentrl eval`.")
-    return _run(parts, identity, store, cold_starts)
+    return _run(parts, identity, store, cold_starts, scores_only and not store.list("report.html"))
 
 
 def _run(
-  parts: Parts, identity: Identity, store: RunStore, cold_starts: Path | None
+  parts: Parts, identity: Identity, store: RunStore, cold_starts: Path | None, scores_only: bool
 ) -> dict[str, Any]:
   """This checks what it can, locks the directory, restores or makes step 0, and goes on to RL."""
   hosts.on_first(lambda: directory.check_belongs(store, identity))
@@ -73,13 +79,17 @@ def _run(
   requirements.check_environment(parts, env)
   demonstrator = Demonstrator(env, parts.cold_start, parts.env, parts.rollout, parts.seed)
   tokenizer = hosts.on_first(lambda: directory.saved_tokenizer(store))
+  shared = cold_starts / identity.cold_start_name(None) if cold_starts and not tokenizer else None
   text = demonstrator.tokenizer_text(show=parts.log.progress)
+  tokenizer = tokenizer or _TOKENIZERS.get(shared)
   policy = choose_policy(parts.model, parts.mesh, parts.seed, tokenizer, text)
+  if shared:
+    _TOKENIZERS[shared] = policy.sentencepiece_model
   requirements.check_prompts_fit(env, policy.chat, parts.rollout.max_tokens)
 
   with deferred_signals() as check_signals:
     built = assemble(parts, env, policy, demonstrator, check_signals)
-    context = RunContext(store, identity, parts.checkpoint, parts.log, check_signals)
+    context = RunContext(store, identity, parts.checkpoint, parts.log, check_signals, scores_only)
     with locked(store), built.rollouts:
       hosts.on_first(lambda: directory.check_belongs(store, identity))  # One may have ended since.
       checkpoints = Checkpoints(store.root / "checkpoints", parts.checkpoint.keep)
@@ -89,13 +99,17 @@ def _run(
       optimizer = built.loop.learner.optimizer
       resumed = policy.resume(checkpoints, optimizer, with_prm=parts.learns_prm)
       tokenizer, step = policy.sentencepiece_model, resumed[0] if resumed else 0
+      if resumed is None:  # A run that kept no weights starts again.
+        hosts.on_first(lambda: store.delete("summary.json", "evaluations.jsonl"))
       directory.record(store, identity, policy.chat, tokenizer, env.stop_strings, step)
       if parts.log.progress and hosts.is_first():
         console.opening(
           store.root, resumed[0] if resumed else None, built.loop.learner.decoder.mesh
         )
       if resumed is None:
-        checkpoints.save(*(resumed := (0, first_states(built, parts.prm, context, cold_starts))))
+        resumed = 0, first_states(built, parts.prm, context, cold_starts)
+        if parts.needs_reference or not scores_only:
+          checkpoints.save(*resumed)
       delete_unfinished(store)
       return _rl_steps(parts, built, context, checkpoints, *resumed)
 
@@ -115,7 +129,8 @@ def _rl_steps(
     reference = lora.join(trained, states["policy"].frozen)  # LoRA's base weights are shared.
   hosts.on_first(lambda: store.delete("summary.json", "search.jsonl"))  # These mark a finished run.
   recur = parts.plan.curriculum.tasks_recur(built.spec.env)
-  finished = Step(step, parts.last_step, parts.seed, checkpoints.memory(step), tasks_recur=recur)
+  memory = checkpoints.memory(step) if step in checkpoints.steps() else {}
+  finished = Step(step, parts.last_step, parts.seed, memory, tasks_recur=recur)
   with Monitor(built, parts.eval, context, checkpoints, range(step, parts.steps)) as monitor:
     try:
       monitor.save_and_evaluate(finished, states, reference)
@@ -130,7 +145,7 @@ def _rl_steps(
       if can_save_after(error, states):
         monitor.save(finished, states)
         with contextlib.suppress(InputError):  # A failure here must not hide the cause.
-          _write_report(store.root)
+          _write_report(context)
       raise
   if parts.eval.search:
     models = models_of(states, reference)
@@ -138,12 +153,16 @@ def _rl_steps(
     store.write_atomic("search.jsonl", b"".join(map(storage.json_line, rows)))
   summary = monitor.summary(states["policy"].params)
   hosts.on_first(lambda: store.write_atomic("summary.json", storage.json_file(summary)))
-  _write_report(store.root)
+  _write_report(context)
+  if context.scores_only:
+    checkpoints.delete()
   if parts.log.progress and hosts.is_first():
     held_out = monitor.episodes.read("eval", finished.number)
     console.closing(store, summary, held_out, parts.eval)
   return summary
 
 
-def _write_report(workdir: Path) -> None:
-  hosts.on_first(lambda: report.write(collecting.of_runs([workdir]), workdir / "report.html"))
+def _write_report(context: RunContext) -> None:
+  if not context.scores_only:
+    root = context.store.root
+    hosts.on_first(lambda: report.write(collecting.of_runs([root]), root / "report.html"))

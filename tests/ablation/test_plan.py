@@ -196,7 +196,8 @@ def test_a_search_is_scored_at_equal_tokens(tmp_path, real_figures):
 
 @pytest.mark.parametrize("name", bundled(STUDIES))
 def test_each_recorded_result_is_of_the_study_as_it_stands(name):
-  recorded, design = document.all_results()[name], Plan(bundled(STUDIES)[name]).design()
+  recorded = document.all_results()[name]
+  design = Plan(bundled(STUDIES)[name], tuning=recorded["design"].get("tuning", ())).design()
   del design["runs"]
   assert recorded["design"] == json.loads(results.to_bytes(results.rounded(design)))
   assert all(len(scores) >= 5 and None not in scores for scores in recorded["arms"].values())
