@@ -45,16 +45,16 @@ def figures_of(name: str, results: Json) -> dict[str, str]:
 
 def overview(studies: dict[str, Json]) -> str:
   """This returns the table of all studies, and the share of their comparisons left unresolved."""
-  rows, total, unresolved = [], 0, 0
+  rows = [["Study", "Seeds", "Control", *map(str.capitalize, Outcome), "Verdict"], ["---"] * 8]
+  total, unresolved = 0, 0
   for name, results in studies.items():
     control = "failed" if results["uninformative"] else "held" if results["controls"] else "none"
     tally, count = results["tally"], len(results["comparisons"])
-    seeds = len(results["design"]["seeds"])
+    seeds = str(len(results["design"]["seeds"]))
     rows.append([f"[`{name}`](#{name})", seeds, control, *tally.values(), _verdict(results)])
     total += count
     unresolved += count if results["uninformative"] else tally[Outcome.UNRESOLVED]
-  header = ["Study", "Seeds", "Control", *map(str.capitalize, Outcome), "Verdict"]
-  lines = (f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+  lines = (f"| {' | '.join(map(str, row))} |" for row in rows)
   share = f"Of the {total} comparisons, {unresolved} ({unresolved / total:.0%}) are unresolved."
   if any(results["uninformative"] for results in studies.values()):
     share += " That counts all those of a study whose control failed."

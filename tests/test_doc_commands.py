@@ -22,6 +22,7 @@ LEFT_OUT = {
   r"pip install|gsm8k|SmolLM2": "needs a download",
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
+  r"--pilot": "makes many runs, and tests/ablation runs it",
   r"experiments\.document": "rewrites the docs",
 }
 SMALL = "model.layers=1 model.width=32 model.mlp_width=64 learner.micro_batch_tokens=256 steps=1"

@@ -38,7 +38,7 @@ def rule_of(design: Json, comparison: Json, key: str) -> Rule:
   level = verdicts.ERROR_RATE / (len(design[key]) if key == "comparisons" else 1)
   if comparison.get("kind") == FASTER:
     return Rule(level, margin := math.log2(comparison["factor"]), least=margin)
-  return Rule(level, comparison.get("margin", design["margin"]))
+  return Rule(level, (design | comparison)["margin"])
 
 
 def scores_of(tasks: Json, arm: str, only: str = "", metric: str = "") -> np.ndarray:
@@ -100,15 +100,15 @@ def _speed_ups(tasks: Json, comparison: Json) -> tuple[np.ndarray, list[int]]:
   needed, spent = np.transpose(found, (3, 1, 2, 0))  # Each is [2, R, T].
   ours, theirs = np.minimum(needed, cap := spent.min(0))
   with np.errstate(divide="ignore", invalid="ignore"):
-    ratios = np.where(ours == theirs, 0, np.log2(theirs / ours))
-  ratios[np.isinf(ratios)] = np.nan  # One of the two runs began at the threshold.
+    ratios = np.log2(theirs / ours)
+  ratios[np.isinf(ratios)] = np.nan  # A run that began at the threshold says nothing of speed.
   return ratios.mean(1), (needed > cap).sum((1, 2)).tolist()
 
 
 def _collapsed(design: Json, scores: np.ndarray) -> list[int]:
   """This returns the seeds whose score [R, T] on some task is far below the arm's other seeds'."""
-  low, median, high = np.percentile(scores, [25, 50, 75], axis=0)
-  fence = np.minimum(low - 3 * (high - low), median - 0.1 * np.abs(median))
+  median = np.median(scores, axis=0)
+  fence = median - np.maximum(5 * np.median(np.abs(scores - median), axis=0), 0.1 * np.abs(median))
   return [seed for seed, row in zip(design["seeds"], scores < fence, strict=True) if row.any()]
 
 

@@ -101,6 +101,7 @@ def draw(panels: Sequence[Panel], axis: str, *, each_seed: bool = False) -> str:
   """This draws the panels in a grid, and returns the SVG.
 
   Each arm is drawn as the interquartile mean of its seeds, inside its 95% bootstrap interval.
+  `each_seed` adds a thin line for each seed, and leaves out the bands if many would hide those.
   """
   columns = min(len(panels), 3)
   rows, size = -(-len(panels) // columns), [(6.4, 3.6), (4.8, 3.4), (3.3, 2.3)][columns - 1]
@@ -108,8 +109,9 @@ def draw(panels: Sequence[Panel], axis: str, *, each_seed: bool = False) -> str:
     lines = {}
     for index, panel in enumerate(panels):
       axes = figure.add_subplot(rows, columns, index + 1)
+      shown = {"each_seed": each_seed, "band": not each_seed or len(panel.arms) < 4}
       for number, (arm, curves) in enumerate(panel.arms.items()):
-        lines[printable(arm)] = _draw_arm(axes, curves, axis, number, each_seed)
+        lines[printable(arm)] = _draw_arm(axes, curves, axis, number, **shown)
       _label(axes, panel, axis)
     if len(lines) > 1:
       across = max(int(12 * size[0] * columns) // (max(map(len, lines)) + 8), 1)
@@ -133,7 +135,7 @@ def _svg(figure: Figure) -> str:
 
 
 def _draw_arm(
-  axes: Axes, curves: Sequence[Curve], axis: str, number: int, each_seed: bool
+  axes: Axes, curves: Sequence[Curve], axis: str, number: int, *, each_seed: bool, band: bool
 ) -> Line2D:
   dashes, colour = divmod(number, len(_COLOURS))
   style: Any = {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
@@ -144,7 +146,7 @@ def _draw_arm(
   if len(seeds) > 1 and (each_seed or len(seeds) < 4 or len({len(x) for x, _ in seeds}) > 1):
     for x, y in seeds:
       thin: Any = _DOTS | {"markersize": 3} if len(x) < 3 else {"linewidth": 0.5}
-      axes.plot(x, y, alpha=0.35, zorder=1.5, **style | thin)
+      axes.plot(x, y, alpha=0.5 if len(seeds) < 10 else 0.3, zorder=1.5, **style | thin)
   grid = min((x for x, _ in seeds), key=lambda x: x[-1])
   scores = np.stack([np.interp(grid, x, y) for x, y in seeds], axis=-1)[..., None]  # [N, R, 1]
   low, high = statistics.bootstrap_interval(statistics.iqm, scores, resamples=2000)
@@ -152,7 +154,8 @@ def _draw_arm(
     axes.vlines(grid, low, high, color=_COLOURS[colour], alpha=0.3, linewidth=5)
     dots = _DOTS | {"marker": _MARKERS[dashes % len(_MARKERS)], "zorder": 3}
     return axes.plot(grid, statistics.iqm(scores), **style | dots)[0]
-  axes.fill_between(grid, low, high, color=_COLOURS[colour], alpha=0.15, linewidth=0)
+  if band:
+    axes.fill_between(grid, low, high, color=_COLOURS[colour], alpha=0.15, linewidth=0)
   marker = "o" if len(grid) < 16 else ""
   return axes.plot(grid, statistics.iqm(scores), marker=marker, markersize=3, **style)[0]
 

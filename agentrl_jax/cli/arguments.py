@@ -1,6 +1,7 @@
 """This module defines the commands and their flags."""
 
 import argparse
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -122,6 +123,12 @@ def _add_study_commands(subparsers: Any) -> None:
   ablate.add_argument(
     "--scores-only", action="store_true", help="faster: runs keep no weights and write no report"
   )
+  ablate.add_argument(
+    "--pilot",
+    type=_gain,
+    metavar="EFFECT",
+    help="run other seeds (--seeds, or 5), and print how many the study needs to find this gain",
+  )
   report = subparsers.add_parser("report", help="compare runs, or show a study, on one HTML page")
   report.add_argument(
     "paths", nargs="+", type=_path, metavar="DIR", help="runs, folders of them, or one study"
@@ -200,6 +207,13 @@ def _count(least: int) -> Callable[[str], int]:
     return int(text)
 
   return count
+
+
+def _gain(text: str) -> float:
+  with contextlib.suppress(ValueError):
+    if 0 < float(text) < float("inf"):
+      return float(text)
+  raise argparse.ArgumentTypeError("write a gain in the study's score that is above 0, as in 0.05")
 
 
 def _step(text: str) -> int | str:

@@ -5,6 +5,7 @@ Each imports what it needs, so that `--help` is quick.
 
 import argparse
 import sys
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,19 @@ from agentrl_jax.text.terminal import printable
 
 def ablate(args: argparse.Namespace) -> int:
   """This runs or resumes a study and prints its results. It returns 1 if a run failed."""
-  from agentrl_jax.ablation import running
+  from agentrl_jax.ablation import pilot, running
   from agentrl_jax.ablation.plan import STUDIES, Plan
   from agentrl_jax.config.loading import bundled, locate
 
-  plan = Plan(locate("study", args.study, bundled(STUDIES)), args.overrides, args.seeds)
+  path = locate("study", args.study, bundled(STUDIES))
+  plan = Plan(path, args.overrides, None if args.pilot else args.seeds)
   workdir = args.workdir or running.default_workdir(plan)
+  if args.pilot:
+    if args.shard != (0, 1):
+      raise InputError("A pilot runs on one host. Leave out --shard.")
+    found = pilot.run(plan, workdir, args.pilot, args.seeds or pilot.SEEDS, args.workers)
+    print(f"{pilot.text(found)}\nWrote {workdir / 'pilot.json'}.")
+    return _status(found["unfinished"])
   results, failed = running.ablate(
     plan, workdir, args.workers, args.shard, scores_only=args.scores_only
   )
@@ -28,6 +36,10 @@ def ablate(args: argparse.Namespace) -> int:
   print(f"Wrote {workdir / 'report.html'} and {workdir / 'results.json'}.")
   if not results["unfinished"] and (published := running.published_path(plan)):
     print(f"Recorded it as {published}.")
+  return _status(failed)
+
+
+def _status(failed: Sized) -> int:
   if failed:
     print(f"error: {len(failed)} run(s) failed. The same command retries them.", file=sys.stderr)
   return 1 if failed else 0

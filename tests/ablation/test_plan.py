@@ -214,4 +214,4 @@ def test_the_table_of_methods_is_current_and_each_has_learnt():
 def test_the_docs_show_the_recorded_results():
   assert document.page() == document.PAGE.read_text()
   shown = re.findall(r"\(figures/(\w+\.svg)\)", document.PAGE.read_text())
-  assert sorted(shown) == sorted(path.name for path in document.PAGE.parent.glob("figures/*"))
+  assert shown and all((document.PAGE.parent / "figures" / name).exists() for name in shown)

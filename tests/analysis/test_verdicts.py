@@ -167,7 +167,7 @@ def reaching(*steps):
     ([99] * 6, [99] * 6, 2, [1] * 6, [True, False], "unresolved"),
     ([1] * 11 + [99], [8] * 12, 1, [8] * 11 + [1], [False, True], "unresolved"),
     ([99] * 6, [4] * 6, 1, [0.5] * 6, [False, True], "worse"),
-    ([0] * 6, [0] * 5 + [4], 1, [1] * 5 + [np.nan], [False, False], "unresolved"),
+    ([0, 0, *[2] * 4], [0, *[4] * 5], 1, [np.nan] * 2 + [2] * 4, [False, False], "unresolved"),
   ],
 )
 def test_faster_compares_capped_costs(ours, theirs, factor, ratios, bounded, expected, tmp_path):
