@@ -1,14 +1,16 @@
 """One real job of each documented study repeats the start of its recorded curve.
 
-Each job has its study's settings and first seed, and is cut short at an early evaluation.
+Each job has its study's settings, tuned values and first seed, and ends at an early evaluation.
 """
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from agentrl_jax import cli
 from agentrl_jax.ablation.plan import STUDIES, Job, Plan
+from agentrl_jax.ablation.tuner import Tuner
 from agentrl_jax.config.loading import bundled
 from experiments import document
 from tests import support
@@ -50,6 +52,8 @@ def test_a_job_trains_and_scores_as_the_recorded_seeds_did(name, tmp_path, monke
   flags += [
     f"--config.optimizer.decay_steps={plan.config(job).steps}"
   ]  # Schedules keep their pace.
+  found = document.all_results()[name]["design"].get("tuning", ())
+  monkeypatch.setattr(Tuner, "tuned", lambda self, *_, **__: replace(self._plan, tuning=found))
   assert cli.main(["ablate", *flags]) == 0
 
   results = json.loads((tmp_path / "results.json").read_text())

@@ -211,8 +211,7 @@ def test_tuning_in_which_every_run_diverges_is_an_error(ablate, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-@pytest.mark.parametrize("kl_coef", [0, 0.1])
+@pytest.mark.parametrize("kl_coef", [pytest.param(0, marks=pytest.mark.ci), 0.1])
 def test_a_run_that_keeps_only_its_scores_equals_a_whole_one(kl_coef, tmp_path, monkeypatch):
   config = load_config("smoke")
   config.eval.every, config.checkpoint.every, config.loss.kl_coef = 1, 2, kl_coef
