@@ -36,7 +36,7 @@ class Tuner:
     self._plan, self._tune, self._config = plan, tune, functools.cache(self._checked_config)
     self._scoring = {name: design.get(name) for name in ("score", "budget", "search_tokens")}
     self._scoring |= {"metric": tune.metric or design["metric"], "scale": None}
-    self._design = design | self._scoring | {"comparisons": [], "controls": []}
+    self._design: Json = design | self._scoring | {"comparisons": [], "controls": []}
     self._unread = {*tune.values, *(key for own in tune.by_arm.values() for key in own)}
     self._grids = {(t, arm): self._grids_of(t, arm) for t in plan.tasks for arm in plan.study.arms}
     for key in sorted(self._unread):
@@ -124,7 +124,7 @@ class Tuner:
   def _score(self, run: Run) -> Any:
     return results.summarize(self._design, {"": {"": [run]}})["arms"][""][0]
 
-  def _grids_of(self, task: str, arm: str) -> dict[str, list[Any]]:
+  def _grids_of(self, task: str, arm: str) -> grids.Grids:
     """This returns the grids that an arm searches on a task, and refuses a bad value in them."""
     plan, tune, job = self._plan, self._tune, Job(task, arm, self._tune.seeds[0], TUNING, ())
     shared = {} if arm in tune.like else tune.values
@@ -153,7 +153,7 @@ class Tuner:
     jobs = [job, job._replace(point=tuple(values.items()))]
     return {key: value for key, value in values.items() if self._reads(jobs, key, [value])}
 
-  def _reads(self, jobs: Iterable[Job], key: str, values: list[Any]) -> bool:
+  def _reads(self, jobs: Iterable[Job], key: str, values: Iterable[Any]) -> bool:
     """This says whether a key's values make a difference to any of the jobs."""
     if key not in SETTINGS:  # It is an entry of a dict, or a mistake that is reported later.
       return True
