@@ -43,6 +43,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     "turns": len(turns) / count,
     "invalid_turns": _mean(not turn.feedback.valid for turn in turns),
     "policy_tokens": _mean(episode.policy_tokens for episode in scored),
+    "policy_tokens/won": _mean(e.policy_tokens for e in scored if e.success),
+    "policy_tokens/lost": _mean(e.policy_tokens for e in scored if not e.success),
     "tool_calls": calls.total() / count,
     **{f"tool_calls/{status}": calls[status] / count for status in CallStatus},
     **{f"stop/{reason}": stops[reason] / len(episodes) for reason in StopReason},

@@ -10,6 +10,8 @@ from agentrl_jax.envs.adapters.textworld import TextWorld
 from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
+from agentrl_jax.envs.diagnostics.filler import Filler
+from agentrl_jax.envs.diagnostics.lookup import Lookup
 from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
 from agentrl_jax.envs.games.frozen_lake import FrozenLake
 from agentrl_jax.envs.games.gridworld import Gridworld
@@ -32,10 +34,12 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "agentgym": AgentGym,
   "bandit": Bandit,
   "dark_room": DarkRoom,
+  "filler": Filler,
   "frozen_lake": FrozenLake,
   "gridworld": Gridworld,
   "gymnasium": Gymnasium,
   "key_to_door": KeyToDoor,
+  "lookup": Lookup,
   "memory": Memory,
   "minesweeper": Minesweeper,
   "qa": QuestionAnswering,

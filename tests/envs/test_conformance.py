@@ -35,6 +35,8 @@ SIMULATORS = [
   ("support", "env.support.requests=3 rollout.max_turns=11 env.syntax=llama"),
   ("support", ""),
   ("memory", "env.memory.events=30 rollout.max_turns=31"),
+  ("lookup", "env.lookup.keys=64 env.lookup.letters=8 env.lookup.unsolvable=0.5"),
+  ("filler", ""),
 ]
 
 
