@@ -12,6 +12,8 @@ from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
 from agentrl_jax.envs.diagnostics.filler import Filler
 from agentrl_jax.envs.diagnostics.lookup import Lookup
+from agentrl_jax.envs.diagnostics.passwords import Passwords
+from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
 from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
 from agentrl_jax.envs.games.frozen_lake import FrozenLake
 from agentrl_jax.envs.games.gridworld import Gridworld
@@ -42,6 +44,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "lookup": Lookup,
   "memory": Memory,
   "minesweeper": Minesweeper,
+  "passwords": Passwords,
   "qa": QuestionAnswering,
   "reasoning_gym": ReasoningGym,
   "sat": Sat,
@@ -51,6 +54,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "sql": TextToSql,
   "support": Support,
   "textworld": TextWorld,
+  "tool_chain": ToolChain,
   "trivia": Trivia,
   "verl_tool": VerlTool,
   "word_problems": WordProblems,
