@@ -1,8 +1,8 @@
 """This rewrites the docs' tables and figures of recorded runs: python -m experiments.document
 
 It writes the studies' sections of docs/results.md and their plots from experiments/results/, the
-table in docs/methods.md from the methods' recipes and experiments/survey.json, and the table of
-error rates in docs/studies.md.
+table in docs/methods.md from those, the methods' recipes and experiments/survey.json, and the table
+of error rates in docs/studies.md.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from agentrl_jax.analysis.runs import AXES, LABELLED
 from agentrl_jax.analysis.verdicts import Outcome
 from agentrl_jax.core import storage
 from agentrl_jax.methods import METHODS
-from experiments import error_rates, survey
+from experiments import error_rates, evidence, survey
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
@@ -114,9 +114,9 @@ def studies_page() -> str:
 
 
 def methods_page() -> str:
-  """This returns the methods page, with each method's paper, settings and scores generated anew.
+  """This returns the methods page, with its table generated anew.
 
-  It keeps the other two columns, the departures and the formula's source, as they are.
+  It keeps two columns, the departures and the formula's source, as they are.
   """
   scores = json.loads(SURVEY.read_bytes())
 
@@ -128,9 +128,10 @@ def methods_page() -> str:
     settings = {k: v for k, v in method.settings.items() if k != "reward.weights"} | settings
     parts = ", ".join(f"`{key}={value}`" for key, value in settings.items())
     run = "{}: {:.0%} to {:.0%}".format(survey.task_of(name)[0], *scores[name])
-    return f"| `{name}` | {method.paper} | {parts} |{match[2]}| {run} |"
+    shown = evidence.cell(name, all_results())
+    return f"| `{name}` | {method.paper} | {parts} |{match[2]}| {run} | {shown} |"
 
-  cells = r"^\| `(\w+)` \|[^|]*\|[^|]*\|([^|]*\|[^|]*)\|[^|]*\|$"
+  cells = r"^\| `(\w+)` \|[^|]*\|[^|]*\|([^|]*\|[^|]*)\|.*\|$"
   return re.sub(cells, row, METHODS_PAGE.read_text("utf-8"), flags=re.MULTILINE)
 
 

@@ -1,0 +1,62 @@
+"""This module says where the recorded studies show that a method's mechanism matters."""
+
+from collections.abc import Iterator, Mapping
+
+from agentrl_jax.analysis import tables
+from agentrl_jax.analysis.comparisons import NO_HIGHER, Json
+from agentrl_jax.analysis.verdicts import Outcome
+
+# Each line has a study, the two arms of a comparison in its order, and the methods that it tests.
+# The arms must differ in such a method, or in a key that makes its mechanism.
+LINKS = [
+  ("branching", "ARPO", "GRPO", "arpo"),
+  ("branching", "ARPO", "random forks", "arpo"),
+  ("estimators", "PPO sparse", "RLOO sparse", "ppo"),
+  ("long_horizon", "GiGPO", "GRPO", "gigpo"),
+  ("long_horizon", "Stratified GRPO", "GRPO", "stratified_grpo"),
+  ("long_horizon", "ScalingInter", "GRPO", "scaling_inter"),
+  ("long_horizon", "SPEAR", "GRPO", "spear"),
+  ("noisy_tools", "SimpleTIR", "GRPO", "simpletir"),
+  ("noisy_tools", "GRPO-RoC", "GRPO", "grpo_roc"),
+  ("process_rewards", "OPRL", "outcome only", "oprl"),
+  ("process_rewards", "PRIME", "outcome only", "prime"),
+  ("process_rewards", "SPA-RL", "outcome only", "spa_rl"),
+  ("process_rewards", "PAV", "outcome only", "pav"),
+  ("process_rewards", "IGPO", "outcome only", "igpo"),
+  ("tool_cost", "GRPO", "OTC", "otc"),
+  ("tricks", "Dr. GRPO", "GRPO", "dr_grpo"),
+  ("tricks", "DAPO", "GRPO", "dapo"),
+  ("tricks", "Lite PPO", "GRPO", "lite_ppo"),
+  ("tricks", "GSPO", "GRPO", "gspo"),
+  ("tricks", "CISPO", "GRPO", "cispo"),
+]
+
+
+def comparisons_of(results: Json, arm: str, than: str) -> Iterator[tuple[str, Json]]:
+  """This yields a study's comparisons of two arms with their names, but none of its controls."""
+  for name, each in tables.named_comparisons(results)[len(results["controls"]) :]:
+    if (each["arm"], each["than"]) == (arm, than):
+      yield name, each
+
+
+def cell(method: str, studies: Mapping[str, Json]) -> str:
+  """This returns a method's cell in the table of methods, with every outcome that bears on it.
+
+  A mechanism is shown if a comparison stated that an arm is better, and the arm was.
+  """
+  lines, is_shown = [], False
+  for study, arm, than, methods in LINKS:
+    if method not in methods.split() or not (results := studies.get(study)):
+      continue
+    link = f"[`{study}`](results.md#{study})"
+    if results["uninformative"]:
+      lines.append(f"{link} is uninformative.")
+      continue
+    metric = results["design"]["metric"]
+    for name, each in comparisons_of(results, arm, than):
+      shows = each["outcome"] == Outcome.BETTER and each.get("kind") != NO_HIGHER
+      outcome = f"**{each['outcome']}**" if shows else each["outcome"]
+      unit = f" in {metric}" * (metric != "success" and "metric" not in each)
+      lines.append(f"{link}, {name}{unit}: {outcome}.")
+      is_shown |= shows
+  return " ".join(["Not shown."] * (not is_shown) + list(dict.fromkeys(lines)))

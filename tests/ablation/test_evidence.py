@@ -1,0 +1,63 @@
+"""The table of methods claims only what the recorded studies show."""
+
+import pytest
+
+from agentrl_jax.methods import METHODS
+from experiments import document, evidence
+
+LINK = "[`trial`](results.md#trial)"
+
+
+def cell(monkeypatch, *outcomes, uninformative=False, metric="success", **more):
+  links = [("trial", "A", "B", "dapo gspo"), ("unrecorded", "A", "B", "dapo")]
+  monkeypatch.setattr(evidence, "LINKS", links)
+  pair = {"arm": "A", "than": "B", "task": "", "outcome": "better"}
+  ours = [pair | {"outcome": outcome} | more for outcome in outcomes]
+  results = {"controls": [pair], "comparisons": [*ours, pair | {"arm": "C"}]}
+  results |= {"uninformative": uninformative, "design": {"metric": metric}}
+  assert evidence.cell("ppo", {"trial": results}) == "Not shown."
+  return evidence.cell("dapo", {"trial": results})
+
+
+def test_a_better_arm_shows_a_mechanism_and_hides_no_loss(monkeypatch):
+  assert cell(monkeypatch, "better") == f"{LINK}, A > B: **better**."
+  assert cell(monkeypatch, "better", metric="turns") == f"{LINK}, A > B in turns: **better**."
+  both = f"{LINK}, A > B: worse. {LINK}, A > B: **better**."
+  assert cell(monkeypatch, "worse", "better") == both
+
+
+@pytest.mark.parametrize("outcome", ["worse", "no gain", "unresolved"])
+def test_no_other_outcome_shows_one(monkeypatch, outcome):
+  assert cell(monkeypatch, outcome) == f"Not shown. {LINK}, A > B: {outcome}."
+
+
+def test_nor_does_a_control_an_uninformative_study_or_a_refuted_denial(monkeypatch):
+  assert cell(monkeypatch) == "Not shown."
+  assert cell(monkeypatch, "better", uninformative=True) == f"Not shown. {LINK} is uninformative."
+  assert cell(monkeypatch, "better", kind="NoHigher").startswith("Not shown.")
+
+
+def has_mechanism(method, ours, theirs):
+  """One arm has the method or one of its settings, and the other arm has something else."""
+  recipe = {"method": method, **METHODS[method].settings}
+  differing = {key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)}
+  is_set = any(ours.get(key) == recipe[key] for key in differing & recipe.keys())
+  # An arm may also turn off a part that only the method turns on.
+  parts = {key.partition(".")[0] for key in recipe} if ours.get("method") == method else set()
+  return is_set or any(key.partition(".")[0] in parts for key in differing - ours.keys())
+
+
+@pytest.mark.parametrize(("study", "arm", "than", "methods"), evidence.LINKS)
+def test_each_link_is_of_a_comparison_that_tests_its_methods(study, arm, than, methods):
+  results = document.all_results()[study]
+  assert list(evidence.comparisons_of(results, arm, than))
+  for arms in results["design"]["settings"].values():
+    for name in methods.split():
+      assert has_mechanism(name, arms[arm], arms[than]) or has_mechanism(
+        name, arms[than], arms[arm]
+      )
+
+
+def test_arms_that_differ_in_something_else_do_not_test_a_method():
+  arms = document.all_results()["noisy_tools"]["design"]["settings"][""]
+  assert not has_mechanism("gigpo", arms["SimpleTIR"], arms["GRPO"])
