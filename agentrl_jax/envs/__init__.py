@@ -11,6 +11,7 @@ from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
 from agentrl_jax.envs.diagnostics.filler import Filler
+from agentrl_jax.envs.diagnostics.locks import Locks
 from agentrl_jax.envs.diagnostics.lookup import Lookup
 from agentrl_jax.envs.diagnostics.passwords import Passwords
 from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
@@ -42,6 +43,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "gymnasium": Gymnasium,
   "key_to_door": KeyToDoor,
   "lookup": Lookup,
+  "locks": Locks,
   "memory": Memory,
   "minesweeper": Minesweeper,
   "passwords": Passwords,

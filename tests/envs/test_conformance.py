@@ -28,6 +28,8 @@ SIMULATORS = [
   ("dark_room", "env.block.context=episode env.block.same_task=false"),
   ("key_to_door", "env.key_to_door.reward=dense"),
   ("sat", ""),
+  ("locks", ""),
+  ("locks", "env.locks.decisive=4 env.locks.clicks=false env.locks.graded=true"),
   ("trivia", "env.trivia.answers=2 env.trivia.failure_rate=0.1 rollout.max_turns=9"),
   ("trivia", "env.trivia.famous=16 env.trivia.self_search=true env.trivia.answers=2"),
   ("searchgym", "env.searchgym.hops=3 env.searchgym.parallel=0.5 rollout.max_turns=13"),
