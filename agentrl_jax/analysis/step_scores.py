@@ -1,6 +1,7 @@
 """This module measures how well a PRM's scores agree with true outcomes and true progress."""
 
 import bisect
+import collections
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -33,8 +34,10 @@ def prm_metrics(groups: Sequence[Group]) -> dict[str, float]:
   if all(len(group.episodes) == 1 for group in groups):  # Only different tasks can be compared.
     sets = [tuple(episodes)]
   ranked = [[(e.prm_score, e.success) for e in each if e.prm_score is not None] for each in sets]
-  turns = [turn for episode in episodes for turn in episode.turns]
-  steps = [(turn.score, turn.progressed) for turn in turns if turn.progressed is not None]
+  by_index = collections.defaultdict(list)  # A step's position alone then scores 0.5.
+  for index, turn in (each for episode in episodes for each in enumerate(episode.turns)):
+    if turn.progressed is not None:
+      by_index[index].append((turn.score, turn.progressed))
 
   def reward(*outcomes: bool) -> float:
     totals = [sum(turn.score for turn in e.turns) for e in episodes if e.success in outcomes]
@@ -45,5 +48,5 @@ def prm_metrics(groups: Sequence[Group]) -> dict[str, float]:
     "prm/reward_of_successes": reward(True),
     "prm/reward_of_failures": reward(False),
     "prm/ranking_accuracy": auc(ranked),
-    "prm/progress_auc": auc([steps]),
+    "prm/progress_auc": auc(by_index.values()),
   }
