@@ -4,10 +4,11 @@ import dataclasses
 import random
 
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.settings import integer, setting
+from agentrl_jax.core.records import Feedback, replaced
+from agentrl_jax.core.settings import FLAG, integer, setting
 from agentrl_jax.envs.games import grid
 from agentrl_jax.envs.games.grid import Cell
-from agentrl_jax.envs.games.walk import SIZE, Walk
+from agentrl_jax.envs.games.walk import SIZE, Walk, WalkState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Gridworld(Walk[Maze, Cell]):
 
   size: int = SIZE.field()
   walls: int = setting(1, integer(0), "Blocked cells.")
+  hints: bool = setting(False, FLAG, 'After a move, the agent is told "warmer" or "colder".')
 
   def __post_init__(self) -> None:
     if self.walls > self.size**2 // 3:
@@ -37,6 +39,16 @@ class Gridworld(Walk[Maze, Cell]):
     distances = grid.distances_over(set(grid.cells(self.size)) - set(walls), goal)
     reachable = start in distances and distances[start] <= self.steps
     return (Maze(goal, tuple(sorted(walls)), distances), start) if reachable else None
+
+  def step(
+    self, state: WalkState[Maze, Cell], action: str, rng: random.Random
+  ) -> tuple[WalkState[Maze, Cell], Feedback]:
+    after, feedback = super().step(state, action, rng)
+    if not self.hints:
+      return after, feedback
+    hint = "warmer" if self.progress(after) > self.progress(state) else "colder"
+    hint = f"You are getting {hint}." if self.instructions else hint
+    return after, replaced(feedback, observation=f"{hint} {feedback.observation}")
 
   def identity(self, level: Maze, start: Cell) -> str:
     return f"{start} {level.goal}"
