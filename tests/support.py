@@ -163,6 +163,12 @@ def random_params(model, seed=0):
 
 def plain_forward(params, tokens, architecture=TINY, lora_scale=1.0):
   """One sequence with dense causal attention: logits [T, token_count] and values [T]."""
+  x, table = plain_states(params, tokens, architecture, lora_scale), params["embedding"]
+  return x @ table[: architecture.token_count].T, x @ params["value_head"] + params["value_bias"]
+
+
+def plain_states(params, tokens, architecture=TINY, lora_scale=1.0):
+  """The last hidden states of that pass, [T, width]."""
   a, length = architecture, len(tokens)
 
   def norm(x, scale):
@@ -190,8 +196,7 @@ def plain_forward(params, tokens, architecture=TINY, lora_scale=1.0):
     x = x + jnp.einsum("hqk,khd->qhd", weights, v).reshape(length, -1) @ w["output"].T
     h = norm(x, w["mlp_norm"])
     x = x + (jax.nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T
-  x = norm(x, params["final_norm"])
-  return x @ params["embedding"][: a.token_count].T, x @ params["value_head"] + params["value_bias"]
+  return norm(x, params["final_norm"])
 
 
 _plain_forward = jax.jit(plain_forward, static_argnums=2)

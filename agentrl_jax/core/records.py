@@ -150,6 +150,11 @@ class Turn:
     return all(broken) if broken else not self.feedback.valid
 
   @property
+  def invalid(self) -> bool:
+    """This is true if the environment did not understand the action, or the turn is void."""
+    return not self.feedback.valid or self.void
+
+  @property
   def score(self) -> float:
     """This is the PRM's reward for the turn, which is the sum over its tokens."""
     return sum(self.process_rewards)

@@ -66,6 +66,12 @@ def head_outputs(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Arr
   return jnp.stack([_unpacked(decoder, batch, _gather(values, side)) for side in sides], -1)
 
 
+def target_states(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
+  """This returns the hidden state at each target itself, [R * P, width], replicated."""
+  states = _gather(_hidden(decoder, params, batch), *_by_row(decoder, batch.places))
+  return constrain(states.reshape(-1, states.shape[-1]), decoder.mesh)
+
+
 def _by_row(decoder: Decoder, *arrays: np.ndarray) -> list[jax.Array]:
   return [constrain(jnp.asarray(array), decoder.mesh, "batch") for array in arrays]
 

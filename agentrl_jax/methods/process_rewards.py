@@ -43,6 +43,7 @@ class SpaRl(_Learned):
 
   valid_bonus: float = setting(0.5, NON_NEGATIVE, "The reward for an action that was understood.")
   function, recipe = "prm.heads:ProgressEstimator", {"prm.credit": "blend"}
+  is_gated = True
 
 
 @PRMS.register("math_shepherd")
@@ -94,12 +95,30 @@ class Cooper(_Learned):
   """This PRM learns to say whether an episode agrees with the right answer."""
 
   function, recipe = "prm.gold:Verifier", {"prm.credit": "blend"}
+  is_gated = True
   needs = Needs(environment=("gold",))
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from super().conflicts(parts)
     if parts.rollout.tasks < 2:
       yield "rollout.tasks must be 2 or more: Cooper takes its wrong answers from the other tasks."
+
+
+@PRMS.register("ridge")
+class Ridge(Prm):
+  """This PRM regresses the return on the words of each step's result."""
+
+  penalty: float = setting(1000.0, POSITIVE, "The L2 penalty of a linear PRM's regression.")
+  function, recipe = "prm.linear:WordCounts", {"prm.credit": "normalized", "prm.weight": 4.0}
+  is_gated = True
+
+
+@PRMS.register("linear_probe")
+class LinearProbe(Ridge):
+  """This PRM regresses the return on a frozen model's hidden states of each step's result."""
+
+  function = "prm.linear:LinearProbe"
+  needs = Needs(models=("reference",))
 
 
 METHODS = {

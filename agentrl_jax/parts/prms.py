@@ -4,6 +4,7 @@ Each built-in PRM is declared beside its paper's recipe, in `methods/process_rew
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -142,6 +143,12 @@ class Prm(Part):
   schedule: str = setting(
     "constant", one_of("constant", "linear"), "`linear` takes the weight to 0 as RL goes on."
   )
+  gate: str = setting(
+    "auto",
+    one_of("auto", "on", "off"),
+    "The weight [follows the PRM's held-out accuracy](prms.md#the-gate). `auto` is by the PRM.",
+  )
+  is_gated: ClassVar[bool] = False  # This is what `auto` means.
   learning: PrmLearning | None = None
   labelling: Labelling | None = None
   judge: Judge | None = None
@@ -171,16 +178,18 @@ class Prm(Part):
 
   def trainer(self, resources: LoopResources, last_step: int) -> Any:
     """This returns the `PrmTrainer`, for a run whose schedules end at `last_step`."""
-    from agentrl_jax.prm.trainer import PrmTrainer
+    from agentrl_jax.prm import gate, trainer
 
+    is_gated = self.is_gated if self.gate == "auto" else self.gate == "on"
     fades, learning = self.schedule == "linear", self.learning or PrmLearning(0.0)
-    return PrmTrainer(
+    return trainer.PrmTrainer(
       self.build(resources),
       resources.learner,
       self.credit.build(resources),
       lambda step: self.weight * max(1 - fades * step / last_step, 0),
       learning.learning_rate,
       learning.updates,
+      functools.partial(gate.opening, is_reward=not self.adds_advantages) if is_gated else None,
     )
 
   def build(self, resources: LoopResources) -> Any:

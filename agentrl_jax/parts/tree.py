@@ -70,7 +70,7 @@ class Parts(Part):
 
   @property
   def learns_prm(self) -> bool:
-    """This says whether the run has a PRM with weights of its own."""
+    """This says whether the run trains a copy of the policy as its PRM."""
     return bool(self.prm and self.prm.learning)
 
   def build_environment(self) -> Environment[Any]:

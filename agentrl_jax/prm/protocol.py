@@ -11,7 +11,7 @@ import numpy as np
 from agentrl_jax.algos.prm_losses import PrmTargets
 from agentrl_jax.core import aliases
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Episode, Group
+from agentrl_jax.core.records import Episode, Group, Turn, replaced
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm.scorer import ModelScorer
 
@@ -113,7 +113,8 @@ def _is_scorable(episode: Episode) -> bool:
 def assessed(prm: ProcessReward, outputs: np.ndarray, groups: Sequence[Group]) -> list[Group]:
   """This returns the groups with each `prm_score` and each turn's `process_rewards` filled in.
 
-  `outputs` are what `prm.read` returned for `scorable(groups)`.
+  `outputs` are what `prm.read` returned for `scorable(groups)`. No PRM pays for an invalid action:
+  its reward is lowered to 0 and to that of its group's worst valid turn.
   """
   rows = iter(outputs)
 
@@ -130,12 +131,29 @@ def assessed(prm: ProcessReward, outputs: np.ndarray, groups: Sequence[Group]) -
       raise InputError("The PRM's scores are not finite. If it learns, lower prm.learning_rate.")
     parts = np.split(np.asarray(rewards, float), turn_ends(episode) + 1)
     turns = (
-      dataclasses.replace(turn, process_rewards=tuple(part.tolist()))
+      replaced(turn, process_rewards=tuple(part.tolist()))
       for turn, part in zip(episode.turns, parts, strict=False)
     )
     return dataclasses.replace(episode, turns=tuple(turns), prm_score=float(prm_score))
 
-  return [dataclasses.replace(group, episodes=tuple(map(one, group.episodes))) for group in groups]
+  return [
+    dataclasses.replace(group, episodes=_with_invalid_turns_last(tuple(map(one, group.episodes))))
+    for group in groups
+  ]
+
+
+def _with_invalid_turns_last(episodes: tuple[Episode, ...]) -> tuple[Episode, ...]:
+  turns = [turn for episode in episodes for turn in episode.turns if turn.process_rewards]
+  if not any(turn.invalid for turn in turns):
+    return episodes
+  floor = min([0.0, *(turn.score for turn in turns if not turn.invalid)])
+
+  def lowered(turn: Turn) -> Turn:
+    if not turn.invalid or not turn.process_rewards or turn.score <= floor:
+      return turn
+    return replaced(turn, process_rewards=(0.0,) * (len(turn.process_rewards) - 1) + (floor,))
+
+  return tuple(replaced(e, turns=tuple(map(lowered, e.turns))) for e in episodes)
 
 
 def targets_of(groups: Sequence[Group], length: int) -> PrmTargets:

@@ -5,18 +5,22 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from agentrl_jax.algos.losses import ClippedSurrogate
 from agentrl_jax.core import aliases
-from agentrl_jax.core.records import Episode
+from agentrl_jax.core.records import Episode, Feedback, Turn
 from agentrl_jax.learner import scoring
 from agentrl_jax.learner.gradients import Loss, LossInputs, add_gradient, head_loss, zero_gradient
+from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.learner.update import Batch, Learner
+from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Params
 
 # At a ratio of 1, this loss's gradient is minus the advantage times that of the log-probability.
 LIKELIHOOD = Loss(ClippedSurrogate())
-_head_outputs = jax.jit(scoring.head_outputs, static_argnums=0)
+_head_outputs = Jit(scoring.head_outputs, static_argnums=0)
+_target_states = Jit(scoring.target_states, static_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,16 @@ class ModelScorer:
     """This is L, unless some episode has more policy tokens."""
     return self._learner.max_policy_tokens
 
+  @property
+  def mesh(self) -> Mesh:
+    """This is the mesh on which the model runs."""
+    return self._learner.decoder.mesh
+
+  @property
+  def width(self) -> int:
+    """This is the size of the model's hidden states."""
+    return self._learner.decoder.architecture.width
+
   def logprobs(self, params: Params, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns the log-probability of each policy token under `params`, [E, L]."""
     learner = self._wide_enough(episodes)
@@ -49,6 +63,23 @@ class ModelScorer:
         total += jax.device_get(_head_outputs(learner.decoder, params, batch))
       parts.append(total[: len(part)])
     return np.concatenate(parts)
+
+  def observation_states(self, params: Params, episodes: Sequence[Episode]) -> np.ndarray:
+    """This returns the mean last hidden state of each turn's observation, [E, T, width].
+
+    T is the most turns. An episode's last observation has no tokens, so it gets 0.
+    """
+    shape = len(episodes), max(len(episode.turns) for episode in episodes), self.width
+    means, observed = np.zeros(shape, np.float32), list(map(_observations_as_actions, episodes))
+    learner = self._large_enough(observed)
+    for batch in learner.pack(observed, learner.minibatch_shape):
+      states = np.asarray(_target_states(learner.decoder, params, _without_slots(batch)))
+      for row in np.flatnonzero(batch.slots[:, 0] >= 0):
+        sizes = np.array([len(turn.action.tokens) for turn in observed[row].turns])
+        [turns], own = sizes.nonzero(), states[batch.slots[row, : sizes.sum()]]
+        sums = np.add.reduceat(own, (sizes.cumsum() - sizes)[turns])
+        means[row, turns] = sums / sizes[turns, None]
+    return means
 
   @aliases.old_keywords
   def logprob_gradient(
@@ -86,6 +117,18 @@ class ModelScorer:
   def _large_enough(self, episodes: Sequence[Episode]) -> Learner:
     size = _doubled(self._learner.batch_size, len(episodes))
     return dataclasses.replace(self._wide_enough(episodes), batch_size=size)
+
+
+def _observations_as_actions(episode: Episode) -> Episode:
+  """Packing finds the tokens of actions, so this puts what the policy saw next in their place."""
+  seen = (turn.action.parent for turn in episode.turns[1:])
+  turns = tuple(Turn(segment, "", Feedback()) for segment in seen if segment)
+  return dataclasses.replace(episode, turns=turns)
+
+
+def _without_slots(batch: MicroBatch) -> MicroBatch:
+  """The shape of `slots` follows the observations' lengths, and would be compiled for."""
+  return dataclasses.replace(batch, slots=batch.slots[:0, :0])
 
 
 def _doubled(size: int, needed: int) -> int:

@@ -12,10 +12,12 @@ from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.algos.prm_losses import PrmTargets
 from agentrl_jax.algos.step_credit import StepCredit, direct
 from agentrl_jax.core.records import Group
-from agentrl_jax.learner.optimizer import States, apply_gradient
+from agentrl_jax.core.step import Step
+from agentrl_jax.learner.optimizer import States, TrainState, abstract_state, apply_gradient
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.prm.linear import Linear
 from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed, scorable, targets_of
 
 
@@ -46,6 +48,13 @@ class PrmTrainer:
   weight: Callable[[int], float] = lambda steps: 0.0  # It weights the PRM after so many steps.
   learning_rate: float = 0.0
   updates: int = 1  # A learned PRM takes this many updates in each step.
+  gate: Callable[[Sequence[Group], Step], float] | None = None  # It scales the weight.
+
+  def abstract_state(self) -> TrainState | None:
+    """This returns the shapes of the PRM's train state, or None if it has no weights."""
+    if isinstance(self.prm, Learned):
+      return abstract_state(self.learner.decoder, self.learner.optimizer)
+    return self.prm.abstract_state() if isinstance(self.prm, Linear) else None
 
   def score(
     self, states: States, reference: Params | None, groups: Sequence[Group]
@@ -56,13 +65,16 @@ class PrmTrainer:
     outputs = self.prm.read(models_of(states, reference), episodes)
     return ScoredGroups(assessed(self.prm, outputs, groups), outputs)
 
-  def with_process_rewards(self, outcome: Estimator, step: int) -> Estimator:
+  def with_process_rewards(self, outcome: Estimator, scored: ScoredGroups, step: Step) -> Estimator:
     """This returns an estimator that combines `outcome` with the weighted process rewards."""
-    weight = self.weight(step - 1) if self.prm else 0
+    if not self.prm:
+      return outcome
+    weight = self.weight(step.number - 1) * (self.gate(scored.groups, step) if self.gate else 1)
+    step.metrics["prm/weight"] = weight
     return functools.partial(self.credit, outcome, weight) if weight else outcome
 
   def learn(
-    self, states: States, reference: Params | None, scored: ScoredGroups, step: int
+    self, states: States, reference: Params | None, scored: ScoredGroups
   ) -> tuple[States, dict[str, float]]:
     """This makes one step's updates of a learned PRM, and returns the PRM's metrics.
 
@@ -71,7 +83,10 @@ class PrmTrainer:
     """
     if not self.prm or scored.outputs is None:
       return states, {}
-    statistics = {"prm/weight": self.weight(step - 1), **self.prm.statistics(scored.outputs)}
+    statistics = self.prm.statistics(scored.outputs)
+    if isinstance(self.prm, Linear):
+      fitted = self.prm.fit(states["prm"], scored.outputs, scorable(scored.groups))
+      return {**states, "prm": fitted}, statistics
     for _ in range(self.updates if isinstance(self.prm, Learned) else 0):
       states, latest = self.update(states, reference, scored)
       scored = ScoredGroups(scored.groups)  # The update has made the outputs stale.

@@ -24,6 +24,7 @@ from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.parts.model import Model
 from agentrl_jax.parts.prms import PRMS
 from agentrl_jax.parts.resources import LoopResources
+from agentrl_jax.prm.linear import Linear
 from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed, models_read
 from agentrl_jax.rollout.demonstrations import tokenize_whole
 from agentrl_jax.runs import directory
@@ -63,12 +64,12 @@ class _Source:
     self.checkpoints = Checkpoints(folder / "checkpoints")
     self.tokenizer = directory.saved_tokenizer(RunStore(folder))
 
-  def weights(self, model: str, decoder: Decoder) -> Params:
-    """This loads the trained weights of the model that a field of `Models` names."""
+  def weights(self, model: str, like: Params) -> Params:
+    """This loads the trained weights, shaped `like` these, of the model that `Models` so names."""
     in_run = {"policy": (self.step, "params"), "reference": (0, "params")}
     step, name = in_run.get(model, (self.step, "prm_params"))
     step, name = (self.step, _ITEMS.get(model, model)) if self.exported else (step, name)
-    return self.checkpoints.restore_params(step, abstract_trained(decoder), name)
+    return self.checkpoints.restore_params(step, like, name)
 
 
 class LoadedPrm(NamedTuple):
@@ -79,6 +80,7 @@ class LoadedPrm(NamedTuple):
   decoder: Decoder
   chat: ChatFormat
   source: _Source
+  frozen: Params  # These are the base weights of LoRA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,7 @@ class SavedPrm:
 
   def score(self, messages: Sequence[Mapping[str, Any]], *, gold: str | None = None) -> Scores:
     """This scores OpenAI-style messages. `gold` is the right answer, if the PRM reads it."""
-    prm, models, _, chat, source = self._loaded
+    prm, models, _, chat, source, _ = self._loaded
     if prm.reads_gold() and gold is None:
       raise InputError("This PRM reads the task's right answer. Give `gold`.")
     if isinstance(messages, str) or not all(isinstance(each, Mapping) for each in messages):
@@ -131,25 +133,29 @@ def load(folder: Path, step: StepChoice = None, config: ConfigDict | None = None
     raise InputError(
       f"{error}\nThe run only names a part of your own. Mend it in {file}."
     ) from None
-  trained = source.config.prm.name
-  if config and isinstance(prm, Learned) and config.prm.name in PRMS.parts.keys() - {trained}:
+  trained, has_weights = source.config.prm.name, isinstance(prm, Learned | Linear)
+  if config and has_weights and config.prm.name in PRMS.parts.keys() - {trained}:
     raise InputError(f"The PRM of {source.folder} is {trained}, so leave prm.name at that.")
   frozen = own.model.frozen_params(decoder)
   source.checkpoints.check_frozen(source.step, frozen)
-  models = {name: lora.join(source.weights(name, decoder), frozen) for name in models_read(prm)}
+  like = dict.fromkeys(models_read(prm), abstract_trained(decoder))
+  like |= {"prm": prm.abstract_state().params} if isinstance(prm, Linear) else {}
+  models = {name: lora.join(source.weights(name, each), frozen) for name, each in like.items()}
   weights = Models(*(models.get(name, {}) for name in Models._fields))
-  return LoadedPrm(prm, weights, decoder, chat, source)
+  return LoadedPrm(prm, weights, decoder, chat, source, frozen)
 
 
 def write(workdir: Path, step: int, out: Path) -> None:
   """This exports a run's PRM: the weights that it reads, without their optimizer's state."""
   directory.check_holds_checkpoints(out)
   loaded = load(workdir, step)
-  if not isinstance(loaded.prm, Learned):
+  if not isinstance(loaded.prm, Learned | Linear):
     raise InputError(f"The PRM of {workdir} has no weights of its own, so there is none to export.")
   decoder, models = loaded.decoder, loaded.models._asdict()
   items = {_ITEMS.get(n, n): lora.split(decoder, models[n])[0] for n in models_read(loaded.prm)}
-  frozen = lora.split(decoder, loaded.models.prm)[1]
+  if isinstance(loaded.prm, Linear):  # `lora.split` does not know these weights.
+    items["prm"] = {name: models["prm"][name] for name in loaded.prm.abstract_state().params}
+  frozen = loaded.frozen
   Checkpoints(out / "checkpoints").save_items(step, items, frozen)
   if tokenizer := loaded.source.tokenizer:
     (out / "tokenizer.model").write_bytes(tokenizer)
@@ -170,7 +176,7 @@ def weights_for(
       raise InputError(f"prm.source has {key}={theirs[key]}, and this run {ours[key]}. Match it.")
   check_same_tokenizer(model.describe(source.tokenizer)[1], chat)
   source.checkpoints.check_frozen(source.step, model.frozen_params(decoder))
-  return source.weights("prm", decoder)
+  return source.weights("prm", abstract_trained(decoder))
 
 
 def check_same_tokenizer(prm: ChatFormat, policy: ChatFormat) -> None:

@@ -66,14 +66,14 @@ class Loop:
       rewarded = _through([*self.replay, *self.rewards], groups, step)
       kept = self.prm_trainer.score(states, reference, _through(self.filters, rewarded, step))
 
-      estimator = self.prm_trainer.with_process_rewards(self.estimator, step.number)
+      estimator = self.prm_trainer.with_process_rewards(self.estimator, kept, step)
       transform = functools.partial(refine, self.refinements, step)
       batch = self.learner.prepare_batch(params, reference, kept.groups, estimator, transform)
       plan = UpdatePlan(self.learner, batch, float(self.schedule(step.number - 1)))
       plan = _through(self.hooks, plan, params, step)
 
       # The updates donate the old weights, so from here the step cannot be interrupted and saved.
-      states, prm_metrics = self.prm_trainer.learn(states, reference, kept, step.number)
+      states, prm_metrics = self.prm_trainer.learn(states, reference, kept)
       seed = seed_at(step.seed, "train", step.number)
       policy, policy_metrics = plan.learn(states["policy"], seed)
 

@@ -10,7 +10,7 @@ from agentrl_jax.core.saved_steps import split_name
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.core.store import RunStore
 from agentrl_jax.distributed import hosts
-from agentrl_jax.learner.optimizer import Optimizer, States, abstract_state
+from agentrl_jax.learner.optimizer import Optimizer, States, TrainState, abstract_state
 from agentrl_jax.models import lora
 from agentrl_jax.models.attention.choice import choose_kernel, choose_paged_kernel
 from agentrl_jax.models.compiling import Jit
@@ -48,15 +48,18 @@ class Policy:
     return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
 
   def resume(
-    self, checkpoints: Checkpoints, optimizer: Optimizer, *, with_prm: bool = False
+    self, checkpoints: Checkpoints, optimizer: Optimizer, prm: TrainState | None = None
   ) -> tuple[int, States] | None:
-    """This returns the newest step that was saved and its train states, or None."""
+    """This returns the newest step that was saved and its train states, or None.
+
+    `prm` has the shapes of the PRM's train state, if the run has one.
+    """
     if not checkpoints.steps():
       return None
     decoder = self.decoders.learning
     like, frozen = abstract_state(decoder, optimizer), self.model.frozen_params(decoder)
-    prm = {"prm": like} if with_prm else {}
-    return checkpoints.restore_newest({"policy": dataclasses.replace(like, frozen=frozen), **prm})
+    others = {"prm": prm} if prm else {}
+    return checkpoints.restore_newest({"policy": dataclasses.replace(like, frozen=frozen)} | others)
 
 
 def choose_policy(

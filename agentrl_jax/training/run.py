@@ -97,7 +97,7 @@ def _run(
         raise InputError(f"steps={parts.steps}, but {store.root} is already at step {newest}.")
       hosts.on_first(lambda: directory.check_tokens(store, policy.chat))
       optimizer = built.loop.learner.optimizer
-      resumed = policy.resume(checkpoints, optimizer, with_prm=parts.learns_prm)
+      resumed = policy.resume(checkpoints, optimizer, built.loop.prm_trainer.abstract_state())
       tokenizer, step = policy.sentencepiece_model, resumed[0] if resumed else 0
       if resumed is None:  # A run that kept no weights starts again.
         hosts.on_first(lambda: store.delete("summary.json", "evaluations.jsonl"))

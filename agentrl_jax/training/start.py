@@ -11,6 +11,7 @@ from agentrl_jax.distributed import hosts
 from agentrl_jax.learner.optimizer import States, init_state
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.parts.prms import Prm
+from agentrl_jax.prm.linear import Linear
 from agentrl_jax.runs import saved_prms
 from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.runs.lock import locked
@@ -27,13 +28,12 @@ def first_states(
   It reads the PRM's files first, so that a bad one fails before the slow cold start. Runs share
   their cold starts in the folder `cold_starts`, if there is one.
   """
-  policy, decoder, optimizer = (
-    built.policy,
-    built.loop.learner.decoder,
-    built.loop.learner.optimizer,
-  )
+  policy, trainer = built.policy, built.loop.prm_trainer
+  decoder, optimizer = built.loop.learner.decoder, built.loop.learner.optimizer
   if not prm or not (learning := prm.learning):
-    return {"policy": init_state(decoder, optimizer, _cold_start(built, context, cold_starts))}
+    state = init_state(decoder, optimizer, _cold_start(built, context, cold_starts))
+    own = {"prm": trainer.prm.first_state()} if isinstance(trainer.prm, Linear) else {}
+    return {"policy": state, **own}
 
   def new_states() -> States:
     given = learning.source and saved_prms.weights_for(
@@ -49,10 +49,11 @@ def first_states(
   source = offline.file_source(
     learning.data, built.spec, demonstrator.formats, demonstrator.rollout, needs_pairs=pairs
   )
-  resumed = policy.resume(offline.PHASE.unfinished(context.store), optimizer, with_prm=True)
+  unfinished = offline.PHASE.unfinished(context.store)
+  resumed = policy.resume(unfinished, optimizer, trainer.abstract_state())
   done, states = resumed or (0, new_states())
   steps = range(done, learning.offline_steps)
-  return offline.train_prm(built.loop.prm_trainer, source, context, policy.seed, steps, states)
+  return offline.train_prm(trainer, source, context, policy.seed, steps, states)
 
 
 def delete_unfinished(store: RunStore) -> None:

@@ -104,6 +104,9 @@ def test_step_rewards_and_prm_scores(chatml, models, groups):
   found = {name: scores(make(name, chatml, scorer_on()), models, groups) for name in names}
 
   def check(name, steps, prm_score):
+    if n == 0:  # Its second action is invalid, and so ranks last in its group.
+      others = [turn.score for e in found[name][:2] for turn in e.turns if turn.text != "?"]
+      steps = np.where([False, True, False], min(steps[1], 0, *others), steps)
     np.testing.assert_allclose([turn.score for turn in found[name][n].turns], steps, atol=1e-4)
     assert found[name][n].prm_score == pytest.approx(float(prm_score), abs=1e-4)
 
@@ -114,7 +117,8 @@ def test_step_rewards_and_prm_scores(chatml, models, groups):
     for turn, ratio in zip(
       found["prime"][n].turns, ratios(models.prm, models.reference, episode), strict=True
     ):
-      np.testing.assert_allclose(turn.process_rewards, ratio, atol=1e-4)
+      if turn.text != "?":
+        np.testing.assert_allclose(turn.process_rewards, ratio, atol=1e-4)
     before, after = np.array([sides for _, *sides in plain(models.prm, episode)]).T
     check("spa_rl", after + [0.5 * (turn.text != "?") for turn in episode.turns], after.sum())
     before, after = jax.nn.sigmoid(before), jax.nn.sigmoid(after)
@@ -124,8 +128,8 @@ def test_step_rewards_and_prm_scores(chatml, models, groups):
 
 
 def test_information_gain_is_the_rise_in_belief_in_the_answer(chatml, models, groups):
-  episode = scores(make("igpo", chatml, scorer_on()), models, groups)[0]
-  lead, whole = (chatml.tokenizer.encode(text) for text in ("<answer>", "<answer> ox"))
+  episode = scores(make("igpo", chatml, scorer_on()), models, groups)[-1]
+  lead, whole = (chatml.tokenizer.encode(text) for text in ("<answer>", "<answer> elk"))
   beliefs = [
     np.exp(
       support.plain_logprobs(
@@ -243,12 +247,13 @@ def test_a_judges_scores_are_averaged_or_renormed(groups):
   def judge(episode):
     return [0.75, 0.0, 1.0][: len(episode.turns)]
 
-  assert judged(judges.ReNormed, judge, groups[:1]) == ([[0.75, 0, 1], [-0.25, -1]], 0)
+  assert judged(judges.ReNormed, judge, groups[:1]) == ([[0.75, -1, 1], [-0.25, -1]], 0)
   assert judged(judges.Judged, judge, groups[:1]) == ([[0.25, 0, 1 / 3], [0.375, 0]], 0)
 
 
 def test_a_judge_that_fails_is_counted_and_one_that_always_does_stops_the_run(groups):
-  assert judged(judges.ReNormed, lambda _: [1, 1, 1], groups[:1]) == ([[1] * 3, [-0.5] * 2], 0.5)
+  expected = [[1, -0.5, 1], [-0.5] * 2], 0.5  # The invalid action gets the lowest score.
+  assert judged(judges.ReNormed, lambda _: [1, 1, 1], groups[:1]) == expected
   with pytest.raises(InputError, match=r"5 of 5 .* from 0 to 1 for each"):
     judged(judges.ReNormed, lambda episode: [7] * len(episode.turns), groups)
 
@@ -265,7 +270,7 @@ def test_a_model_judges_the_steps_without_seeing_the_outcome(groups, serve, monk
   judge = judges.model_judge(ChatEndpoint("url", serve(answer) + "/v1", "big", 5, "KEY"))
   three = [Group(Task(""), tuple(scorable(groups)[:3]))]
   steps, unjudged = judged(judges.ReNormed, judge, three)
-  assert steps == [pytest.approx([0.2, 1, 0.5]), [-0.5] * 2, [-0.5] * 2] and unjudged == 2 / 3
+  assert steps == [pytest.approx([0.2, -0.5, 0.5]), [-0.5] * 2, [-0.5] * 2] and unjudged == 2 / 3
   assert asked[0][:2] == ("/v1/chat/completions", "big")
   assert asked[0][2]["steps"][1:] == [{"action": "?", "result": "no ?"}, {"action": "ox"}]
   assert serve.headers["Authorization"] == "Bearer secret"
@@ -299,3 +304,34 @@ def test_the_metrics_show_a_prm_that_pays_for_failure(groups):
     "prm/progress_auc": 0,
   }
   assert prm_metrics(groups) == {}
+
+
+def test_a_steps_position_alone_has_an_auc_of_a_half(groups):
+  def by_position(episode):
+    turns = tuple(
+      dataclasses.replace(turn, process_rewards=(-n,), progressed=n < len(episode.turns) - 1)
+      for n, turn in enumerate(episode.turns)
+    )
+    return dataclasses.replace(episode, turns=turns, prm_score=0)
+
+  scored = [Group(Task(""), tuple(map(by_position, scorable(groups))))]
+  assert prm_metrics(scored)["prm/progress_auc"] == 0.5
+
+
+def test_an_invalid_action_is_never_paid(groups):
+  steps, _ = judged(judges.Judged, lambda e: [0.6, 0.9, 0.3][: len(e.turns)], groups[:1])
+  assert steps[0] == pytest.approx([0.2, 0, 0.1])
+
+
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2)])
+def test_observation_states_are_the_mean_of_a_plain_pass(mesh, models, groups):
+  scorer, episodes = scorer_on(mesh), scorable(groups) * 2  # These are more than a batch.
+  found = scorer.observation_states(support.random_params(scorer._learner.decoder, 1), episodes)
+  expected, plain_states = np.zeros_like(found), jax.jit(support.plain_states)
+  for rows, episode in zip(expected, episodes, strict=True):
+    tokens = episode.turns[-1].action.all_tokens()
+    states = plain_states(models.reference, np.pad(tokens, (0, 192 - len(tokens))))
+    for row, turn, after in zip(rows, episode.turns, episode.turns[1:], strict=False):
+      row[:] = states[len(turn.action.all_tokens()) : len(support.context_of(after))].mean(0)
+  np.testing.assert_allclose(found, expected, atol=1e-4)
+  assert found.shape[:2] == (10, 3) and found[0, :2].all()

@@ -56,7 +56,7 @@ class Notes:
     self.note("prm scores", reference)
     return ScoredGroups([*groups, "scored"])
 
-  def with_process_rewards(self, outcome, step):
+  def with_process_rewards(self, outcome, scored, step):
     return functools.partial(self.credit, outcome)
 
   def credit(self, outcome, experience):
@@ -64,7 +64,7 @@ class Notes:
     self.note("prm credit")
     return dataclasses.replace(estimate, advantages=estimate.advantages + 2)
 
-  def learn(self, states, reference, scored, step):
+  def learn(self, states, reference, scored):
     self.note("prm learns", states["policy"], scored.groups)
     return {**states, "prm": "new"}, {"prm/loss": 0.5}
 

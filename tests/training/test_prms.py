@@ -24,10 +24,14 @@ from tests import support
 pytestmark = [pytest.mark.slow, pytest.mark.ci]  # Each of these makes whole runs.
 PRMS = [name for name, method in METHODS.items() if "prm.name" in method.settings]
 BASES = {"grpo": "grpo", "rloo": "rloo", "gae": "ppo"}
-LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper"]
+LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper", "ridge", "linear_probe"]
 EXTRA = {
   "ppr": f"prm.judge={__name__}:judge",
   "atom_searcher": f"prm.judge={__name__}:judge rollout.workers=2",
+  "spa_rl": "prm.gate=off",  # A gate would stay closed in so short a run.
+  "cooper": "prm.gate=off",
+  "ridge": "prm.gate=off",
+  "linear_probe": "prm.gate=off",
   "math_shepherd": "prm.rollouts=2 prm.forked_episodes=2",
   "pav": "prm.rollouts=2 prm.prover=start prm.updates=2",
 }
@@ -52,7 +56,7 @@ def train(tmp_path_factory):
 
 
 def settings(name):
-  return f"method={name} {EXTRA.get(name, '')}"
+  return f"{'method' if name in METHODS else 'prm.name'}={name} {EXTRA.get(name, '')}"
 
 
 def rows(workdir, name="metrics"):
@@ -149,7 +153,7 @@ def messages_of(episode):
   return episode["prompt"] + [{"role": role, "content": text} for role, text in pairs]
 
 
-@pytest.mark.parametrize("name", ["oprl", "prime", "pav"])
+@pytest.mark.parametrize("name", ["oprl", "prime", "pav", "linear_probe"])
 def test_an_exported_prm_scores_as_it_did_in_its_run(name, train, tmp_path, capsys):
   workdir = shutil.copytree(train(settings(name))[0], tmp_path / "run")
   episodes = rows(workdir, "episodes/eval-00000003")
@@ -160,6 +164,14 @@ def test_an_exported_prm_scores_as_it_did_in_its_run(name, train, tmp_path, caps
   assert steps == pytest.approx([turn["score"] for turn in episode["turns"]], rel=2e-3, abs=1e-6)
   assert prm_score == pytest.approx(episode["worth"], abs=1e-5) and any(steps)
   assert not list(tmp_path.rglob("*optimizer*"))
+
+
+def test_the_gate_resumes_exactly(train, tmp_path):
+  gated = "prm.name=linear_probe"
+  train(f"{gated} steps=2", tmp_path)
+  workdirs = train(gated)[0], train(gated, tmp_path)[0]
+  first, second = (json.loads((w / "checkpoints/3/manifest.json").read_text()) for w in workdirs)
+  assert first["memory"] == second["memory"] and any(first["memory"]["_prm_gate"])
 
 
 def test_under_lora_it_is_a_second_set_of_adapters(tmp_path):
