@@ -24,7 +24,7 @@ class Tune:
   """This has a study tune each arm on each task, before it runs the seeds that it reports.
 
   `values` gives a grid for each config key. A numeric grid is widened until its best value is
-  inside. An arm is not tuned in a key that it sets itself or that none of its parts reads.
+  inside. An arm is not tuned in a key that it or its task sets, or that none of its parts reads.
   """
 
   values: Grids

@@ -128,6 +128,7 @@ class Tuner:
     """This returns the grids that an arm searches on a task, and refuses a bad value in them."""
     plan, tune, job = self._plan, self._tune, Job(task, arm, self._tune.seeds[0], TUNING, ())
     shared = {} if arm in tune.like else tune.values
+    shared = {key: x for key, x in shared.items() if key not in plan.tasks[task]}
     given = {key: x for key, x in shared.items() if key not in plan.study.arms[arm]}
     for key in sorted(shared.keys() - given.keys() - tune.by_arm.get(arm, {}).keys()):
       say(f"The arm {arm!r} sets {key} itself, so that is not tuned{f' on {task}' * bool(task)}.")
@@ -148,7 +149,8 @@ class Tuner:
 
   def _taken(self, job: Job, values: Point) -> Point:
     """This returns those of another arm's values that an arm reads, and does not set or search."""
-    fixed = {*self._plan.study.arms[job.arm], *self._tune.by_arm.get(job.arm, {})}
+    plan, searched = self._plan, self._tune.by_arm.get(job.arm, {})
+    fixed = {*plan.study.arms[job.arm], *plan.tasks[job.task], *searched}
     values = {key: value for key, value in values.items() if key not in fixed}
     jobs = [job, job._replace(point=tuple(values.items()))]
     return {key: value for key, value in values.items() if self._reads(jobs, key, [value])}
