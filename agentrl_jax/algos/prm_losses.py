@@ -62,6 +62,18 @@ def squared_total(head: jax.Array, targets: PrmTargets) -> jax.Array:
   return ((_turn_totals(head, targets) - targets.returns) ** 2).mean()
 
 
+def centred_total(shares: jax.Array, targets: PrmTargets) -> jax.Array:
+  """This loss teaches shares [E, L], by turn, to explain how a return differs from the batch's.
+
+  It is (sum_t (c_t - mean c_t) - (R - mean R))^2 over all turns but the last. Each mean is over the
+  batch, so neither the rate of success nor an episode's length needs to be learned.
+  """
+  counted = jnp.arange(shares.shape[1]) < targets.last.sum(-1, keepdims=True) - 1
+  means = jnp.where(counted, shares, 0).sum(0) / jnp.maximum(counted.sum(0), 1)
+  totals = jnp.where(counted, shares - means, 0).sum(-1)
+  return ((totals - targets.returns + targets.returns.mean()) ** 2).mean()
+
+
 def step_cross_entropy(head: jax.Array, targets: PrmTargets) -> jax.Array:
   """This is the cross-entropy of sigmoid(head) [E, L, 2] with each label (Math-Shepherd, PAV)."""
   losses = optax.sigmoid_binary_cross_entropy(head, jnp.nan_to_num(targets.labels))

@@ -104,6 +104,14 @@ class Cooper(_Learned):
       yield "rollout.tasks must be 2 or more: Cooper takes its wrong answers from the other tasks."
 
 
+@PRMS.register("rudder")
+class Rudder(_Learned):
+  """This PRM splits an episode's return among its turns, by what each turn observes."""
+
+  function, recipe = "prm.heads:Redistribution", {"prm.credit": "normalized", "prm.weight": 4.0}
+  is_gated = True
+
+
 @PRMS.register("ridge")
 class Ridge(Prm):
   """This PRM regresses the return on the words of each step's result."""

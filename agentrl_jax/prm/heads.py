@@ -1,6 +1,7 @@
 """This module holds the PRMs that are a scalar head on a language model.
 
-The head's output at the end of an action has not yet seen that action's result.
+The head's output at the end of an action has not yet seen that action's result. Only
+`Redistribution` reads it on the tokens of the result.
 """
 
 import dataclasses
@@ -9,9 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agentrl_jax.algos import prm_losses
+from agentrl_jax.core import aliases
 from agentrl_jax.core.records import Episode
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm import Assessment, Learned, Models, ProcessReward, on_turn_ends
 from agentrl_jax.prm.protocol import sigmoid, turn_ends, turn_starts
+from agentrl_jax.prm.scorer import observations_as_actions
 
 _AGGREGATES: Mapping[str, Callable[[np.ndarray], float]] = {
   "last": lambda values: values[-1],
@@ -60,6 +64,45 @@ class StepValues(_Head):
     # A step ends with its observation, but the last one's could give the outcome away.
     gains = -np.diff((1 - np.append(before, after[-1])) ** self.best_of)
     return Assessment(on_turn_ends(episode, gains), _AGGREGATES[self.aggregate](after))
+
+
+class Redistribution(Learned):
+  """This PRM splits the return among the steps by their results (Arjona-Medina et al. 2019).
+
+  A step's share is the head's mean over the tokens of its observation. The last step gets 0, since
+  its result could give the outcome away.
+  """
+
+  loss = staticmethod(prm_losses.centred_total)
+
+  def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
+    """This returns the shares by turn, [E, L]."""
+    observed = list(map(observations_as_actions, episodes))
+    values = self.reader.head(models.prm, observed)[..., 1]
+    shares = np.zeros((len(episodes), self.reader.length_for(episodes)), np.float32)
+    for row, own, episode in zip(shares, values, observed, strict=True):
+      turns, weights = _turn_means(episode)
+      np.add.at(row, turns, own[: len(turns)] * weights)
+    return shares
+
+  def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
+    steps = outputs[: len(episode.turns)]
+    return Assessment(on_turn_ends(episode, steps), np.clip(0.5 + steps.sum(), 0, 1))
+
+  @aliases.old_keywords
+  def gradient(self, params: Params, episodes: Sequence[Episode], cotangents: np.ndarray) -> Params:
+    observed = list(map(observations_as_actions, episodes))
+    by_token = np.zeros((len(observed), self.reader.length_for(observed), 2), np.float32)
+    for row, own, episode in zip(by_token, cotangents, observed, strict=True):
+      turns, weights = _turn_means(episode)
+      row[: len(turns), 1] = own[turns] * weights
+    return self.reader.head_gradient(params, observed, by_token)
+
+
+def _turn_means(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
+  """This returns each policy token's turn, and its weight in that turn's mean."""
+  sizes = np.array([len(turn.action.tokens) for turn in episode.turns], int)
+  return np.repeat(np.arange(len(sizes)), sizes), 1 / np.repeat(sizes, sizes)
 
 
 class Critic(ProcessReward):

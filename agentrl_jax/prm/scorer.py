@@ -49,6 +49,10 @@ class ModelScorer:
     """This is the size of the model's hidden states."""
     return self._learner.decoder.architecture.width
 
+  def length_for(self, episodes: Sequence[Episode]) -> int:
+    """This returns L for these episodes."""
+    return _doubled(self.max_policy_tokens, max((e.policy_tokens for e in episodes), default=0))
+
   def logprobs(self, params: Params, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns the log-probability of each policy token under `params`, [E, L]."""
     learner = self._wide_enough(episodes)
@@ -70,7 +74,7 @@ class ModelScorer:
     T is the most turns. An episode's last observation has no tokens, so it gets 0.
     """
     shape = len(episodes), max(len(episode.turns) for episode in episodes), self.width
-    means, observed = np.zeros(shape, np.float32), list(map(_observations_as_actions, episodes))
+    means, observed = np.zeros(shape, np.float32), list(map(observations_as_actions, episodes))
     learner = self._large_enough(observed)
     for batch in learner.pack(observed, learner.minibatch_shape):
       states = np.asarray(_target_states(learner.decoder, params, _without_slots(batch)))
@@ -110,16 +114,14 @@ class ModelScorer:
     return [episodes[start : start + size] for start in range(0, max(len(episodes), 1), size)]
 
   def _wide_enough(self, episodes: Sequence[Episode]) -> Learner:
-    longest = max((episode.policy_tokens for episode in episodes), default=0)
-    length = _doubled(self._learner.max_policy_tokens, longest)
-    return dataclasses.replace(self._learner, max_policy_tokens=length)
+    return dataclasses.replace(self._learner, max_policy_tokens=self.length_for(episodes))
 
   def _large_enough(self, episodes: Sequence[Episode]) -> Learner:
     size = _doubled(self._learner.batch_size, len(episodes))
     return dataclasses.replace(self._wide_enough(episodes), batch_size=size)
 
 
-def _observations_as_actions(episode: Episode) -> Episode:
+def observations_as_actions(episode: Episode) -> Episode:
   """Packing finds the tokens of actions, so this puts what the policy saw next in their place."""
   seen = (turn.action.parent for turn in episode.turns[1:])
   turns = tuple(Turn(segment, "", Feedback()) for segment in seen if segment)
