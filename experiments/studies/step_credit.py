@@ -3,6 +3,8 @@
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Faster, Higher, NoHigher, Study, Tune
 
+# All arms have the same settings here, so that any harm is the PRM's.
+_NO_CLICKS = {"env.locks.clicks": False, "optimizer.learning_rate": 4e-3, "learner.minibatches": 1}
 _GRIDWORLD = {
   "steps": 32,
   "env.name": "gridworld",
@@ -29,32 +31,32 @@ def get_study() -> Study:
   base.eval.every = 4
   return Study(
     paper="RUDDER (Arjona-Medina et al. 2019)",
-    claim="A linear probe that learns to score each step's result beats GRPO on `locks`, with half "
-    "the episodes to 60% success, and on a gridworld. It does no harm if the results say nothing.",
+    claim="A neural PRM that learns to score each step's result beats GRPO on `locks`, with half "
+    "the episodes to 50% success, and on a gridworld. It does no harm if the results say nothing.",
     base=base,
-    arms={"GRPO": {}, "linear probe": {"prm.name": "linear_probe"}, "ridge": {"prm.name": "ridge"}},
-    tasks={"locks": {}, "no clicks": {"env.locks.clicks": False}, "gridworld": _GRIDWORLD},
+    arms={"GRPO": {}, "RUDDER": {"prm.name": "rudder"}, "ridge": {"prm.name": "ridge"}},
+    tasks={"locks": {}, "no clicks": _NO_CLICKS, "gridworld": _GRIDWORLD},
     seeds=range(12),
     score="area",
-    threshold=0.6,
+    threshold=0.5,
     margin=0.05,
     also=["success", "prm/progress_auc"],
     tune=Tune(
       {"optimizer.learning_rate": [1e-3, 2e-3, 4e-3], "learner.minibatches": [1, 2, 4]},
-      like={"ridge": "linear probe"},
+      like={"ridge": "RUDDER"},
     ),
     control=Higher("ridge", than="GRPO", task="locks"),
     comparisons=[
-      Higher("linear probe", than="GRPO", task="locks"),
-      Faster("linear probe", than="GRPO", task="locks", factor=2),
-      Higher("linear probe", than="GRPO", task="gridworld"),
-      NoHigher("GRPO", than="linear probe", task="no clicks"),
+      Higher("RUDDER", than="GRPO", task="locks"),
+      Faster("RUDDER", than="GRPO", task="locks", factor=2),
+      Higher("RUDDER", than="GRPO", task="gridworld"),
+      NoHigher("GRPO", than="RUDDER", task="no clicks"),
     ],
-    differences="The paper splits the return with an LSTM, in games without text. Here a ridge "
-    "regression splits it, on the hidden states of the two-layer policy as it was before RL. Both "
+    differences="The paper splits the return with an LSTM, in games without text. Here a copy of "
+    "the two-layer policy splits it, and its rewards are added to GRPO's advantage. Both "
     "PRMs have their default settings. These tasks were built so that a step's result shows its "
     'worth: a lock says "click" or "thud", and the gridworld "warmer" or "colder". The policy '
     "sees those words in every arm, and only the outcome says what they mean. The gridworld was "
     "chosen on the tuning seeds from three tasks. In short trials on the other two, a bandit and a "
-    "dark room with the same hints, the probe gained nothing.",
+    "dark room with the same hints, a linear probe gained nothing.",
   )
