@@ -43,8 +43,6 @@ TASKS: dict[str, tuple[dict[str, Any], str]] = {
 _GIVEN: dict[str, dict[str, Any]] = {
   "ppr": {"prm.judge": true_progress},
   "atom_searcher": {"prm.judge": true_progress},
-  "spa_rl": {"prm.valid_bonus": 0.0, "prm.weight": 0.3},  # Its defaults take success to 0.
-  "cooper": {"prm.weight": 0.3},  # Its default takes success below chance.
   "math_shepherd": {"prm.forked_episodes": 1},
   "pav": {"prm.forked_episodes": 1},
   "saas": {"guidance.closed_book_text": "?"},  # A policy from scratch knows no other words.

@@ -170,6 +170,14 @@ def test_a_study_tunes_each_arm_and_then_reports_other_seeds(ablate, tmp_path, c
   assert ablate(study, "--seeds=2", "--shard=7/8") == ["runs/set/seed-2"]  # Seed 1 was tuned on.
 
 
+def test_a_key_that_a_task_sets_is_not_tuned_there(ablate):
+  tasks = "{'free': {}, 'fixed': {RATE: 0.5}}"
+  made = ablate(
+    f"arms={{'a': {{BEST: 0.1}}}}, tasks={tasks}, tune=Tune({{RATE: [0.05, 0.1, 0.2]}}, [7])"
+  )
+  assert [path.split("/")[:2] for path in made[:-2]] == [["tuning", "free"]] * 3
+
+
 def test_a_diverged_run_loses_and_an_outage_decides_nothing(ablate, tmp_path, capsys):
   study = "arms={'a': {BEST: 0.01}}, tune=Tune({RATE: [0.001, 0.01, 1]}, [7])"
   (down := tmp_path / "w/tuning/a/learning_rate=0.01/seed-7").mkdir(parents=True)

@@ -21,6 +21,16 @@ def walk(env, state, *actions):
   return feedbacks
 
 
+def test_gridworld_hints_say_whether_a_move_came_closer():
+  env, rng = Gridworld(size=6, walls=0, hints=True, instructions=False), random.Random(0)
+  state, _ = env.reset(Task("", 3))
+  goal, start = state.level.goal, state.position
+  for move in env.moves:
+    after, feedback = env.step(state, move, rng)
+    old, new = (abs(goal[0] - y) + abs(goal[1] - x) for y, x in (start, after.position))
+    assert feedback.observation.split()[:2] == ["warmer" if new < old else "colder", "at"]
+
+
 def test_gridworld_holds_out_pairs_of_start_and_goal():
   env = Gridworld(instructions=False)
   train, held_out = (

@@ -26,7 +26,7 @@ from agentrl_jax.tools.http import ChatEndpoint
 from tests import support
 
 E, L, TEMPERATURE, BETA = 6, 64, 0.8, 0.3
-LEARNED = ["oprl", "prime", "spa_rl", "step_values", "cooper"]
+LEARNED = ["oprl", "prime", "spa_rl", "step_values", "rudder", "cooper"]
 
 
 def scorer_on(mesh=(1, 1, 1), **settings):
@@ -44,6 +44,7 @@ def make(name, chat, scorer):
     "prime": implicit.Prime(scorer, BETA),
     "spa_rl": heads.ProgressEstimator(scorer, 0.5),
     "step_values": heads.StepValues(scorer, 2, "min"),
+    "rudder": heads.Redistribution(scorer),
     "cooper": gold.Verifier(scorer, chat, answer_of),
     "igpo": gold.InformationGain(scorer, chat, answer_of),
     "critic": heads.Critic(scorer),
@@ -90,6 +91,14 @@ def plain(params, episode):
     )
 
 
+def shares(params, episode):
+  """For each turn but the last: the head's mean over the tokens of its observation."""
+  tokens = episode.turns[-1].action.all_tokens()
+  values = _plain(params, np.pad(tokens, (0, 192 - len(tokens))))[1]
+  spans = zip(episode.turns, episode.turns[1:], strict=False)
+  return [values[len(a.action.all_tokens()) : len(support.context_of(b))].mean() for a, b in spans]
+
+
 def ratios(params, other, episode):
   pairs = zip(plain(params, episode), plain(other, episode), strict=True)
   return [BETA * (own[0] - theirs[0]) for own, theirs in pairs]
@@ -100,7 +109,7 @@ def scores(prm, models, groups):
 
 
 def test_step_rewards_and_prm_scores(chatml, models, groups):
-  names = ("oprl", "prime", "spa_rl", "step_values", "critic")
+  names = ("oprl", "prime", "spa_rl", "step_values", "rudder", "critic")
   found = {name: scores(make(name, chatml, scorer_on()), models, groups) for name in names}
 
   def check(name, steps, prm_score):
@@ -124,6 +133,8 @@ def test_step_rewards_and_prm_scores(chatml, models, groups):
     before, after = jax.nn.sigmoid(before), jax.nn.sigmoid(after)
     chances = np.append(before, after[-1])
     check("step_values", np.diff(chances * (2 - chances)), after.min())
+    steps = np.array([*shares(models.prm, episode), 0])
+    check("rudder", steps, np.clip(0.5 + steps.sum(), 0, 1))
     assert found["critic"][n].prm_score != found["spa_rl"][n].prm_score
 
 
@@ -151,6 +162,12 @@ def plain_loss(name, params, models, groups):
   def entropy(logit, label):
     return jax.nn.softplus(-logit if label else logit)
 
+  def centred_errors():
+    rows, mean = [shares(params, e) for e in episodes], np.mean([e.reward for e in episodes])
+    columns = [[row[n] for row in rows if n < len(row)] for n in range(2)]
+    totals = [sum(x - sum(c) / len(c) for x, c in zip(row, columns, strict=False)) for row in rows]
+    return [(x - (e.reward - mean)) ** 2 for x, e in zip(totals, episodes, strict=True)]
+
   (won, lost), (wrong, right, astray) = (scorable([group]) for group in groups)
   episodes = scorable(groups)
   terms = {
@@ -159,6 +176,7 @@ def plain_loss(name, params, models, groups):
     ],
     "prime": lambda: [entropy(total(e), e.success) for e in episodes],
     "spa_rl": lambda: [(total(e) - e.reward) ** 2 for e in episodes],
+    "rudder": centred_errors,
     "step_values": lambda: [
       entropy(side, e.success) for e in episodes for _, *sides in plain(params, e) for side in sides
     ],
@@ -173,7 +191,7 @@ def gradient_of(prm, models, groups):
   return loss, prm.gradient(models.prm, episodes, np.asarray(cotangents))
 
 
-@pytest.mark.parametrize("name", LEARNED[:4])
+@pytest.mark.parametrize("name", LEARNED[:5])
 def test_the_gradient_is_that_of_the_plain_loss(name, chatml, models, groups):
   expected = jax.value_and_grad(plain_loss, 1)(name, models.prm, models, groups)
   found = gradient_of(make(name, chatml, scorer_on()), models, groups)

@@ -28,3 +28,10 @@ def test_held_out_success_rises(tmp_path, name, method, seed, least_gain, least_
   config.method, config.seed = method, seed
   summary = agentrl_jax.train(config, tmp_path)
   assert summary["success_after"] >= max(summary["success_before"] + least_gain, least_success)
+
+
+@pytest.mark.parametrize("name", ["oprl", "prime", "spa_rl", "cooper", "igpo"])
+def test_a_prms_defaults_do_not_collapse_a_run(tmp_path, name):
+  config = agentrl_jax.load_config("two_hops")
+  config.method = name
+  assert agentrl_jax.train(config, tmp_path)["success_after"] >= 0.7

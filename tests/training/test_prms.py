@@ -24,12 +24,14 @@ from tests import support
 pytestmark = [pytest.mark.slow, pytest.mark.ci]  # Each of these makes whole runs.
 PRMS = [name for name, method in METHODS.items() if "prm.name" in method.settings]
 BASES = {"grpo": "grpo", "rloo": "rloo", "gae": "ppo"}
-LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper", "ridge", "linear_probe"]
+LEARNED = ["oprl", "prime", "spa_rl", "math_shepherd", "pav", "cooper"]
+LEARNED += ["rudder", "ridge", "linear_probe"]
 EXTRA = {
   "ppr": f"prm.judge={__name__}:judge",
   "atom_searcher": f"prm.judge={__name__}:judge rollout.workers=2",
   "spa_rl": "prm.gate=off",  # A gate would stay closed in so short a run.
   "cooper": "prm.gate=off",
+  "rudder": "prm.gate=off",
   "ridge": "prm.gate=off",
   "linear_probe": "prm.gate=off",
   "math_shepherd": "prm.rollouts=2 prm.forked_episodes=2",
