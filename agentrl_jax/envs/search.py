@@ -39,7 +39,7 @@ class GraphSearch(StatelessToolEnvironment):
   syntax: str = "tags"
   instructions: bool = True
   unseen_questions: bool = setting(
-    False, FLAG, "A fifth of the questions are held out. Otherwise only the graphs are new."
+    False, FLAG, "About a fifth of the questions are held out. Otherwise only the graphs are new."
   )
 
   def __post_init__(self) -> None:
@@ -116,9 +116,9 @@ def _first_name(arguments: object) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _generate(seed: int, split: str | None, *sizes: int) -> _Puzzle:
+def _generate(seed: int, split: str | None, hops: int, entities: int, relations: int) -> _Puzzle:
   """This returns a seed's puzzle. Given a split, it draws until the question belongs to that."""
-  draw = functools.partial(_draw, *sizes)
+  draw = functools.partial(_draw, hops, entities, relations)
   if split is None:
     return draw(random.Random(seed))
   task = Task("", seed, {"split": split})
