@@ -19,7 +19,7 @@ from tests.test_docs import PAGES, ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 LEFT_OUT = {
-  r"pip install|gsm8k|SmolLM2": "needs a download",
+  r"pip install|gsm8k|svamp|SmolLM2": "needs a download",
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
   r"--pilot": "makes many runs, and tests/ablation runs it",

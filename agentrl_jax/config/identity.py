@@ -23,7 +23,7 @@ from agentrl_jax.parts.tree import Parts
 
 Json = dict[str, Any]
 
-_PATH_KEYS = ("data.train", "data.eval", "tools.search.corpus", "env.sql.databases")
+_PATH_KEYS = "data.train data.eval tools.search.corpus env.sql.databases env.svamp.file".split()
 _UNNAMED = "<object>"  # It stands for an object that cannot be imported by name.
 
 

@@ -28,6 +28,7 @@ from agentrl_jax.envs.search import GraphSearch
 from agentrl_jax.envs.searchgym import SearchGym
 from agentrl_jax.envs.sql import TextToSql
 from agentrl_jax.envs.support.environment import Support
+from agentrl_jax.envs.svamp import Svamp
 from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
 from agentrl_jax.envs.trivia import Trivia
 from agentrl_jax.envs.word_problems import WordProblems
@@ -55,6 +56,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "sokoban": Sokoban,
   "sql": TextToSql,
   "support": Support,
+  "svamp": Svamp,
   "textworld": TextWorld,
   "tool_chain": ToolChain,
   "trivia": Trivia,
