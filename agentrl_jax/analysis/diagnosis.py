@@ -4,23 +4,13 @@ docs/diagnosis.md states each rule. A metric that a row lacks reads as NaN, whic
 """
 
 import collections
-import dataclasses
 import math
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-Row = Mapping[str, Any]
+from agentrl_jax.analysis.history import SOLVED, WINDOW, History, Row, has_risen, mean_of, steps_of
 
-WINDOW = 8  # A warning describes this many steps in a row, or the whole of a shorter run.
 _TREND = 20  # A trend compares two stretches of at most this many steps.
-_SOLVED = 0.9  # A policy with this success rate has solved its task.
-_TIED = 0.98  # With this share of the groups tied, too few are left to learn from.
-# These estimators give every episode of a tied group the advantage 0.
-_GROUP_RELATIVE = (
-  *("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline"),
-  *("lite_ppo", "bn_gspo", "dgrpo", "stratified"),
-)
 # These keys can keep tokens out of the loss. Each is given with the value that turns it off.
 _MASKS = {
   **{"filter.truncated": False, "filter.void": False, "filter.rounds": 0},
@@ -42,6 +32,7 @@ class Diagnosis:
 
   def __init__(self, settings: Mapping[str, Any]) -> None:
     self._settings, self._count, self._has_moved = settings, 0, False
+    self._most_prm_weight = 0.0
     self._first: list[Row] = []
     self._last = collections.deque[Row](maxlen=2 * _TREND)
     self._found: dict[object, str] = {}
@@ -59,6 +50,7 @@ class Diagnosis:
     self._count += 1
     has_gradient = row.get("grad_norm") or row.get("imitation/updates")
     self._has_moved |= bool(has_gradient and row.get("learning_rate"))
+    self._most_prm_weight = max(self._most_prm_weight, row.get("prm/weight") or 0)
     self._last.append(row)
     if len(self._first) < _TREND:
       self._first.append(row)
@@ -71,112 +63,14 @@ class Diagnosis:
       self._check()
 
   def _check(self) -> None:
-    history = _History(self._settings, self._first, list(self._last), self._has_moved)
+    rows = self._first, list(self._last)
+    history = History(self._settings, *rows, self._has_moved, self._most_prm_weight)
     for rule in _RULES:
       if rule not in self._found and (warning := rule(history)):
         self._found[rule] = warning
 
 
-@dataclasses.dataclass(frozen=True)
-class _History:
-  """This holds what the rules read: the settings, and a run's first and latest rows."""
-
-  settings: Mapping[str, Any]
-  first: Sequence[Row]
-  latest: Sequence[Row]
-  has_moved: bool  # An update has changed the weights. Until then, any gain is noise.
-
-  @property
-  def window(self) -> Sequence[Row]:
-    """These are the rows that a warning describes."""
-    return self.latest[-WINDOW:]
-
-  @property
-  def when(self) -> str:
-    """This names the window's steps."""
-    return f"in {_steps(self.window)}"
-
-  def mean(self, *names: str) -> float:
-    """This returns the sum of some metrics, averaged over the window."""
-    return sum(_mean(self.window, name) for name in names)
-
-  def at_first(self, *names: str) -> float:
-    """This returns the sum of some metrics in the first step."""
-    return sum(_mean(self.first[:1], name) for name in names)
-
-  def mostly(self, *names: str) -> bool:
-    """This says whether these shares add up to over half, in the window and in its last half."""
-    late = self.window[len(self.window) // 2 :]
-    return min(self.mean(*names), sum(_mean(late, name) for name in names)) > 0.5
-
-  @property
-  def gain(self) -> float:
-    """This is the rise in success since the first step."""
-    return self.mean("success") - self.at_first("success")
-
-  @property
-  def has_learned(self) -> bool:
-    """This says whether the policy has got rid of half its failures, or has passed its levels."""
-    if self.first[0].get("curriculum/level") and self.mean("success") >= _SOLVED:
-      return True
-    return self.has_moved and self.gain >= max(0.05, (1 - self.at_first("success")) / 2)
-
-  @property
-  def is_doing_well(self) -> bool:
-    """This says whether the policy has learned, or succeeds all the same."""
-    return self.has_learned or self.mean("success") >= _SOLVED
-
-  @property
-  def is_cut_off(self) -> bool:
-    """This says whether most episodes ran out of tokens."""
-    return self.mostly("stop/max_turn_tokens", "stop/max_tokens")
-
-  @property
-  def has_teacher(self) -> bool:
-    """This says whether the policy learns from anything besides its episodes' rewards."""
-    on = self.settings.get
-    has_prm = on("prm.name", "none") != "none" and on("prm.weight")
-    return bool(has_prm or on("distill.weight") or on("imitation.name", "none") != "none")
-
-  @property
-  def has_no_gradient(self) -> bool:
-    """This says whether every norm is below Adam's epsilon. A step with no update logs none."""
-    norms = (row.get("grad_norm", 0 if "trained/tokens" in row else None) for row in self.window)
-    is_flat = all(norm is not None and norm < 1e-8 for norm in norms)
-    return is_flat and not self.mean("imitation/updates") > 0
-
-  @property
-  def trains_no_token(self) -> bool:
-    """This says whether neither the episodes nor any other loss gave an update."""
-    return self.mean("trained/tokens") == 0 and self.has_no_gradient
-
-  @property
-  def is_tied(self) -> bool:
-    """This says whether rewards are tied in a way that leaves this method nothing to learn."""
-    tied = self.mean("tied_groups")
-    if tied >= _TIED and self.has_no_gradient:
-      return True
-    if self.has_teacher or tied < _TIED:
-      return False
-    if self.settings.get("advantage.name") in _GROUP_RELATIVE:
-      return tied >= _TIED
-    # A critic or a batch baseline compares different tasks, so only one constant reward stops it.
-    rewards = {row.get("reward") for row in self.window}
-    is_constant = rewards == {0} or (len(rewards) == 1 < len(self.window) and None not in rewards)
-    return is_constant and self.mean("success") in (0, 1)
-
-  @property
-  def blame_updates(self) -> str:
-    """This is the advice for a policy that RL has made worse."""
-    rate = self.named("optimizer.learning_rate")
-    return f"It was better at first, so large updates may have broken the policy. Lower {rate}."
-
-  def named(self, key: str) -> str:
-    """This returns a config key with its value, for a message."""
-    return f"{key} (now {self.settings[key]})" if key in self.settings else key
-
-
-def _cut_off(run: _History) -> str | None:
+def _cut_off(run: History) -> str | None:
   if not run.is_cut_off or run.is_doing_well:
     return None
   share = run.mean("stop/max_turn_tokens", "stop/max_tokens")
@@ -196,7 +90,7 @@ def _cut_off(run: _History) -> str | None:
   )
 
 
-def _invalid(run: _History) -> str | None:
+def _invalid(run: History) -> str | None:
   if not run.mostly("invalid_turns") or run.is_cut_off or run.is_doing_well:
     return None
   share = run.mean("invalid_turns")
@@ -210,7 +104,7 @@ def _invalid(run: _History) -> str | None:
   )
 
 
-def _no_token(run: _History) -> str | None:
+def _no_token(run: History) -> str | None:
   if not run.trains_no_token or run.has_learned:
     return None
   masks = [key for key, off in _MASKS.items() if run.settings.get(key, off) != off]
@@ -228,11 +122,11 @@ def _no_token(run: _History) -> str | None:
   return f"No token was trained {run.when}, so the weights did not change. {advice}"
 
 
-def _tied(run: _History) -> str | None:
+def _tied(run: History) -> str | None:
   if not run.is_tied or run.has_learned:
     return None
   success = run.mean("success")
-  if success <= 1 - _SOLVED:
+  if success <= 1 - SOLVED:
     cause = (
       "The policy keeps failing, so the tasks are probably too hard. Raise "
       f"{run.named('cold_start.steps')}, or start on easier tasks with curriculum.levels. "
@@ -242,7 +136,7 @@ def _tied(run: _History) -> str | None:
       cause = "The policy is failing because its turns are cut off or invalid, so mend that first."
     elif run.has_moved and run.gain < -0.15:
       cause = f"The policy keeps failing. {run.blame_updates}"
-  elif success >= _SOLVED:
+  elif success >= SOLVED:
     cause = (
       "The policy was already succeeding when RL began, so the tasks are too easy or the checker "
       "pays any answer. Choose harder tasks with data.train or the keys under env."
@@ -260,7 +154,7 @@ def _tied(run: _History) -> str | None:
   )
 
 
-def _no_gradient(run: _History) -> str | None:
+def _no_gradient(run: History) -> str | None:
   warm_up = run.settings.get("loss.value_warmup", 0)
   if warm_up >= run.settings.get("steps", math.inf):
     return (
@@ -282,12 +176,12 @@ def _no_gradient(run: _History) -> str | None:
   )
 
 
-def _no_learning_rate(run: _History) -> str | None:
+def _no_learning_rate(run: History) -> str | None:
   rate, peak = run.mean("learning_rate"), run.settings.get("optimizer.learning_rate", 1)
   # A rate below 1e-9 cannot move a float32 weight, but a schedule may pass through one.
   is_still = rate == 0 or (rate < 1e-9 and peak < 1e-9)
   only_the_prm_learns = run.mean("prm/grad_norm") > 0 and run.settings.get("prm.learning_rate")
-  has_solved = run.has_learned and run.mean("success") >= _SOLVED
+  has_solved = run.has_learned and run.mean("success") >= SOLVED
   if not is_still or has_solved or only_the_prm_learns:
     return None
   advice = "Raise optimizer.learning_rate."
@@ -296,7 +190,7 @@ def _no_learning_rate(run: _History) -> str | None:
   return f"The learning rate was {rate:.2g} {run.when}, so no gradient moved the weights. {advice}"
 
 
-def _collapsed(run: _History) -> str | None:
+def _collapsed(run: History) -> str | None:
   entropy, start = run.mean("entropy"), run.at_first("entropy")
   # With 0.05 nats in a whole episode, about 99 of 100 episodes of a task are the same.
   is_certain = entropy * run.mean("policy_tokens") < 0.05
@@ -316,7 +210,7 @@ def _collapsed(run: _History) -> str | None:
   )
 
 
-def _apart(run: _History) -> str | None:
+def _apart(run: History) -> str | None:
   gap, is_stale = run.mean("logprob_gap"), run.mean("staleness") > 0
   is_corrected = is_stale and run.settings.get("loss.importance") != "none"
   if not gap > (0.3 if is_corrected else 0.1) or run.has_learned:
@@ -335,55 +229,44 @@ def _apart(run: _History) -> str | None:
   )
 
 
-def _reward_without_success(run: _History) -> str | None:
+def _reward_without_success(run: History) -> str | None:
   size = len(run.latest) // 2
-  if size < 3 or _mean(now := run.latest[-size:], "success") >= _SOLVED:
+  if size < 3 or mean_of(now := run.latest[-size:], "success") >= SOLVED:
     return None
   # Success must not have risen since the start, or else it must have fallen lately.
   for before, allowed in ((run.first[:size], 0.02), (run.latest[-2 * size : -size], -0.05)):
-    old, new = _mean(before, "success"), _mean(now, "success")
-    if new - old < allowed and _has_risen(before, now, "reward"):
+    old, new = mean_of(before, "success"), mean_of(now, "success")
+    if new - old < allowed and has_risen(before, now, "reward"):
       parts = {
-        name.removeprefix("reward/"): _mean(now, name) - _mean(before, name, missing=0)
+        name.removeprefix("reward/"): mean_of(now, name) - mean_of(before, name, missing=0)
         for name in now[-1]
         if name.startswith("reward/")
       }
       part = f"the part {max(parts, key=parts.__getitem__)!r}" if parts else "the reward"
+      rewards = mean_of(before, "reward"), mean_of(now, "reward")
       return (
-        f"Reward is rising while success is not: from {_steps(before)} to {_steps(now)}, reward "
-        f"went from {_mean(before, 'reward'):.3g} to {_mean(now, 'reward'):.3g} and success from "
+        f"Reward is rising while success is not: from {steps_of(before)} to {steps_of(now)}, "
+        f"reward went from {rewards[0]:.3g} to {rewards[1]:.3g} and success from "
         f"{old:.0%} to {new:.0%}. The policy may be exploiting {part}. Lower its weight in "
         "reward.weights or in the environment, and check that the environment reports success."
       )
   return None
 
 
-def _has_risen(before: Sequence[Row], now: Sequence[Row], name: str) -> bool:
-  """This says whether a metric's mean rose by a tenth, and by three standard errors."""
-  old, new = _values(before, name), _values(now, name)
-  if min(len(old), len(new)) < 2:
-    return False
-  low, high = statistics.fmean(old), statistics.fmean(new)
-  error = math.sqrt(statistics.variance(old) / len(old) + statistics.variance(new) / len(new))
-  return high - low > max(3 * error, 0.1 * abs(low), 0.02)
-
-
-def _values(rows: Sequence[Row], name: str) -> list[float]:
-  return [row[name] for row in rows if row.get(name) is not None]
-
-
-def _mean(rows: Sequence[Row], name: str, missing: float = math.nan) -> float:
-  values = _values(rows, name)
-  return statistics.fmean(values) if values else missing
-
-
-def _steps(rows: Sequence[Row]) -> str:
-  first, last = rows[0]["step"], rows[-1]["step"]
-  return f"step {first}" if first == last else f"steps {first} to {last}"
+def _gate_closed(run: History) -> str | None:
+  weight, last = run.settings.get("prm.weight", 0), run.latest[-1]
+  has_ended = WINDOW <= last["step"] == run.settings.get("steps")
+  if not has_ended or "prm/weight" not in last or run.most_prm_weight >= weight / 20:
+    return None
+  return (
+    f"The PRM's gate stayed closed: its weight never rose above {run.most_prm_weight:.2g}, against "
+    f"prm.weight={weight:g}, since it did not predict the outcomes. This run says little about the "
+    "PRM. Tune its settings, or set prm.gate=off to use it regardless."
+  )
 
 
 # A cause comes before its effects.
 _RULES = (
   *(_cut_off, _invalid, _no_token, _no_learning_rate, _apart),
-  *(_collapsed, _tied, _no_gradient, _reward_without_success),
+  *(_collapsed, _tied, _no_gradient, _reward_without_success, _gate_closed),
 )

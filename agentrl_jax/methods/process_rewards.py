@@ -13,6 +13,7 @@ class _Learned(Prm):
   """This is a PRM with weights of its own."""
 
   learning: PrmLearning = nested(PrmLearning)
+  gate_floor = 0.02  # A paper's method never quite becomes its baseline.
 
 
 class _Implicit(_Learned):
@@ -43,7 +44,6 @@ class SpaRl(_Learned):
 
   valid_bonus: float = setting(0.5, NON_NEGATIVE, "The reward for an action that was understood.")
   function, recipe = "prm.heads:ProgressEstimator", {"prm.credit": "blend"}
-  is_gated = True
 
 
 @PRMS.register("math_shepherd")
@@ -95,7 +95,6 @@ class Cooper(_Learned):
   """This PRM learns to say whether an episode agrees with the right answer."""
 
   function, recipe = "prm.gold:Verifier", {"prm.credit": "blend"}
-  is_gated = True
   needs = Needs(environment=("gold",))
 
   def conflicts(self, parts: Any) -> Iterator[str]:
@@ -109,7 +108,7 @@ class Rudder(_Learned):
   """This PRM splits an episode's return among its turns, by what each turn observes."""
 
   function, recipe = "prm.heads:Redistribution", {"prm.credit": "normalized", "prm.weight": 4.0}
-  is_gated = True
+  gate_floor = 0.0
 
 
 @PRMS.register("ridge")
@@ -118,7 +117,7 @@ class Ridge(Prm):
 
   penalty: float = setting(1000.0, POSITIVE, "The L2 penalty of a linear PRM's regression.")
   function, recipe = "prm.linear:WordCounts", {"prm.credit": "normalized", "prm.weight": 4.0}
-  is_gated = True
+  gate_floor = 0.0
 
 
 @PRMS.register("linear_probe")

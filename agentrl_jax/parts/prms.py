@@ -148,7 +148,7 @@ class Prm(Part):
     one_of("auto", "on", "off"),
     "The weight [follows the PRM's held-out accuracy](prms.md#the-gate). `auto` is by the PRM.",
   )
-  is_gated: ClassVar[bool] = False  # This is what `auto` means.
+  gate_floor: ClassVar[float] = 1.0  # Under `auto`, the gate's factor is at least this.
   learning: PrmLearning | None = None
   labelling: Labelling | None = None
   judge: Judge | None = None
@@ -180,7 +180,8 @@ class Prm(Part):
     """This returns the `PrmTrainer`, for a run whose schedules end at `last_step`."""
     from agentrl_jax.prm import gate, trainer
 
-    is_gated = self.is_gated if self.gate == "auto" else self.gate == "on"
+    floor = {"auto": self.gate_floor, "on": 0.0, "off": 1.0}[self.gate]
+    opening = functools.partial(gate.opening, floor=floor, is_reward=not self.adds_advantages)
     fades, learning = self.schedule == "linear", self.learning or PrmLearning(0.0)
     return trainer.PrmTrainer(
       self.build(resources),
@@ -189,7 +190,7 @@ class Prm(Part):
       lambda step: self.weight * max(1 - fades * step / last_step, 0),
       learning.learning_rate,
       learning.updates,
-      functools.partial(gate.opening, is_reward=not self.adds_advantages) if is_gated else None,
+      opening if floor < 1 else None,
     )
 
   def build(self, resources: LoopResources) -> Any:

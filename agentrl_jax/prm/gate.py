@@ -18,33 +18,38 @@ _CLOSED, _OPEN = 1.5, 3.0  # The gate opens linearly between these z-scores.
 _NOISE = 1e-5  # Sums that vary less are rounding errors.
 
 
-def opening(groups: Sequence[Group], step: Step, *, is_reward: bool) -> float:
-  """This adds a scored batch to the step's memory, and returns the weight's factor, from 0 to 1.
+def opening(groups: Sequence[Group], step: Step, *, floor: float, is_reward: bool) -> float:
+  """This adds a scored batch to the step's memory, and returns a factor from `floor` to 1.
 
   With `is_reward`, the PRM's sum becomes part of the return that the policy maximises. The factor
   is then at most the correlation, so that a weak PRM cannot outweigh the outcome.
   """
-  correlation, count = _correlation(groups, is_reward=is_reward)
+  correlation, count = _correlation(groups, by_step=True)
+  if is_reward:  # The policy can also hack what the PRM pays for length.
+    correlation = min(correlation, _correlation(groups, by_step=False)[0])
   total, weight, variance = step.memory.get("_prm_gate", (0.0, 0.0, 0.0))
   total, weight = _DECAY * total + count * correlation, _DECAY * weight + count
   variance = _DECAY**2 * variance + count  # That of `total`, if the PRM knows nothing.
   step.memory["_prm_gate"] = [total, weight, variance]
   if total <= 0:
-    return 0.0
+    return floor
   significance = min(max((total / math.sqrt(variance) - _CLOSED) / (_OPEN - _CLOSED), 0), 1)
-  return significance * (total / weight if is_reward else 1)
+  return max(significance * (total / weight if is_reward else 1), floor)
 
 
-def _correlation(groups: Sequence[Group], *, is_reward: bool) -> tuple[float, int]:
-  """This returns a batch's correlation and its degrees of freedom. It is 0 if nothing varies."""
+def _correlation(groups: Sequence[Group], *, by_step: bool) -> tuple[float, int]:
+  """This returns a batch's correlation and its degrees of freedom. It is 0 if nothing varies.
+
+  With `by_step`, it counts only what the PRM knows of the steps themselves.
+  """
   if not (episodes := scorable(groups)):
     return 0.0, 0
   scores = np.full((len(episodes), max(len(episode.turns) for episode in episodes)), np.nan)
   for row, episode in zip(scores, episodes, strict=True):
     row[: len(episode.turns)] = [turn.score for turn in episode.turns]
-    if not is_reward:  # The floor of an invalid action's score is not the PRM's own knowledge.
+    if by_step:  # The floor of an invalid action's score is not the PRM's own knowledge.
       row[[n for n, turn in enumerate(episode.turns) if turn.invalid]] = np.nan
-  if not is_reward:  # Nor is it skill to predict the return from the number of turns.
+  if by_step:  # Nor is it skill to predict the return from the number of turns.
     scores -= np.nansum(scores, 0) / np.maximum(np.isfinite(scores).sum(0), 1)
   pairs = np.stack([np.nansum(scores, 1), [episode.unshaped_reward for episode in episodes]], 1)
   # To tell easy tasks from hard ones does not help, unless each task has only one episode.

@@ -7,7 +7,7 @@ from agentrl_jax.core.records import Episode
 # Each arm has the settings that did best in experiments/tuning/process_rewards.py.
 _BASELINE = {"method": "grpo", "optimizer.learning_rate": 2.5e-4, "learner.epochs": 6}
 _POLICY = {"optimizer.learning_rate": 5e-4, "learner.epochs": 3}
-_LEARNED = {**_POLICY, "prm.updates": 3, "prm.learning_rate": 3e-4}
+_LEARNED = {**_POLICY, "prm.gate": "off", "prm.updates": 3, "prm.learning_rate": 3e-4}
 _OPRL = {"method": "oprl", **_LEARNED, "prm.beta": 0.3, "prm.weight": 0.1}
 _SPA = {"prm.learning_rate": 1e-3, "prm.valid_bonus": 0.0, "prm.weight": 0.3}
 

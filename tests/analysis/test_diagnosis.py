@@ -202,3 +202,11 @@ def test_the_quickstart_has_a_curve_and_keeps_its_directory():
   released.eval.every = 0
   assert config.steps // config.eval.every == 10 and load_config("two_hops").eval.every == 0
   assert Identity(resolve(config)).names() == Identity(resolve(released)).names()
+
+
+def test_a_gate_that_never_opened_is_reported_at_the_end():
+  [warning] = warnings_of("method=oprl", {"prm/weight": 0.02})
+  assert "never rose above 0.02, against prm.weight=1" in warning
+  assert not warnings_of("method=oprl", {"prm/weight": lambda step: float(step == 1)}, steps=60)
+  assert not warnings_of("method=oprl prm.weight=0", {"prm/weight": 0})
+  assert not warnings_of("method=oprl", {"prm/weight": 0.02}, steps=3)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from agentrl_jax.core.records import Task
 from agentrl_jax.envs import DarkRoom, FrozenLake, Gridworld, KeyToDoor, Minesweeper, Sokoban
 from agentrl_jax.envs.games import grid
 from agentrl_jax.envs.games.dark import Agent

@@ -62,12 +62,11 @@ def test_length_alone_teaches_it_nothing():
   assert scores_after([batch], "on", "end") == [0, 0]
 
 
-def openings(batches, *, is_reward=False):
+def openings(batches, *, floor=0, is_reward=False):
   step, found = Step(), []
-  for groups in batches:
-    found.append(
-      gate.opening([Group(Task(""), tuple(g)) for g in groups], step, is_reward=is_reward)
-    )
+  for batch in batches:
+    groups = [Group(Task(""), tuple(episodes)) for episodes in batch]
+    found.append(gate.opening(groups, step, floor=floor, is_reward=is_reward))
     step = next_step(step)
   return found
 
@@ -81,6 +80,7 @@ def test_the_gate_opens_with_the_evidence_and_closes_again():
   z = (0.9 * 16 - 4) / (0.81 * 16 + 4) ** 0.5
   batches = [[RIGHT] * 16, [WRONG] * 4, [WRONG] * 16]
   assert openings(batches) == pytest.approx([1, (z - 1.5) / 1.5, 0])
+  assert openings(batches, floor=0.1)[::2] == [1, 0.1]
 
 
 def test_a_share_of_the_reward_is_at_most_the_correlation():
@@ -99,7 +99,12 @@ def test_a_share_of_the_reward_is_at_most_the_correlation():
   ],
 )
 def test_the_gate_stays_closed_without_knowledge_of_the_steps(groups):
-  assert openings([groups * 50]) == [0]
+  assert openings([groups * 50]) == openings([groups * 50], is_reward=True) == [0]
+
+
+def test_a_reward_that_pays_failures_for_their_length_stays_out():
+  batch = [[episode(1, 0.6), episode(0, 0.5, 0.5)]] * 50
+  assert openings([batch]) == [1] and openings([batch], is_reward=True) == [0]
 
 
 def test_the_gate_is_seldom_open_for_noise():

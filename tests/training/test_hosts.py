@@ -100,7 +100,8 @@ def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
   for name in ("metrics.jsonl", "evaluations.jsonl", "cold_start.jsonl"):
     logs = [support.read_rows(tmp_path / run / name) for run in ("run", "alone")]
     for row, expected in zip(*logs, strict=True):
-      untimed = [key for key in expected if not key.startswith(("time/", "tokens_per"))]
+      known = [key for key in expected if (row[key], expected[key]) != (None, None)]
+      untimed = [key for key in known if not key.startswith(("time/", "tokens_per"))]
       assert [row[k] for k in untimed] == pytest.approx(
         [expected[k] for k in untimed], rel=1e-3, abs=1e-5
       )

@@ -29,11 +29,6 @@ LEARNED += ["rudder", "ridge", "linear_probe"]
 EXTRA = {
   "ppr": f"prm.judge={__name__}:judge",
   "atom_searcher": f"prm.judge={__name__}:judge rollout.workers=2",
-  "spa_rl": "prm.gate=off",  # A gate would stay closed in so short a run.
-  "cooper": "prm.gate=off",
-  "rudder": "prm.gate=off",
-  "ridge": "prm.gate=off",
-  "linear_probe": "prm.gate=off",
   "math_shepherd": "prm.rollouts=2 prm.forked_episodes=2",
   "pav": "prm.rollouts=2 prm.prover=start prm.updates=2",
 }

@@ -54,7 +54,8 @@ def test_the_run_directory(unbroken):
 
   rows = support.read_rows(workdir / "metrics.jsonl")
   assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
-  assert all(math.isfinite(value) for row in rows for value in row.values())
+  assert all(math.isfinite(value) for row in rows for value in row.values() if value is not None)
+  assert {key for row in rows for key in row if row[key] is None} <= {"policy_tokens/won"}
   assert {"reward/correct", "entropy", "tied_groups", "stop/done", "tool_calls"} < set(rows[0])
   assert all(row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in rows)
   assert rows[0]["learning_rate"] == pytest.approx(2.5e-4) and rows[-1]["kl"] > rows[0]["kl"]
