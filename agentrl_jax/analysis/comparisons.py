@@ -38,7 +38,8 @@ def rule_of(design: Json, comparison: Json, key: str) -> Rule:
   level = verdicts.ERROR_RATE / (len(design[key]) if key == "comparisons" else 1)
   if comparison.get("kind") == FASTER:
     return Rule(level, margin := math.log2(comparison["factor"]), least=margin)
-  return Rule(level, (design | comparison)["margin"])
+  margin = (design | comparison)["margin"]
+  return Rule(level, margin, least=margin if comparison.get("kind") == NO_HIGHER else 0.0)
 
 
 def scores_of(tasks: Json, arm: str, only: str = "", metric: str = "") -> np.ndarray:
