@@ -62,16 +62,19 @@ def squared_total(head: jax.Array, targets: PrmTargets) -> jax.Array:
   return ((_turn_totals(head, targets) - targets.returns) ** 2).mean()
 
 
-def centred_total(shares: jax.Array, targets: PrmTargets) -> jax.Array:
-  """This loss teaches shares [E, L], by turn, to explain how a return differs from the batch's.
+def centred_total(outputs: jax.Array, targets: PrmTargets) -> jax.Array:
+  """This loss teaches the turns' shares c to explain how a return differs from the batch's mean.
 
-  It is (sum_t (c_t - mean c_t) - (R - mean R))^2 over all turns but the last. Each mean is over the
-  batch, so neither the rate of success nor an episode's length needs to be learned.
+  It is (sum_t (c_t - mean c_t) - (R - mean R))^2 over all turns but the last, so neither the rate
+  of success nor an episode's length needs to be learned. A second term holds each mean c_t near 0.
+  `outputs` [E, L, 2] are by turn, and the first of each pair is the share.
   """
+  shares = outputs[..., 0]
   counted = jnp.arange(shares.shape[1]) < targets.last.sum(-1, keepdims=True) - 1
   means = jnp.where(counted, shares, 0).sum(0) / jnp.maximum(counted.sum(0), 1)
   totals = jnp.where(counted, shares - means, 0).sum(-1)
-  return ((totals - targets.returns + targets.returns.mean()) ** 2).mean()
+  errors = totals - (targets.returns - targets.returns.mean())
+  return (errors**2 + (counted * means**2).sum(-1)).mean()
 
 
 def step_cross_entropy(head: jax.Array, targets: PrmTargets) -> jax.Array:

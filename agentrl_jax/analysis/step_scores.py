@@ -36,7 +36,7 @@ def prm_metrics(groups: Sequence[Group]) -> dict[str, float]:
   ranked = [[(e.prm_score, e.success) for e in each if e.prm_score is not None] for each in sets]
   by_index = collections.defaultdict(list)  # A step's position alone then scores 0.5.
   for index, turn in (each for episode in episodes for each in enumerate(episode.turns)):
-    if turn.progressed is not None:
+    if turn.progressed is not None and not turn.invalid:  # A rule scores the invalid ones.
       by_index[index].append((turn.score, turn.progressed))
 
   def reward(*outcomes: bool) -> float:

@@ -24,6 +24,8 @@ def opening(groups: Sequence[Group], step: Step, *, floor: float, is_reward: boo
   With `is_reward`, the PRM's sum becomes part of the return that the policy maximises. The factor
   is then at most the correlation, so that a weak PRM cannot outweigh the outcome.
   """
+  if step.number > 1 and "_prm_gate" not in step.memory:
+    return 1.0  # A run that began without a gate, as in format 1, stays the method that it was.
   correlation, count = _correlation(groups, by_step=True)
   if is_reward:  # The policy can also hack what the PRM pays for length.
     correlation = min(correlation, _correlation(groups, by_step=False)[0])
@@ -49,8 +51,10 @@ def _correlation(groups: Sequence[Group], *, by_step: bool) -> tuple[float, int]
     row[: len(episode.turns)] = [turn.score for turn in episode.turns]
     if by_step:  # The floor of an invalid action's score is not the PRM's own knowledge.
       row[[n for n, turn in enumerate(episode.turns) if turn.invalid]] = np.nan
-  if by_step:  # Nor is it skill to predict the return from the number of turns.
-    scores -= np.nansum(scores, 0) / np.maximum(np.isfinite(scores).sum(0), 1)
+  if by_step:  # Nor is it skill to predict the return from where an episode ends.
+    is_last = np.arange(scores.shape[1]) == np.array([[len(e.turns) - 1] for e in episodes])
+    for alike in (is_last & np.isfinite(scores), ~is_last & np.isfinite(scores)):
+      scores -= alike * np.where(alike, scores, 0).sum(0) / np.maximum(alike.sum(0), 1)
   pairs = np.stack([np.nansum(scores, 1), [episode.unshaped_reward for episode in episodes]], 1)
   # To tell easy tasks from hard ones does not help, unless each task has only one episode.
   sizes = [size for group in groups if (size := len(scorable([group])))]

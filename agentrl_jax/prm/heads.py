@@ -76,18 +76,24 @@ class Redistribution(Learned):
   loss = staticmethod(prm_losses.centred_total)
 
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
-    """This returns the shares by turn, [E, L]."""
+    """This returns each turn's share and then its reward, [E, L, 2].
+
+    The reward is the share less its mean at that turn index, unless the episode is alone. A small
+    offset would otherwise outweigh the shares, and reward or punish the end of an episode.
+    """
     observed = list(map(observations_as_actions, episodes))
     values = self.reader.head(models.prm, observed)[..., 1]
     shares = np.zeros((len(episodes), self.reader.length_for(episodes)), np.float32)
     for row, own, episode in zip(shares, values, observed, strict=True):
       turns, weights = _turn_means(episode)
       np.add.at(row, turns, own[: len(turns)] * weights)
-    return shares
+    counted = np.arange(shares.shape[1]) < np.array([[len(e.turns)] for e in observed])
+    means = shares.sum(0) / np.maximum(counted.sum(0), 1) * (len(episodes) > 1)
+    return np.stack([shares, (shares - means) * counted], -1, dtype=np.float32)
 
   def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
-    steps = outputs[: len(episode.turns)]
-    return Assessment(on_turn_ends(episode, steps), np.clip(0.5 + steps.sum(), 0, 1))
+    shares, rewards = outputs[: len(episode.turns)].T
+    return Assessment(on_turn_ends(episode, rewards), np.clip(0.5 + shares.sum(), 0, 1))
 
   @aliases.old_keywords
   def gradient(self, params: Params, episodes: Sequence[Episode], cotangents: np.ndarray) -> Params:
@@ -95,7 +101,7 @@ class Redistribution(Learned):
     by_token = np.zeros((len(observed), self.reader.length_for(observed), 2), np.float32)
     for row, own, episode in zip(by_token, cotangents, observed, strict=True):
       turns, weights = _turn_means(episode)
-      row[: len(turns), 1] = own[turns] * weights
+      row[: len(turns), 1] = own[turns, 0] * weights
     return self.reader.head_gradient(params, observed, by_token)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from agentrl_jax.algos.experience import Estimator
+from agentrl_jax.algos.experience import AdvantageEstimate, Estimator, Experience
 from agentrl_jax.algos.prm_losses import PrmTargets
 from agentrl_jax.algos.step_credit import StepCredit, direct
 from agentrl_jax.core.records import Group
@@ -71,7 +71,10 @@ class PrmTrainer:
       return outcome
     weight = self.weight(step.number - 1) * (self.gate(scored.groups, step) if self.gate else 1)
     step.metrics["prm/weight"] = weight
-    return functools.partial(self.credit, outcome, weight) if weight else outcome
+    if not weight:
+      return outcome
+    combined = functools.partial(self.credit, outcome, weight)
+    return functools.partial(_unpaid_if_invalid, combined, outcome, scored.groups)
 
   def learn(
     self, states: States, reference: Params | None, scored: ScoredGroups
@@ -119,6 +122,23 @@ class PrmTrainer:
     state, norm = apply_gradient(learner.decoder, learner.optimizer, states["prm"], gradient, rate)
     metrics |= {"prm/grad_norm": norm, "prm/skipped_updates": int(state.skipped)}
     return {**states, "prm": state}, metrics
+
+
+def _unpaid_if_invalid(
+  combined: Estimator, outcome: Estimator, groups: Sequence[Group], experience: Experience
+) -> AdvantageEstimate:
+  """This caps an invalid action's advantage at what it would be without the PRM.
+
+  A low reward is not enough: an action that ends the episode also avoids later penalties.
+  """
+  estimate, invalid = combined(experience), np.zeros(experience.mask.shape, bool)
+  for row, episode in zip(invalid, (e for group in groups for e in group.scored), strict=False):
+    flags = [turn.invalid for turn in episode.turns for _ in turn.action.tokens]
+    row[: len(flags)] = flags
+  if not invalid.any() or np.shape(getattr(estimate, "advantages", ())) != invalid.shape:
+    return estimate  # The learner reports a user's credit that has the wrong form.
+  capped = np.minimum(estimate.advantages, outcome(experience).advantages)
+  return dataclasses.replace(estimate, advantages=np.where(invalid, capped, estimate.advantages))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from agentrl_jax.algos import advantages, step_credit
 from agentrl_jax.core.records import (
   Episode,
   Feedback,
@@ -17,9 +18,11 @@ from agentrl_jax.core.records import (
   Turn,
 )
 from agentrl_jax.core.step import Step, next_step
+from agentrl_jax.learner import batches
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.prm import Models, gate, linear
 from agentrl_jax.prm.protocol import assessed
+from agentrl_jax.prm.trainer import PrmTrainer, ScoredGroups
 
 
 def episode(reward, *steps, valid=True):
@@ -93,6 +96,7 @@ def test_a_share_of_the_reward_is_at_most_the_correlation():
   [
     [[episode(1, 0.9)] * 2, [episode(0, 0.1)] * 2],  # It knows only which task is easy.
     [[episode(1, 0.5, 0.5), episode(0, 0.5)]],  # It knows only that longer episodes win.
+    [[episode(1, 0.0), episode(0, -0.1, 0.0)]],  # It knows only that shorter ones do.
     [[episode(1, 0.0), episode(0, -1.0, valid=False)]],  # It knows only the rule for invalid turns.
     [[episode(1, 1e-8), episode(0, 0.0)]],
     [[]],
@@ -103,7 +107,7 @@ def test_the_gate_stays_closed_without_knowledge_of_the_steps(groups):
 
 
 def test_a_reward_that_pays_failures_for_their_length_stays_out():
-  batch = [[episode(1, 0.6), episode(0, 0.5, 0.5)]] * 50
+  batch = [[episode(1, 0.6), episode(0, 0.5), episode(0, 0.5, 0.5), episode(0, 0.5, 0.5)]] * 50
   assert openings([batch]) == [1] and openings([batch], is_reward=True) == [0]
 
 
@@ -114,3 +118,21 @@ def test_the_gate_is_seldom_open_for_noise():
     return [episode(float(rng.random() < 0.3), rng.random(), rng.random()) for _ in range(8)]
 
   assert np.mean(openings([[group(), group()] for _ in range(600)])) < 0.05
+
+
+def test_a_run_that_began_without_a_gate_keeps_none():
+  step = Step(7)
+  assert gate.opening([Group(Task(""), tuple(WRONG))], step, floor=0, is_reward=False) == 1
+  assert not step.memory
+
+
+@pytest.mark.parametrize(
+  "credit", ["direct", "normalized", "accumulated", "token_returns", "reward", "blend"]
+)
+def test_no_credit_pays_for_ending_an_episode_with_an_invalid_action(credit):
+  episodes = (episode(0, -0.2, valid=False), *[episode(0, -0.1 * n, *[-0.2] * 7) for n in range(3)])
+  trainer = PrmTrainer(object(), None, getattr(step_credit, credit), lambda _: 0.5)
+  scored = ScoredGroups([Group(Task(""), episodes)])
+  estimator = trainer.with_process_rewards(advantages.grpo, scored, Step())
+  found = np.asarray(estimator(batches.experience(episodes, [0] * 4, 8, None)).advantages)
+  assert found[0, 0] <= 0 and found[1:].any()

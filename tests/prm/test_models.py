@@ -134,7 +134,9 @@ def test_step_rewards_and_prm_scores(chatml, models, groups):
     chances = np.append(before, after[-1])
     check("step_values", np.diff(chances * (2 - chances)), after.min())
     steps = np.array([*shares(models.prm, episode), 0])
-    check("rudder", steps, np.clip(0.5 + steps.sum(), 0, 1))
+    rows = [shares(models.prm, each) for each in scorable(groups)]
+    means = [np.mean([row[t] for row in rows if t < len(row)]) for t in range(len(steps) - 1)]
+    check("rudder", steps - [*means, 0], np.clip(0.5 + steps.sum(), 0, 1))
     assert found["critic"][n].prm_score != found["spa_rl"][n].prm_score
 
 
@@ -166,7 +168,9 @@ def plain_loss(name, params, models, groups):
     rows, mean = [shares(params, e) for e in episodes], np.mean([e.reward for e in episodes])
     columns = [[row[n] for row in rows if n < len(row)] for n in range(2)]
     totals = [sum(x - sum(c) / len(c) for x, c in zip(row, columns, strict=False)) for row in rows]
-    return [(x - (e.reward - mean)) ** 2 for x, e in zip(totals, episodes, strict=True)]
+    offsets = [sum((sum(c) / len(c)) ** 2 for c in columns[: len(row)]) for row in rows]
+    sides = zip(totals, episodes, offsets, strict=True)
+    return [(x - (e.reward - mean)) ** 2 + offset for x, e, offset in sides]
 
   (won, lost), (wrong, right, astray) = (scorable([group]) for group in groups)
   episodes = scorable(groups)
