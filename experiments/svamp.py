@@ -47,7 +47,7 @@ def print_split(file: str, *, with_stories: bool) -> None:
 class Cost(NamedTuple):
   """This counts tokens. What a step's episodes share, such as a group's prompt, counts once."""
 
-  sampled: int  # These were prefilled or decoded. Only prompts are shared here.
+  sampled: int  # These had only a forward pass. Only prompts are shared here.
   trained: int  # These had a forward and a backward pass. Those of tied groups have neither.
   total: int  # This is in forward passes of one token, each about two FLOPs for every weight.
 
@@ -75,7 +75,10 @@ def cost_of(workdir: Path) -> Cost:
       [x for t in turns for x in t["input_tokens"] + t["action_tokens"]] for turns in episodes
     ]
     sampled += _distinct(prompts) + sum(map(len, whole)) - sum(map(len, prompts))
-    trained += _distinct(itertools.compress(whole, (any(e[0]["advantages"]) for e in episodes)))
+    untied = _distinct(itertools.compress(whole, (any(e[0]["advantages"]) for e in episodes)))
+    trained += untied * parts.learner.epochs
+    if parts.learner.epochs * parts.learner.minibatches > 1:  # It scores the batch first.
+      sampled += _distinct(whole)
   # A backward pass costs two forward passes, or one if LoRA freezes the weights.
   return Cost(sampled, trained, sampled + trained * (2 if parts.model.lora else 3))
 

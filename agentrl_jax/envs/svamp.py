@@ -33,7 +33,7 @@ _RULES = "Write an expression and = to get its value from a calculator. Then giv
 class Svamp(Simulator[ToolState]):
   """In this environment the policy calls the calculator as in "76-25=", and then answers.
 
-  That takes far fewer tokens than a call in tags. A right answer earns 1.
+  That takes far fewer tokens than a call in tags. A right answer, as a plain number, earns 1.
   """
 
   stop_strings, turns_needed = ("=",), 2
@@ -58,7 +58,9 @@ class Svamp(Simulator[ToolState]):
   def step(self, state: ToolState, action: str, rng: random.Random) -> tuple[ToolState, Feedback]:
     text, is_call, _ = reply_of(action).partition("=")
     if not is_call:
-      correct = math_equal(text, self.gold(state.task))
+      # The checker would evaluate "76-25", which is a call without its result.
+      is_number = re.fullmatch(rf"-?{_NUMBER}\.?", text.strip().replace(",", ""))
+      correct = bool(is_number) and math_equal(text, self.gold(state.task))
       reward = {"correct": float(correct)}
       return state, Feedback(reward=reward, done=True, success=correct, answer=text)
     call = state.toolbox.run(Request("calculator", {"expression": text}))

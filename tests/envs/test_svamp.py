@@ -96,6 +96,7 @@ def test_the_config_conforms_and_evaluates_the_chosen_part(held_out, write):
     (["(9+30)*2=", "78"], ["78"], True),
     (["9-30=-", "2*9 + 2*30 =", "<answer> 78 </answer>"], ["-21", "78"], True),
     (["(9+30)*2=", "69"], ["78"], False),
+    (["(9+30)*2"], [], False),
     (["(9+30)*2=", ""], ["78"], False),
     (["0-78=", "-78"], ["-78"], False),
     (["78/0=", "78 or 69"], ["Error: division by zero"], False),
