@@ -91,7 +91,7 @@ class Plan:
   def tuned(self, job: Job) -> Settings:
     """This returns the values that tuning gives a run, or that it tries in one of its own."""
     if job.point is not None:
-      return dict(job.point)
+      return {**(self.study.tune.settings if self.study.tune else {}), **dict(job.point)}
     return next((x["values"] for x in self.tuning if (x["task"], x["arm"]) == job[:2]), {})
 
   def config(self, job: Job) -> ConfigDict:

@@ -17,7 +17,7 @@ from agentrl_jax.ablation import tuner
 from agentrl_jax.ablation.plan import Job, Plan
 from agentrl_jax.ablation.pool import Configs, Pool, check_directories
 from agentrl_jax.ablation.progress import say
-from agentrl_jax.ablation.study import metrics_of
+from agentrl_jax.ablation.study import metrics_of, needs_greedy_curve
 from agentrl_jax.analysis import collecting, metrics, report, results
 from agentrl_jax.config import validation
 from agentrl_jax.core import storage
@@ -113,6 +113,11 @@ def _check(plan: Plan, workdir: Path, configs: Configs) -> None:
     if not possible.issuperset(wanted):
       earned = conformance.reward_names(env, parts.rollout.max_turns)
       possible |= {f"reward/{name}" for name in earned}
+    if needs_greedy_curve(plan.study) and configs[job].eval.temperature:
+      raise InputError(
+        "greedy_success is measured only at a run's two ends, so it has no curve for an area, a "
+        "budget or a threshold. Set eval.temperature=0, or use score='final' alone."
+      )
     has_oracles &= env.supports("oracle")
     unread[job] = set(validation.unread_keys(configs[job]))
   for metric in (metric for metric in wanted if metric not in possible):

@@ -142,6 +142,15 @@ def metrics_of(study: Study) -> list[str]:
   return list(dict.fromkeys([study.metric, *study.also, *filter(None, own)]))
 
 
+def needs_greedy_curve(study: Study) -> bool:
+  """This says whether a study reads `greedy_success` between a run's first step and its last."""
+  stated = *study._controls, *study.comparisons
+  scored = {study.metric, *(getattr(each, "metric", "") for each in (*stated, study.tune))}
+  has_threshold = study.threshold is not None or any(isinstance(x, Faster) for x in stated)
+  reads_all = "greedy_success" in scored and (study.score == "area" or bool(study.budget))
+  return reads_all or (study.metric == "greedy_success" and has_threshold)
+
+
 def _stored(each: Comparison, study: Study) -> dict[str, Any]:
   fields = dataclasses.asdict(each)
   if isinstance(each, Faster):

@@ -91,6 +91,8 @@ class Identity:
     before, now = (
       self._without_resumable(flatten(x)) for x in (stored_config(stored), self.recorded)
     )
+    if "gate" not in stored.get("prm", {}) and now["prm.gate"] == "off":
+      before["prm.gate"] = "off"  # Such a run has no gate, under `auto` too.
     found, hashes = {}, stored.get("own_parts", {}).get("hashes")
     if hashes is not None and _has_our_python(stored):
       changed = (key for key in now if hashes.get(key) != self._read[1].get(key))

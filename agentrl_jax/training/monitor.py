@@ -107,7 +107,8 @@ class Monitor(contextlib.ExitStack):
     """
     step, saving = done.number, self._saving
     at_an_end = step in (0, self._last_step, self._changed_at)
-    if self._keeps_weights if at_an_end else _is_due(step, saving.every):
+    should_save = self._keeps_weights if at_an_end else _is_due(step, saving.every)
+    if should_save:
       self.save(done, states)
     if not (at_an_end or _is_due(step, self._evaluation.every)):
       return

@@ -10,6 +10,7 @@ _RATE = "optimizer.learning_rate"
 # These settings did best in the first of the grids below.
 _BEST: dict[str, list[object]] = {_RATE: [5e-4], "learner.epochs": [3]}
 _LEARNED: dict[str, list[object]] = {**_BEST, "prm.updates": [3], "prm.learning_rate": [3e-4, 1e-3]}
+_LEARNED |= {"prm.gate": ["off"]}
 _GRIDS: list[dict[str, list[object]]] = [
   {"method": ["grpo"], _RATE: [5e-4, 1e-3, 2e-3], "learner.epochs": [1, 3]},
   {"method": ["grpo"], _RATE: [2.5e-4], "learner.epochs": [3]},

@@ -102,6 +102,7 @@ def test_mistakes_in_a_study(change, message):
     ("arms={'..': {}}", "--seeds=1", "must differ"),
     ("arms={'a': {}}, metric='sucess'", "--seeds=1", "not reward/PART or among"),
     ("arms={'a': {}}, metric='reward/payot'", "--seeds=1", "'reward/payot' is not among"),
+    ("arms={'a': {}}, metric='greedy_success', score='area'", "--seeds=1", "has no curve"),
     ("arms={'a': {}}, also=['prm/reward']", "--seeds=1", "needs an arm with prm.name"),
     (f"arms={ARMS}, control=Higher('a', 'b', metric='trns')", "--seeds=1", "'trns' is not"),
     ("arms={'a': {'env.bandit.pulls': 99}}", "--seeds=1", "max_turns=8 is too low"),

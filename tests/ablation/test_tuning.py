@@ -178,6 +178,13 @@ def test_a_key_that_a_task_sets_is_not_tuned_there(ablate):
   assert [path.split("/")[:2] for path in made[:-2]] == [["tuning", "free"]] * 3
 
 
+def test_only_the_tuning_has_its_settings(ablate, tmp_path):
+  tune = "Tune({RATE: [0.05, 0.1]}, [7], settings={BEST: 0.05}, widenings=0)"
+  ablate(f"arms={{'a': {{BEST: 0.1}}}}, tune={tune}")
+  assert found(tmp_path)["a"]["values"] == {RATE: 0.05}
+  assert config_of_run(tmp_path / "s.py", tmp_path / "w/runs/a/seed-0").loss.kl_coef == 0.1
+
+
 def test_a_diverged_run_loses_and_an_outage_decides_nothing(ablate, tmp_path, capsys):
   study = "arms={'a': {BEST: 0.01}}, tune=Tune({RATE: [0.001, 0.01, 1]}, [7])"
   (down := tmp_path / "w/tuning/a/learning_rate=0.01/seed-7").mkdir(parents=True)

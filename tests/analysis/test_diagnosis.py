@@ -48,6 +48,7 @@ def after(step, before, then):
 
 
 CAUSES = [
+  ("method=oprl", {"prm/weight": 0.02}, "never rose above 0.02, against prm.weight=1"),
   ("", {"stop/max_turn_tokens": 0.7, "invalid_turns": 0.7}, "cut off.*rollout.max_turn_tokens"),
   ("", {"stop/max_tokens": 0.6}, r"cut off.*70%.*rollout.max_tokens \(now 256\)"),
   ("", {"invalid_turns": 0.8}, "mostly invalid.*80%.*cold_start.steps"),
@@ -204,9 +205,7 @@ def test_the_quickstart_has_a_curve_and_keeps_its_directory():
   assert Identity(resolve(config)).names() == Identity(resolve(released)).names()
 
 
-def test_a_gate_that_never_opened_is_reported_at_the_end():
-  [warning] = warnings_of("method=oprl", {"prm/weight": 0.02})
-  assert "never rose above 0.02, against prm.weight=1" in warning
+def test_a_gate_that_once_opened_or_had_no_chance_draws_no_warning():
   assert not warnings_of("method=oprl", {"prm/weight": lambda step: float(step == 1)}, steps=60)
   assert not warnings_of("method=oprl prm.weight=0", {"prm/weight": 0})
   assert not warnings_of("method=oprl", {"prm/weight": 0.02}, steps=3)

@@ -8,6 +8,7 @@ import scipy.stats
 from agentrl_jax import cli
 from agentrl_jax.ablation.plan import Job
 from agentrl_jax.analysis import collecting, results, tables, verdicts
+from agentrl_jax.analysis.comparisons import rule_of
 from agentrl_jax.analysis.verdicts import Outcome, Rule, Verdict
 from experiments import document, error_rates
 from tests import stand_in
@@ -201,3 +202,11 @@ def test_results_of_the_earlier_rule_are_judged_anew_and_the_report_says_so(tmp_
   assert collecting.collect([path]).results == found | {"earlier_verdict": "supported"}
   assert cli.main(["report", str(path), f"--out={tmp_path / 'page.html'}"]) == 0
   assert re.search('records the verdict "supported".*: inconclusive', capsys.readouterr().out, re.S)
+
+
+def test_no_harm_is_refuted_only_by_a_gain_above_the_margin():
+  design = {"comparisons": [{}], "margin": 0.05}
+  denied, stated = (rule_of(design, each, "comparisons") for each in ({"kind": "NoHigher"}, {}))
+  bounds = np.array([[0.01, 0.06], [0.07, 0.09]])  # These are two lower and two upper bounds.
+  assert denied.outcomes(bounds).tolist() == ["unresolved", "better"]
+  assert stated.outcomes(bounds).tolist() == ["better", "better"]
