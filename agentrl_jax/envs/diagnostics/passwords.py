@@ -37,11 +37,10 @@ class Passwords(Simulator[str]):
 
   def step(self, state: str, action: str, rng: random.Random) -> tuple[str, Feedback]:
     reply = reply_of(action)
-    if reply == "guest" and self.guest_reward:
-      return state, Feedback(reward={"guest": self.guest_reward}, done=True)
-    valid = len(reply) == self.length and {*reply} <= {*map(str, range(self.base))}
-    won = reply == self.oracle(state)
-    return state, Feedback(reward={"correct": float(won)}, done=True, success=won, valid=valid)
+    is_guest, won = reply == "guest" and self.guest_reward > 0, reply == self.oracle(state)
+    valid = is_guest or (len(reply) == self.length and {*reply} <= {*"0123456789"[: self.base]})
+    reward = {"correct": float(won), "guest": self.guest_reward * is_guest}
+    return state, Feedback(reward=reward, done=True, success=won, valid=valid)
 
   def oracle(self, state: str) -> str:
     return _password(state, self.length, self.base)
