@@ -42,8 +42,9 @@ def get_study() -> Study:
     ],
     references=[Reference("random")],
     differences="The papers train large models to reason at length, with 16 minibatches in a step. "
-    "Here a one-layer policy learns the one-digit `passwords` of 16 users, with eight epochs on each "
-    'batch. The reply "guest" earns half the reward for any user, so the policy learns it before any '
-    "password. The control's KL penalty keeps the other replies likely, which shows that lost "
-    "entropy is what holds GRPO back. Each treatment is GRPO with its paper's clipping rule alone.",
+    "Here a one-layer policy learns the one-digit `passwords` of 16 users, with eight epochs on "
+    "each batch. The reply `guest` earns half the reward for any user, so the policy learns it "
+    "before any password. The control's KL penalty keeps the other replies likely, to test that "
+    "lost entropy is what holds GRPO back. Each treatment is GRPO with its paper's clipping rule "
+    "alone.",
   )
