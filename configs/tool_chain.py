@@ -7,7 +7,7 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 24
+  config.steps = 20
   config.env.name = "tool_chain"
   config.model.layers = 1
   config.model.width = 32

@@ -34,6 +34,7 @@ def test_the_same_one_answer_wins_after_any_last_call():
 
 
 @pytest.mark.parametrize("actions", ["open", "A", "next next next", "next next open next"])
-def test_an_action_out_of_its_place_loses_at_once(actions):
-  last = play(*actions.split())[1][-1]
-  assert (last.done, last.valid, last.success, last.reward, last.calls) == (1, 0, 0, 0, ())
+def test_an_action_out_of_its_place_loses_at_once_and_saves_no_call(actions):
+  *_, last = turns = play(*actions.split())[1]
+  assert (last.done, last.valid, last.success, last.reward) == (True, False, False, 0)
+  assert sum(len(turn.calls) for turn in turns) == 3

@@ -27,7 +27,7 @@ class ToolChain(Simulator[ChainState]):
 
   The policy calls "next" after "more", and any of `SYNONYMS` after "last". So the calls decide
   nothing, and only the last has entropy, which marks the best place to fork. An invalid action
-  ends the episode.
+  ends the episode and forfeits the calls left, so even a collapsed policy spends a study's budget.
   """
 
   calls: int = setting(3, integer(1), "Tool calls before the answer.")
@@ -47,7 +47,8 @@ class ToolChain(Simulator[ChainState]):
     valid = reply in _actions(state)
     if not valid or not state.calls_left:
       won = valid and reply == self.oracle(state)
-      return state, Feedback(reward=float(won), done=True, success=won, valid=valid)
+      lost = (ToolCall("", {}, CallStatus.MALFORMED, ""),) * state.calls_left
+      return state, Feedback(reward=float(won), done=True, success=won, valid=valid, calls=lost)
     state = ChainState(state.name, state.calls_left - 1)
     call = ToolCall(reply, {}, CallStatus.OK, _shown(state))
     return state, Feedback(f" {call.result}", calls=(call,), inline=True)
