@@ -61,3 +61,14 @@ def test_each_link_is_of_a_comparison_that_tests_its_methods(study, arm, than, m
 def test_arms_that_differ_in_something_else_do_not_test_a_method():
   arms = document.all_results()["noisy_tools"]["design"]["settings"][""]
   assert not has_mechanism("gigpo", arms["SimpleTIR"], arms["GRPO"])
+
+
+def test_every_comparison_of_two_methods_has_a_link():
+  compared = {
+    (study, each["arm"], each["than"])
+    for study, results in document.all_results().items()
+    for arms in results["design"]["settings"].values()
+    for each in results["comparisons"]
+    if arms[each["arm"]].get("method") != arms[each["than"]].get("method")
+  }
+  assert compared and compared <= {link[:3] for link in evidence.LINKS}

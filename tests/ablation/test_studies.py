@@ -18,7 +18,8 @@ from tests import support
 # Each study has a task, an arm, the steps to run, and the least that its metric must move by. That
 # is half or less of what the recorded seed gained by then, or None where that gain was too small.
 JOBS = {
-  "branching": ("", "ARPO", 4, 0.05),
+  "branching": ("", "ARPO", 6, 0.1),
+  "clip_higher": ("", "CISPO", 6, -0.025),
   "cold_start": ("", "80% demonstrations", 20, None),
   "curriculum": ("", "easy to hard", 50, 0.05),
   "estimators": ("", "turn PPO dense", 20, None),
@@ -26,6 +27,7 @@ JOBS = {
   "long_horizon": ("", "GiGPO", 15, 0.04),
   "noisy_tools": ("", "SimpleTIR", 10, 0.15),
   "process_rewards": ("", "true progress", 6, 0.03),
+  "replay": ("", "oracle replay", 30, 0.1),
   "step_scores": ("", "OPRL", 30, 0.1),
   "test_time_search": ("", "best-of-N", 60, 0.1),
   "tool_cost": ("", "OTC", 10, -0.3),
