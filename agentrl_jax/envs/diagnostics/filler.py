@@ -9,6 +9,7 @@ from agentrl_jax.core.settings import POSITIVE_FRACTION, setting
 from agentrl_jax.envs.diagnostics.lookup import Lookup, LookupState
 from agentrl_jax.envs.protocol import Prompt, Simulator
 
+_WORDS = {True: "yay", False: "um"}  # So a cold start teaches the policy to read the outcome.
 _GO_ON = 0.6  # A scripted player writes another word with this chance, so 2.5 words on average.
 
 
@@ -51,15 +52,15 @@ class Filler(Simulator[FillerState]):
     return state._replace(won=won), Feedback(seen, valid=graded.valid)
 
   def oracle(self, state: FillerState) -> str:
-    return state.question.letter if state.won is None else "um"
+    return state.question.letter if state.won is None else _WORDS[state.won]
 
   def random_action(self, state: FillerState, rng: random.Random) -> str:
     if state.won is None:
       return self._lookup.random_action(state.question, rng)
-    text = "um"
+    words = [_WORDS[state.won]]
     while rng.random() < _GO_ON:
-      text += " um"
-    return text
+      words.append(words[0])
+    return " ".join(words)
 
   def optimal_value(self, state: FillerState) -> float:
     return self.chance if state.won is None else float(state.won)
