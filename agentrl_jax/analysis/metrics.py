@@ -30,7 +30,6 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
   stops = collections.Counter(episode.stop for episode in episodes)
   calls = collections.Counter(call.status for turn in turns for call in turn.feedback.calls)
   count = max(len(scored), 1)
-  won, lost = (_mean(e.policy_tokens for e in scored if e.success is x) for x in (True, False))
   return {
     "episodes": len(counted),
     "failed_episodes": len(episodes) - len(scored),
@@ -44,9 +43,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     "turns": len(turns) / count,
     "invalid_turns": _mean(not turn.feedback.valid for turn in turns),
     "policy_tokens": _mean(episode.policy_tokens for episode in scored),
-    "policy_tokens/won": won,
-    "policy_tokens/lost": lost,
-    "length_gap": lost - won,
+    "policy_tokens/won": _mean(e.policy_tokens for e in scored if e.success),
+    "policy_tokens/lost": _mean(e.policy_tokens for e in scored if not e.success),
     "tool_calls": calls.total() / count,
     **{f"tool_calls/{status}": calls[status] / count for status in CallStatus},
     **{f"stop/{reason}": stops[reason] / len(episodes) for reason in StopReason},

@@ -86,4 +86,3 @@ def test_lengths_are_reported_by_outcome_and_without_failed_episodes():
   episodes = [episode(2, True), episode(5, False), episode(8, False, StopReason.MAX_TOKENS)]
   row = metrics.episode_metrics([*episodes, episode(99, False, StopReason.ERROR)])
   assert (row["policy_tokens"], row["policy_tokens/won"], row["policy_tokens/lost"]) == (5, 2, 6.5)
-  assert row["length_gap"] == 4.5
