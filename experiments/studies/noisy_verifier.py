@@ -26,7 +26,7 @@ def get_study() -> Study:
       "backward": {**_NOISE, "method": "backward_correction"},
       "forward": {**_NOISE, "method": "forward_correction"},
     },
-    seeds=range(14),
+    seeds=range(10),
     tune=Tune({"optimizer.learning_rate": [3e-3, 6e-3, 1.2e-2]}, seeds=range(100, 103)),
     score="area",
     margin=0.05,
