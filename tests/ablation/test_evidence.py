@@ -41,7 +41,8 @@ def has_mechanism(method, ours, theirs):
   """One arm has the method or one of its settings, and the other arm has something else."""
   recipe = {"method": method, **METHODS[method].settings}
   differing = {key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)}
-  is_set = any(ours.get(key) == recipe[key] for key in differing & recipe.keys())
+  chosen = {"loss.aggregation": None} | recipe  # The default, token-mean, is not recorded.
+  is_set = any(ours.get(key) == chosen[key] for key in differing & chosen.keys())
   # An arm may also turn off a part that only the method turns on.
   parts = {key.partition(".")[0] for key in recipe} if ours.get("method") == method else set()
   return is_set or any(key.partition(".")[0] in parts for key in differing - ours.keys())
