@@ -35,7 +35,7 @@ class Tune:
   metric: str = ""  # Points are scored by this metric. By default it is the study's.
   lowest: bool = False  # The lowest score is the best.
   widenings: pydantic.NonNegativeInt = 4  # A grid gains at most this many values.
-  # Only the tuning's runs have these settings, such as other held-out tasks.
+  # Only the runs of the tuning and of a pilot have these settings, such as other held-out tasks.
   settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   def __post_init__(self) -> None:

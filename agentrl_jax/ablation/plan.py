@@ -91,16 +91,17 @@ class Plan:
   def tuned(self, job: Job) -> Settings:
     """This returns the values that tuning gives a run, or that it tries in one of its own."""
     if job.point is not None:
-      return {**(self.study.tune.settings if self.study.tune else {}), **dict(job.point)}
+      return dict(job.point)
     return next((x["values"] for x in self.tuning if (x["task"], x["arm"]) == job[:2]), {})
 
   def config(self, job: Job) -> ConfigDict:
     """This returns a run's resolved config."""
     if job.arm not in self.study.arms or job.task not in self.tasks:
       raise InputError(f"{self.path} has no such run now. Its names must be the same each time.")
-    layers = self.tasks[job.task], self.study.arms[job.arm], self.tuned(job), {"seed": job.seed}
+    unreported = self.study.tune.settings if self.study.tune and job.folder != REPORTED else {}
+    layers = self.tasks[job.task], self.study.arms[job.arm], unreported, self.tuned(job)
     try:
-      config = self._config(*layers)
+      config = self._config(*layers, {"seed": job.seed})
     except InputError as error:
       raise InputError(f"In the arm {job.arm!r}: {error}") from None
     if self.study.search_tokens and config.eval.search.method == "none":

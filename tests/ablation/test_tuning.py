@@ -182,7 +182,9 @@ def test_only_the_tuning_has_its_settings(ablate, tmp_path):
   tune = "Tune({RATE: [0.05, 0.1]}, [7], settings={BEST: 0.05}, widenings=0)"
   ablate(f"arms={{'a': {{BEST: 0.1}}}}, tune={tune}")
   assert found(tmp_path)["a"]["values"] == {RATE: 0.05}
-  assert config_of_run(tmp_path / "s.py", tmp_path / "w/runs/a/seed-0").loss.kl_coef == 0.1
+  assert (
+    json.loads((tmp_path / "w/runs/a/seed-0/config.json").read_text())["loss"]["kl_coef"] == 0.1
+  )
 
 
 def test_a_diverged_run_loses_and_an_outage_decides_nothing(ablate, tmp_path, capsys):

@@ -48,7 +48,6 @@ def after(step, before, then):
 
 
 CAUSES = [
-  ("method=oprl", {"prm/weight": 0.02}, "never rose above 0.02, against prm.weight=1"),
   ("", {"stop/max_turn_tokens": 0.7, "invalid_turns": 0.7}, "cut off.*rollout.max_turn_tokens"),
   ("", {"stop/max_tokens": 0.6}, r"cut off.*70%.*rollout.max_tokens \(now 256\)"),
   ("", {"invalid_turns": 0.8}, "mostly invalid.*80%.*cold_start.steps"),
@@ -75,6 +74,7 @@ CAUSES = [
   ("rollout.staleness=2", {"logprob_gap": 0.4, "staleness": 2}, "apart.*rollout.staleness"),
 ]
 TRENDS = [
+  ("method=oprl", {"prm/weight": 0.02}, "never rose above 0.02, against prm.weight=1"),
   ("", after(2, {}, {"invalid_turns": 1}), "mostly invalid.*optimizer.learning_rate"),
   ("", after(2, {}, {"stop/max_turn_tokens": 1}), "cut off.*optimizer.learning_rate"),
   ("", after(2, {}, FAILING), "tied.*optimizer.learning_rate"),

@@ -220,7 +220,7 @@ OWN = f"reward.group_terms.mine={__name__}:count_steps reward.terms.stop={__name
     ),
     (
       "method=spear imitation.name=sasr prm.name=oprl guidance.retries=2 advantage.name=gigpo",
-      "seen _wins _group_means _first_norm",
+      "seen _wins _group_means _first_norm _prm_gate",
     ),
   ],
   ids=["dart", "spear"],
