@@ -32,6 +32,7 @@ JOBS = {
   "process_rewards": ("", "true progress", 6, 0.03),
   "replay": ("", "oracle replay", 30, 0.1),
   "staleness": ("", "truncated", 8, None),
+  "step_credit": ("locks", "RUDDER", 12, 0.2),
   "step_scores": ("", "OPRL", 30, 0.1),
   "test_time_search": ("", "best-of-N", 60, 0.1),
   "tool_cost": ("", "OTC", 10, -0.3),
