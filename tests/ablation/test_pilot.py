@@ -40,7 +40,7 @@ def test_each_comparison_is_planned_for_its_own_gain_under_its_own_rule(tmp_path
   assert [c["planned_gain"] for c in planned] == [0.15, 0.05, 0, 0.15]
   most, fewer = (
     Rule(0.05 / 3).seeds_needed(GAINS, 0.05),
-    Rule(0.05 / 3, 0.1).seeds_needed(-GAINS, 0),
+    Rule(0.05 / 3, 0.1, least=0.1).seeds_needed(-GAINS, 0),
   )
   assert [c["planned_seeds"] for c in planned] == [10, most, fewer, 10] and most > fewer > 10
   assert advice["seeds_advised"] == most and "verdict" not in advice

@@ -110,7 +110,12 @@ def test_two_hosts_agree_with_one_process_on_the_same_mesh(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-  "prm", ["method=pav prm.rollouts=1", "method=ppr prm.judge=tests.training.test_prms:judge"]
+  "prm",
+  [
+    "method=pav prm.rollouts=1",
+    "method=ppr prm.judge=tests.training.test_prms:judge",
+    "prm.name=linear_probe prm.gate=off",
+  ],
 )
 def test_two_hosts_share_the_work_of_a_prm(prm, tmp_path):
   processes = launch(tmp_path, f"{MESH} steps=2 {prm}")
