@@ -16,7 +16,7 @@ class GuessTheNumber(Environment[int]):
     return random.Random(task.seed).randint(1, 7), "guess a number from 1 to 7"
 
   def step(self, secret: int, action: str, rng: random.Random) -> tuple[int, Feedback]:
-    if action.strip() not in list("1234567"):
+    if (action := action.strip()) not in list("1234567"):
       return secret, Feedback("invalid", valid=False)
     if int(action) == secret:
       return secret, Feedback(reward=1.0, done=True, success=True)

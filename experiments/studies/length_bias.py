@@ -3,7 +3,7 @@
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Higher, Study, Tune
 
-_REMEDIES = {
+_REMEDIES: dict[str, dict[str, object]] = {
   "Dr. GRPO": {"method": "dr_grpo"},
   "token mean": {"loss.aggregation": "token-mean"},
   "overlong penalty": {"reward.weights.overlong": 0.5},

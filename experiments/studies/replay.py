@@ -5,7 +5,7 @@ from agentrl_jax.ablation import Higher, Reference, Study, Tune
 
 
 def get_study() -> Study:
-  treatments = {
+  treatments: dict[str, dict[str, object]] = {
     "replay": {"replay.per_task": 8},
     "self-imitation": {"replay.self_imitation": 1.0},
     "prioritized": {"curriculum.priority": "failure"},
