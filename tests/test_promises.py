@@ -155,7 +155,8 @@ def test_a_released_example_runs_whole(name, tmp_path):
   rows = support.read_rows(tmp_path / "metrics.jsonl")
   assert len(rows) == config.steps and any(row["success"] for row in rows)
   # The released `own_environment` itself raises on a rare reply such as "\x1e2".
-  assert sum(row["failed_episodes"] for row in rows) <= 5 * (name == "own_environment")
+  failed, played = (sum(row[key] for row in rows) for key in ("failed_episodes", "episodes"))
+  assert failed <= played / 100 * (name == "own_environment")
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class Guess(Environment[State]):
     return State(secret, 1, self.largest), f"guess a number from 1 to {self.largest}"
 
   def step(self, state: State, action: str, rng: random.Random) -> tuple[State, Feedback]:
-    if action.strip() not in list("123456789"):
+    if (action := action.strip()) not in list("123456789"):
       return state, Feedback("invalid", valid=False)
     if (guess := int(action)) == state.secret:
       return state, Feedback(reward=1.0, done=True, success=True)
