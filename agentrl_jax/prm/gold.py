@@ -78,8 +78,7 @@ class Verifier(Learned):
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns [E, L, 2], which is 0 but for the verdict after each episode's last token."""
     verdicts = self.reader.head(models.prm, self._probes(episodes))[:, 0, 1]
-    longest = max(self.reader.max_policy_tokens, *(e.policy_tokens for e in episodes))
-    outputs = np.zeros((len(episodes), longest, 2), np.float32)
+    outputs = np.zeros((len(episodes), self.reader.length_for(episodes), 2), np.float32)
     outputs[np.arange(len(episodes)), [e.policy_tokens - 1 for e in episodes], 1] = verdicts
     return outputs
 

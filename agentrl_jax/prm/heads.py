@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agentrl_jax.algos import prm_losses
-from agentrl_jax.core import aliases
 from agentrl_jax.core.records import Episode
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm import Assessment, Learned, Models, ProcessReward, on_turn_ends
@@ -95,7 +94,6 @@ class Redistribution(Learned):
     shares, rewards = outputs[: len(episode.turns)].T
     return Assessment(on_turn_ends(episode, rewards), np.clip(0.5 + shares.sum(), 0, 1))
 
-  @aliases.old_keywords
   def gradient(self, params: Params, episodes: Sequence[Episode], cotangents: np.ndarray) -> Params:
     observed = list(map(observations_as_actions, episodes))
     by_token = np.zeros((len(observed), self.reader.length_for(observed), 2), np.float32)

@@ -155,8 +155,7 @@ def write(workdir: Path, step: int, out: Path) -> None:
   items = {_ITEMS.get(n, n): lora.split(decoder, models[n])[0] for n in models_read(loaded.prm)}
   if isinstance(loaded.prm, Linear):  # `lora.split` does not know these weights.
     items["prm"] = {name: models["prm"][name] for name in loaded.prm.abstract_state().params}
-  frozen = loaded.frozen
-  Checkpoints(out / "checkpoints").save_items(step, items, frozen)
+  Checkpoints(out / "checkpoints").save_items(step, items, loaded.frozen)
   if tokenizer := loaded.source.tokenizer:
     (out / "tokenizer.model").write_bytes(tokenizer)
   index = {"format_version": storage.PRM_FORMAT, "step": step, "run": loaded.source.recorded}
