@@ -21,7 +21,7 @@ from agentrl_jax.envs.games.gridworld import Gridworld
 from agentrl_jax.envs.games.minesweeper import Minesweeper
 from agentrl_jax.envs.games.sokoban import Sokoban
 from agentrl_jax.envs.memory import Memory
-from agentrl_jax.envs.protocol import Environment, Player, Prompt
+from agentrl_jax.envs.protocol import Environment, Player, Prompt, TurnLimits
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.envs.sat import Sat
 from agentrl_jax.envs.search import GraphSearch
@@ -75,5 +75,6 @@ __all__ = [
   "Tool",
   "ToolEnvironment",
   "ToolState",
+  "TurnLimits",
   "check_environment",
 ]

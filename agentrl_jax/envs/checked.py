@@ -11,7 +11,7 @@ from agentrl_jax.core.deadlines import limited
 from agentrl_jax.core.errors import InputError, describe
 from agentrl_jax.core.faults import verdict
 from agentrl_jax.core.records import CallStatus, Feedback, Message, Task, ToolCall, replaced
-from agentrl_jax.envs.protocol import Environment
+from agentrl_jax.envs.protocol import Environment, TurnLimits
 from agentrl_jax.text import shorten
 
 # This is about a million tokens. A longer prompt is refused before it is tokenized.
@@ -52,6 +52,15 @@ def step(
     case (state, Feedback() as feedback):
       return state, _feedback(feedback)
   raise TypeError(f"`step` must return (state, Feedback), not {result!r:.80}")
+
+
+def turn_limits(env: Environment[Any], state: Any) -> TurnLimits:
+  """This calls `env.turn_limits`, and checks both fields."""
+  _expect("the result of `turn_limits`", limits := env.turn_limits(state), TurnLimits, "TurnLimits")
+  _check_stop_strings(limits.stop_strings)
+  if not isinstance(most := limits.max_tokens, numbers.Integral) or most < 0:
+    raise TypeError(f"TurnLimits.max_tokens must be an integer of 0 or more, not {most!r:.80}")
+  return TurnLimits(tuple(limits.stop_strings), int(most))
 
 
 def _feedback(feedback: Feedback) -> Feedback:
@@ -149,7 +158,10 @@ def check_attributes(env: Environment[Any], seconds: float = 0) -> None:
       raise TypeError(f"`tasks({split!r})` must return a non-empty list of Task")
     for task in tasks if isinstance(tasks, list | tuple) else [tasks[0]]:  # Others may be lazy.
       _check_task(task)
-  stops = limited(seconds, lambda: env.stop_strings)()
+  _check_stop_strings(limited(seconds, lambda: env.stop_strings)())
+
+
+def _check_stop_strings(stops: Sequence[str]) -> None:
   if isinstance(stops, str) or not all(stop and isinstance(stop, str) for stop in stops):
     raise TypeError("`stop_strings` must be a tuple of non-empty strings")
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from agentrl_jax.core import aliases
 from agentrl_jax.core.errors import InputError
@@ -22,6 +22,13 @@ Player = Callable[[Any, random.Random], str]  # It chooses an action for a state
 
 SHAPING = "progress"  # The reward part of this name only guides, and is not the task's own reward.
 _MAX_DRAWS = 10_000
+
+
+class TurnLimits(NamedTuple):
+  """These limits end the policy's next turn, as an end token and the run's own limits also do."""
+
+  stop_strings: tuple[str, ...] = ()
+  max_tokens: int = 0  # A turn that is cut here does not end the episode. 0 is no limit.
 
 
 @aliases.old_methods
@@ -70,6 +77,13 @@ class Environment(abc.ABC, Generic[State]):
     Branching rollouts, Monte Carlo labels and tree search need it.
     """
     raise NotImplementedError(f"{type(self).__name__} has no `fork` method")
+
+  def turn_limits(self, state: State) -> TurnLimits:
+    """This returns what ends the turn that the policy takes in a state.
+
+    By default that is `stop_strings`, which written demonstrations follow in any case.
+    """
+    return TurnLimits(tuple(self.stop_strings))
 
   def oracle(self, state: State) -> str:
     """This returns the action of an expert, who may know what the policy cannot see."""

@@ -7,7 +7,7 @@ from typing import Any
 from agentrl_jax.core.deadlines import call_limited
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import Criterion, Feedback, Task
-from agentrl_jax.envs.protocol import Environment, Player, Prompt, State
+from agentrl_jax.envs.protocol import Environment, Player, Prompt, State, TurnLimits
 
 
 class Wrapper(Environment[State]):
@@ -65,6 +65,9 @@ class Wrapper(Environment[State]):
 
   def close(self, state: State) -> None:
     self._delegate("close", state)
+
+  def turn_limits(self, state: State) -> TurnLimits:
+    return self._delegate("turn_limits", state)
 
   def oracle(self, state: State) -> str:
     return self._delegate("oracle", state)

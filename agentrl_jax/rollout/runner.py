@@ -19,7 +19,7 @@ from agentrl_jax.core.records import (
 )
 from agentrl_jax.core.seeding import Address, rng_at, seed_at
 from agentrl_jax.envs import checked
-from agentrl_jax.envs.protocol import Environment, action_for
+from agentrl_jax.envs.protocol import Environment, TurnLimits, action_for
 from agentrl_jax.inference.engine import Sample
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, with_hint
 from agentrl_jax.text import shorten
@@ -63,6 +63,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     self._frames: list[str] = []
     self.episode: Episode | None = None  # This is set when the episode ends.
     self.begun: Sample | None = None  # The next action goes on from these tokens.
+    self.limits: TurnLimits | None = None  # The environment set these for the next action.
 
   def __exit__(self, *exception: object) -> None:
     self._close()
@@ -72,6 +73,12 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     """This is the seed with which the policy samples the next turn."""
     return seed_at(*self.address, len(self.builder.turns), "policy")
 
+  @property
+  def turn_budget(self) -> int:
+    """This is the most tokens that the next action may have."""
+    budget = min(self.builder.room, self.spec.budgets.max_turn_tokens)
+    return min(budget, self.limits.max_tokens or budget) if self.limits else budget
+
   def begin(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
     """This resets the environment, unless that has been done. `root` tokenizes the prompt."""
 
@@ -79,9 +86,10 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       self._state, messages = checked.reset(self.spec.env, self.task)
       self._is_open = True
       self._renders = self.spec.env.supports("render_text")
+      self._sets_limits = self.spec.env.supports("turn_limits")
       spec, first = self.spec, root(with_hint(messages, self.hint))
       self.builder = EpisodeBuilder(spec.chat, spec.budgets, self.task, messages, first, self.hint)
-      self._record_frame()
+      self._read_state()
 
     if self._is_open or self.episode:
       return
@@ -106,8 +114,9 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       progressed = None if before is None else bool(won or self._progress() > before)
       masked = tuple(n in sample.inserted for n in range(len(tokens))) if sample.inserted else ()
       turn = Turn(sample.action, text, feedback, progressed, masked=masked)
-      self.builder.add_turn(turn, cut=not sample.stopped)
-      self._record_frame()
+      is_as_asked = self.limits and len(tokens) == self.limits.max_tokens
+      self.builder.add_turn(turn, cut=not (sample.stopped or is_as_asked))
+      self._read_state()
 
     self.begun = None
     if self.guard(act) or self.builder.stop:
@@ -155,7 +164,9 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     known = self.spec.records_progress and self.spec.env.supports("progress")
     return self.spec.env.progress(self._state) if known else None
 
-  def _record_frame(self) -> None:
+  def _read_state(self) -> None:
+    if self._sets_limits and not self.builder.stop:
+      self.limits = checked.turn_limits(self.spec.env, self._state)
     if self._renders:
       frame = str(self.spec.env.render_text(self._state))
       self._frames.append(shorten.to_characters(frame, _MAX_FRAME_CHARACTERS))

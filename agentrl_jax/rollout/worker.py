@@ -99,8 +99,8 @@ class RolloutWorker:
 
     def start_turn(runner: EpisodeRunner, last: Segment | None) -> None:
       fork, builder = options.before_turn(runner), runner.builder
-      budget = min(builder.room, self.spec.budgets.max_turn_tokens)
-      arguments = builder.context, stop, budget, runner.turn_seed, options.sampling
+      own = stop._replace(strings=runner.limits.stop_strings) if runner.limits else stop
+      arguments = builder.context, own, runner.turn_budget, runner.turn_seed, options.sampling
       requests[request := engine.generate(*arguments, replaces=last, begun=runner.begun)] = runner
       request.add_done_callback(answered.append)
       if fork:  # If there is room, it starts before the engine's next step.

@@ -8,7 +8,7 @@ import pytest
 from agentrl_jax.analysis import metrics
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.data.conversations import Conversation
-from agentrl_jax.envs import Environment, Feedback, Message, Task
+from agentrl_jax.envs import Environment, Feedback, Message, Task, TurnLimits
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.learner import batches
 from agentrl_jax.rollout.demonstrations import tokenize
@@ -72,6 +72,25 @@ def test_the_limit_on_sampled_tokens_spans_rewritten_contexts(roll):
   env = Blocks(Endless(), context="window", window=1)
   [group] = roll({}, env=env, script=ONE_TOKEN, max_turns=9, max_sampled_tokens=5)
   assert {(e.stop, e.policy_tokens) for e in group.episodes} == {("max_tokens", 5)}
+
+
+class Limiting(Endless):
+  def turn_limits(self, task):
+    return task.data["limits"]
+
+
+def test_each_turn_has_the_stop_strings_and_token_limit_that_its_environment_sets(roll):
+  engine, stops = ScriptedEngine(UNENDING), []
+  generate = engine.generate
+  engine.generate = lambda *args, **more: stops.append(args[1].strings) or generate(*args, **more)
+  limits = TurnLimits(("a",), 3), TurnLimits(("b",), 99), TurnLimits("c"), TurnLimits((), -1)
+  env = Blocks(Limiting())
+  groups = roll(*({"limits": each} for each in limits), size=1, env=env, engine=engine)
+  short, long, *malformed = metrics.episodes_of(groups)
+  assert sorted(stops) == [("a",)] * 3 + [("b",)]
+  assert (short.stop, short.policy_tokens) == ("max_turns", 3 * 3)
+  assert (long.stop, long.policy_tokens) == ("max_turn_tokens", BUDGETS.max_turn_tokens)
+  assert "`stop_strings` must" in malformed[0].error and "max_tokens must" in malformed[1].error
 
 
 def actions(groups):
