@@ -161,10 +161,22 @@ class ChatFormat:
     ids = tuple(_CALL_ID.findall(reply)) if role == "tool" else ()
     return [self.end_token] * (not closed) + self._message(text, role, ids, system)
 
+  def follow_ups(
+    self, messages: Sequence[Message], closed: bool, reply: str, system: Message | None
+  ) -> list[int]:
+    """This is `follow_up` for any number of messages."""
+    tokens = self._encode_messages(messages, _CALL_ID.findall(reply), system)
+    return [self.end_token] * (not closed) + tokens
+
   def _encode_message(
     self, text: str, role: str, ids: tuple[str, ...], system: Message | None
   ) -> list[int]:
-    markup = self._after_reply([Message(role, text)], ids, system)
+    return self._encode_messages([Message(role, text)], ids, system)
+
+  def _encode_messages(
+    self, messages: Sequence[Message], ids: Sequence[str], system: Message | None
+  ) -> list[int]:
+    markup = self._after_reply(messages, ids, system)
     # Some tokenizers treat the start of a text specially, so encode it behind a special token.
     return self._encode(self._special_names[0] + markup[self._closer_length :])[1:]
 

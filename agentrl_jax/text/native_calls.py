@@ -11,7 +11,7 @@ from agentrl_jax.text.calls import RESULT_SEPARATOR, SYNTAXES, Request, Schema, 
 from agentrl_jax.text.chat import ChatFormat
 
 TEMPLATE_FREE = ("tags", "hermes", "fenced")  # These need only the roles of user and assistant.
-_NATIVE = "native "  # In front of a syntax's name, this leaves tools and results to the template.
+NATIVE = "native "  # In front of a syntax's name, this leaves tools and results to the template.
 _TOOL = {
   "name": "probe",
   "description": "Probes.",
@@ -52,12 +52,12 @@ class Native(Syntax):
 
 def syntax_named(name: str) -> Syntax:
   """This returns the syntax with a name from `SYNTAXES` or from `resolve_syntax`."""
-  if (syntax := SYNTAXES.get(name.removeprefix(_NATIVE))) is None:
+  if (syntax := SYNTAXES.get(name.removeprefix(NATIVE))) is None:
     raise InputError(
       f"The call syntax {name!r} must be one of {', '.join(SYNTAXES)}. It can be `auto` only once "
       "a config has built the environment, since that depends on model.source."
     )
-  return Native(syntax) if name.startswith(_NATIVE) else syntax
+  return Native(syntax) if name.startswith(NATIVE) else syntax
 
 
 def resolve_syntax(name: str, chat: ChatFormat | None) -> str:
@@ -68,7 +68,7 @@ def resolve_syntax(name: str, chat: ChatFormat | None) -> str:
   """
   own = _own_syntax(chat) if chat else None
   if own and (name == "auto" or (name == own and name not in ("hermes", "llama"))):
-    return _NATIVE + own
+    return NATIVE + own
   fix = f"Its own is {own}, so set env.syntax=auto." if own else "Set env.syntax=tags or hermes."
   if name == "auto":
     raise InputError(
