@@ -39,7 +39,7 @@ def _fork_cache(forks: int) -> tuple[float, float]:
   ]
   while not all(request.done() for request in requests):
     engine.step()
-  pages = engine.scheduler.pool.in_use, config.peak_pages
+  pages = engine.pages_in_use, config.peak_pages
   used, allocated = (bytes_of(config.abstract_cache(n)) / 2**20 for n in pages)
   return used, allocated
 

@@ -1,13 +1,18 @@
 """This module lays out the sequences of a step as arrays of a few shapes, to bound compilations."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.inference.decoding import END_TOKENS, DecodeState
 from agentrl_jax.inference.engine_config import EngineConfig
-from agentrl_jax.inference.pages import Page
+from agentrl_jax.inference.pages import Key, Page
+from agentrl_jax.inference.requests import Request
+from agentrl_jax.inference.row_sampling import RowSampling
 from agentrl_jax.inference.scheduler import CachedSequence
 from agentrl_jax.models.attention.paged import PagedAttention, SharedPrefixes
 
@@ -49,6 +54,54 @@ def decoding_context(config: EngineConfig, sequences: Sequence[CachedSequence]) 
   rows = min(n for n in config.batch_sizes if n >= len(sequences))
   shared = _shared_prefixes(sequences, rows, config.page_size) if config.by_layer else None
   return config.attention(np.zeros((rows, 1), np.int32), _table(config, sequences, rows), shared)
+
+
+def decoding_state(
+  config: EngineConfig, running: Sequence[tuple[CachedSequence, Key, Request]], rows: int
+) -> DecodeState:
+  """This returns the state of a batch, given each first row's sequence, whole key and request.
+
+  The state holds each row's settings, unless all share ones that have a program of their own.
+  """
+  sequences, keys, requests = zip(*running, strict=True)
+
+  def column(values: list[int], dtype: Any = np.int32) -> Any:
+    return np.array(values + [0] * (rows - len(values)), dtype)
+
+  first, sampling = requests[0].sampling, None
+  is_uniform = all(
+    (each.sampling is first or each.sampling == first) and not (each.ad_hoc or each.top_count)
+    for each in requests
+  )
+  contexts: Sequence[Key | tuple[Key, Sampling]] = keys
+  if not (is_uniform and config.compiles_for(first)):
+    sampling = RowSampling.of([(each.sampling, each.top_count > 0) for each in requests], rows)
+    contexts = [(key, each.sampling) for key, each in zip(keys, requests, strict=True)]
+  numbers: dict[Any, int] = {}
+  seeds = column([request.seed for request in requests], np.uint64)
+  random_keys: Any = np.stack(np.divmod(seeds, 1 << 32), 1).astype(np.uint32)
+  return DecodeState(
+    position=column([sequence.cached for sequence in sequences]),
+    last_token=column([sequence.tokens[-1] for sequence in sequences]),
+    length=column([len(request.tokens) for request in requests]),
+    limit=column([request.limit for request in requests]),
+    automaton_state=column([0 if each.matcher else each.automaton_state for each in requests]),
+    context=column([numbers.setdefault(context, len(numbers)) for context in contexts]),
+    key=random_keys,
+    sampling=sampling,
+  )
+
+
+def stop_columns(config: EngineConfig, requests: Sequence[Request], rows: int) -> tuple[Any, Any]:
+  """This returns the `offsets` and `end_tokens` of `Rules`, for requests in the first rows."""
+  offsets, end_tokens = np.zeros(rows, np.int32), np.full((rows, END_TOKENS), -1, np.int32)
+  offsets[: len(requests)] = [request.offset for request in requests]
+  for row, request in enumerate(requests):
+    if request.matcher:  # It checks every end token, and the device only saves it some work.
+      possible = (token for token in request.stop.tokens if 0 <= token < len(config.stops.pieces))
+      ends = list(itertools.islice(possible, END_TOKENS))
+      end_tokens[row, : len(ends)] = ends
+  return offsets, end_tokens
 
 
 def page_copies(config: EngineConfig, copies: Sequence[tuple[Page, Page]]) -> np.ndarray:

@@ -14,6 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.inference import row_sampling
+from agentrl_jax.inference.engine import MAX_TOP_LOGPROBS
+from agentrl_jax.inference.row_sampling import RowSampling
 from agentrl_jax.inference.weights import Weights
 from agentrl_jax.models import distribution, transformer
 from agentrl_jax.models.attention.paged import PagedAttention, abstract_pages
@@ -25,18 +28,20 @@ from agentrl_jax.text.stops import STOPPED
 Cache = list[Any]  # Each layer has the arrays of `abstract_pages`, with pages on their first axis.
 _Prediction = tuple[jax.Array, jax.Array]  # Log-probabilities [B, V], and their entropy [B].
 DECODE_STEPS = 32  # One call of `decode` samples at most this many tokens in each row.
+END_TOKENS = 8  # The device checks this many end tokens for a row whose stop has no automaton.
 
 
 class DecodeState(NamedTuple):
-  """This is the progress of each of the B rows. Every field but `key` is [B] int32."""
+  """This is the progress of each of the B rows. Most fields are [B] int32."""
 
   position: jax.Array  # This is the newest token's position.
   last_token: jax.Array  # That token is not in the cache yet.
   length: jax.Array  # The row's request has sampled this many tokens,
   limit: jax.Array  # and may sample this many. It is 0 in a row without a request.
   automaton_state: jax.Array  # This tracks the stop strings: see `text.stops`.
-  context: jax.Array  # Rows with the same number here have the same tokens so far.
+  context: jax.Array  # Rows with the same number here have the same tokens and settings.
   key: jax.Array  # [B, 2] uint32, the request's random key.
+  sampling: RowSampling | None = None  # Without these, every row follows `Rules.sampling`.
 
   @property
   def live(self) -> jax.Array:
@@ -59,6 +64,8 @@ class Progress(NamedTuple):
   step: jax.Array  # []
   idle: jax.Array  # [] the steps that sequences have spent waiting for the host, summed.
   goes_on: jax.Array  # [] bool
+  # With `RowSampling`, these are the likeliest tokens' log-probabilities and ids, [B, steps, k].
+  top: tuple[jax.Array, ...]
 
   @property
   def outputs(self) -> tuple[jax.Array, ...]:
@@ -70,7 +77,9 @@ class Progress(NamedTuple):
     """This returns the progress before the first token, as NumPy arrays."""
     shape, zero = (len(state.key), DECODE_STEPS), np.int32(0)
     outputs = np.zeros(shape, np.int32), *np.zeros((2, *shape), np.float32)
-    return cls._make([state, *outputs, zero, zero, np.True_])
+    dtypes = (np.float32, np.int32) if state.sampling else ()
+    top = tuple(np.zeros((*shape, MAX_TOP_LOGPROBS), dtype) for dtype in dtypes)
+    return cls._make([state, *outputs, zero, zero, np.True_, top])
 
 
 class Rules(NamedTuple):
@@ -80,10 +89,13 @@ class Rules(NamedTuple):
   more than `patience` times the number of live rows.
   """
 
-  automaton: jax.Array  # [states, token_count] the stop table.
+  automaton: jax.Array  # [states, token_count] the table of every stop.
+  offsets: jax.Array  # [B] int32, the row of the table at which each row's automaton starts.
+  end_tokens: jax.Array  # [B, END_TOKENS] int32. These stop a row too. The padding is -1.
   sampling: Sampling
   sequences: int  # This counts the rows in use, and the sequences whose next request may arrive.
   patience: float
+  steps: int  # It returns after this many steps at the latest.
 
 
 def _inputs(decoder: Decoder, non_layer: Params, state: DecodeState) -> tuple[jax.Array, ...]:
@@ -93,11 +105,16 @@ def _inputs(decoder: Decoder, non_layer: Params, state: DecodeState) -> tuple[ja
   return positions, *jax.lax.optimization_barrier(embedded)  # Or each head computes the sines.
 
 
-def _predict(decoder: Decoder, non_layer: Params, x: jax.Array, sampling: Sampling) -> _Prediction:
+def _predict(
+  decoder: Decoder, non_layer: Params, x: jax.Array, sampling: Sampling | RowSampling
+) -> _Prediction:
   """This applies the head to the last layer's output x [B, 1, width]."""
   hidden = transformer.finish(decoder, non_layer, x[:, 0])
   table = transformer.output_table(non_layer)
-  logprobs = distribution.log_distribution(decoder, hidden, table, sampling)
+  if isinstance(sampling, RowSampling):
+    logprobs = row_sampling.log_distribution(decoder, hidden, table, sampling)
+  else:
+    logprobs = distribution.log_distribution(decoder, hidden, table, sampling)
   # Without the barrier, XLA would sum the entropy one element at a time where it is stored.
   return logprobs, jax.lax.optimization_barrier(distribution.entropy(logprobs))
 
@@ -105,27 +122,37 @@ def _predict(decoder: Decoder, non_layer: Params, x: jax.Array, sampling: Sampli
 def _sample(decoder: Decoder, predicted: _Prediction, progress: Progress, rules: Rules) -> Progress:
   """This draws each live row's next token. `Jit` chooses its options by the decoder."""
   state, live, (logprobs, entropy) = progress.state, progress.state.live, predicted
+  is_random = jnp.asarray((state.sampling or rules.sampling).temperature > 0)
   token = jax.lax.cond(
-    rules.sampling.temperature > 0,
+    is_random.any(),
     jax.vmap(lambda key, count, row: distribution.draw(jax.random.fold_in(key, count), row)),
     lambda _, __, rows: rows.argmax(-1),
     jax.random.wrap_key_data(state.key, impl="threefry2x32"),
     state.length,
     logprobs,
   )
+  top: tuple[jax.Array, ...] = ()
+  if state.sampling:
+    is_mixed = is_random.any() & (live & ~is_random).any()
+    token = jax.lax.cond(
+      is_mixed, lambda: jnp.where(is_random, token, logprobs.argmax(-1)), lambda: token
+    )
+    pairs = zip(progress.top, row_sampling.likeliest(logprobs, state.sampling), strict=True)
+    top = tuple(old.at[:, progress.step].set(x) for old, x in pairs)
   new = token, jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0], entropy
   outputs = (old.at[:, progress.step].set(x) for old, x in zip(progress.outputs, new, strict=True))
-  matched = state.automaton_state
+  matched, is_end = state.automaton_state, (token[:, None] == rules.end_tokens).any(1)
+  after = jnp.where(is_end, STOPPED, rules.automaton[rules.offsets + matched, token])
   state = state._replace(
     position=state.position + live,
     last_token=jnp.where(live, token, state.last_token),
     length=state.length + live,
-    automaton_state=jnp.where(live, rules.automaton[matched, token], matched),
+    automaton_state=jnp.where(live, after, matched),
   )
   step, idle = progress.step + 1, progress.idle + rules.sequences - live.sum()
   left = state.live.sum()
-  goes_on = (left > 0) & (step < DECODE_STEPS) & (idle <= rules.patience * left)
-  return Progress._make([state, *outputs, step, idle, goes_on])
+  goes_on = (left > 0) & (step < rules.steps) & (idle <= rules.patience * left)
+  return Progress._make([state, *outputs, step, idle, goes_on, top])
 
 
 class _Stages(NamedTuple):
@@ -156,7 +183,7 @@ class _Stages(NamedTuple):
     for n, is_local in enumerate(transformer.local_layers(decoder)):
       layer = weights.layers[n]
       x, cache[n] = self.layer(decoder, layer, is_local, x, rotations, context, cache[n])
-    return cache, self.predict(decoder, weights.non_layer, x, sampling)
+    return cache, self.predict(decoder, weights.non_layer, x, state.sampling or sampling)
 
 
 _SEPARATE, _NESTED = _Stages.under(Jit), _Stages.under(jax.jit)

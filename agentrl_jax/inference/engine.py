@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Protocol
 from agentrl_jax.core.records import Segment
 from agentrl_jax.core.sampling import Sampling
 
+MAX_TOP_LOGPROBS = 20
+TopLogprobs = tuple[tuple[int, float], ...]  # Ids with their log-probabilities, likeliest first.
+
 
 class Stop(NamedTuple):
   """A sample ends at one of these tokens, or at the token that completes one of these strings.
@@ -30,6 +33,8 @@ class Sample(NamedTuple):
   action: Segment  # Its parent is the request's context.
   stopped: bool  # True if the `Stop` ended it, and false if it ran out of budget.
   inserted: range = range(0)  # These tokens were not sampled, and have a log-probability of 0.
+  # On request, each token has the likeliest of those that could have been sampled in its place.
+  top_logprobs: tuple[TopLogprobs, ...] = ()
 
 
 class Engine(Protocol):
@@ -42,6 +47,10 @@ class Engine(Protocol):
   """
 
   capacity: int  # It decodes this many sequences at once, and a caller should keep no more.
+
+  @property
+  def pages_in_use(self) -> int:
+    """This counts the pages of the KV cache that sequences hold. It is 0 without a sequence."""
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
     """This sets the weights, and the version that their samples record. It must be called first.
@@ -60,6 +69,8 @@ class Engine(Protocol):
     *,
     replaces: Segment | None = None,
     begun: Sample | None = None,
+    top_logprobs: int = 0,
+    ad_hoc: bool = False,
   ) -> Future[Sample]:
     """This requests up to `budget` tokens after `context`. A later `step` resolves the future.
 
@@ -69,17 +80,24 @@ class Engine(Protocol):
 
     `begun` is what `cancel` returned for the same request, perhaps under other weights. The budget
     counts its tokens, and the result starts with them. Apart from rounding, the sample depends on
-    the context and the 64-bit `seed`, and not on the rest of the batch.
+    the context and the 64-bit `seed`, and not on the rest of the batch, whose settings may differ.
+
+    `top_logprobs` asks for that many of the likeliest tokens at each position. `ad_hoc` says that
+    `stop` and `sampling` may never recur, as with a server's clients. The engine then compiles
+    nothing for their values, and the sample is the same.
     """
+
+  def peek(self, request: Future[Sample]) -> Sample:
+    """This returns an unfinished request's tokens so far, with which its result will start."""
 
   def cancel(self, request: Future[Sample]) -> Sample:
     """This withdraws an unfinished request, frees its sequence, and returns its tokens so far."""
 
-  def step(self, waiting: int = 0) -> None:
+  def step(self, waiting: int = 0, *, max_tokens: int | None = None) -> None:
     """This prefills the new requests, decodes for a while, and resolves those that have finished.
 
     `waiting` counts the sequences whose next request may arrive meanwhile. The more there are,
-    the sooner it returns.
+    the sooner it returns. It samples at most `max_tokens` for each request, if that is given.
     """
 
   def release(self, context: Segment) -> None:

@@ -2,27 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference.decoding import Cache
-from agentrl_jax.inference.engine import Stop
+from agentrl_jax.inference.stop_compiler import StopCompiler
 from agentrl_jax.models import sharding
 from agentrl_jax.models.attention import paged
 from agentrl_jax.models.compiling import is_small, on_one_cpu
 from agentrl_jax.models.decoder import Decoder
-from agentrl_jax.text.stops import stop_automaton
 
-# A compiler turns a `Stop` into a table of transitions, [states, token_count] int32.
-StopCompiler = Callable[[Stop], np.ndarray]
+_MAX_FILTERS = 4  # Decoding is compiled for at most this many pairs of top-k and top-p.
 
 
 def stop_compiler(decoder: Decoder, pieces: Sequence[bytes]) -> StopCompiler:
-  """This returns the compiler for a tokenizer's pieces. It keeps the last table that it made."""
-  pieces = pieces[: decoder.architecture.token_count]
-  return functools.lru_cache(1)(lambda stop: stop_automaton(pieces, stop.strings, stop.tokens))
+  """This returns the compiler for those of a tokenizer's pieces that the model can sample."""
+  return StopCompiler(pieces[: decoder.architecture.token_count])
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,7 +26,7 @@ class EngineConfig:
   """This config sizes a paged engine. Engines with the same config share their compiled code."""
 
   decoder: Decoder  # It is on a mesh of this host's devices, which need not be the learner's.
-  compile_stop: StopCompiler
+  stops: StopCompiler
   max_tokens: int  # A sequence has at most this many tokens, including its prompt.
   slots: int  # At most this many sequences are decoded at once.
   cache_tokens: int = 0  # The cache grows to at most this many. 0 leaves it to `usable_pages`.
@@ -54,6 +50,13 @@ class EngineConfig:
     self.least_bytes = 1 << (24 if small else 26 if platform == "cpu" else 30)
     self.has_evicted = False
     self.peak_pages = 0  # No cache has had more. Later ones start there, so they compile nothing.
+    self._filters: set[tuple[int, float]] = set()
+
+  def compiles_for(self, sampling: Sampling) -> bool:
+    """This says whether decoding may have a program of its own for this top-k and top-p."""
+    if len(self._filters) < _MAX_FILTERS:
+      self._filters.add((sampling.top_k, sampling.top_p))
+    return (sampling.top_k, sampling.top_p) in self._filters
 
   @property
   def batch_sizes(self) -> list[int]:

@@ -1,63 +1,27 @@
 """This module implements `Engine` on a paged KV cache, with continuous batching."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, cast
+from typing import Any
 
 import jax
-import numpy as np
 
-from agentrl_jax.core.records import Origin, Segment
+from agentrl_jax.core.records import Segment
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.inference import batching, decoding
+from agentrl_jax.inference import batching, decoding, row_sampling
 from agentrl_jax.inference.decoding import DECODE_STEPS
 from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.engine_config import EngineConfig
-from agentrl_jax.inference.pages import Key, PagePool
+from agentrl_jax.inference.pages import PagePool
+from agentrl_jax.inference.requests import Request
 from agentrl_jax.inference.scheduler import CachedSequence, Scheduler
 from agentrl_jax.inference.weights import sampler_weights
 from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.sharding import sharding_for
-from agentrl_jax.text.stops import AFTER_THOUGHT, STOPPED, THINKING
+from agentrl_jax.text.stops import STOPPED
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(slots=True)
-class _Request:
-  """An unfinished request collects what has been sampled for it."""
-
-  context: Segment
-  seed: int
-  budget: int
-  limit: int  # Decoding stops at this length. It is the thinking budget at first, if there is one.
-  automaton_state: int
-  tokens: tuple[int, ...] = ()
-  logprobs: tuple[float, ...] = ()
-  entropies: tuple[float, ...] = ()
-  earlier_versions: tuple[int, ...] = ()  # Its first tokens were sampled by these weights.
-  inserted: range = range(0)
-  future: Future[Sample] = dataclasses.field(default_factory=Future)
-
-  def add(
-    self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]
-  ) -> None:
-    """This appends tokens, each with its log-probability and its distribution's entropy."""
-    self.tokens += tuple(tokens)
-    self.logprobs += tuple(logprobs)
-    self.entropies += tuple(entropies)
-
-  def sample(self, version: int) -> Sample:
-    """This returns the tokens so far, of which the weights of `version` sampled the latest."""
-    versions = self.earlier_versions
-    if versions:
-      versions += (version,) * (len(self.tokens) - len(versions))
-      version, versions = min(versions), versions if len(set(versions)) > 1 else ()
-    scores = self.logprobs, self.entropies
-    action = Segment(self.tokens, Origin.POLICY, self.context, *scores, version, versions)
-    return Sample(action, self.automaton_state == STOPPED, self.inserted)
 
 
 class PagedEngine(Engine):
@@ -65,11 +29,18 @@ class PagedEngine(Engine):
 
   Equal prefixes are prefilled and stored once. An instance costs nothing until it loads weights,
   and its cache grows with the tokens in use, so a run can keep one for each version of the weights.
-  Requests that run together must agree on `stop` and `sampling`.
+
+  The first few stops and settings that are not `ad_hoc` are compiled in. For all others, the
+  settings are inputs of one program, and the host finds the stop strings after each step and drops
+  the tokens that follow them. So compilations are bounded, whatever the requests ask for.
   """
 
   def __init__(self, config: EngineConfig) -> None:
     self._config, self.capacity = config, config.slots
+
+  @property
+  def pages_in_use(self) -> int:
+    return self.scheduler.pool.in_use
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
     self._weights, self._version = sampler_weights(self._config.decoder, params, copy=copy), version
@@ -81,8 +52,9 @@ class PagedEngine(Engine):
     self.scheduler = Scheduler(pool, config.page_size, config.slots)
     self._cache: decoding.Cache = [None] * config.decoder.architecture.layers
     self._pages = 0  # The cache on the device has this many.
-    self._settings: tuple[Stop, Sampling] | None = None  # The running requests have these.
-    self._requests: dict[CachedSequence, _Request] = {}  # The unfinished ones.
+    self._automaton: Any = ()  # This is the device's copy of the table of stops.
+    self._requests: dict[CachedSequence, Request] = {}  # The unfinished ones,
+    self._sequences: dict[Future[Sample], CachedSequence] = {}  # and their sequences.
     self._idle: dict[Segment, CachedSequence] = {}  # Each other sequence, by its last action.
 
   def generate(
@@ -95,22 +67,16 @@ class PagedEngine(Engine):
     *,
     replaces: Segment | None = None,
     begun: Sample | None = None,
+    top_logprobs: int = 0,
+    ad_hoc: bool = False,
   ) -> Future[Sample]:
     sequence = self._idle.get(context.parent) if context.parent else None
     tokens = [*sequence.tokens, *context.tokens] if sequence else list(context.all_tokens())
     least, most = len(begun.action.tokens) + 1 if begun else 1, self._config.max_tokens
     if not least <= budget <= most - len(tokens):  # JAX would silently misplace later tokens.
       raise ValueError(f"The budget must be {least} to {most} - {len(tokens)}, not {budget}.")
-    self._use(stop, sampling)
-    request = _Request(context, seed, budget, budget, 0)
-    if stop.thinking_budget:
-      fits = stop.thinking_budget + len(stop.thought_ending) < budget
-      # An episode that is running out of tokens must still act.
-      request.limit = stop.thinking_budget if fits else -(-budget // 2)
-    if stop.open_thought and stop.open_thought(context.tokens):
-      request.automaton_state = THINKING
-    if begun:
-      self._resume(request, begun)
+    request = Request(context, stop, budget, seed, sampling, top_logprobs, ad_hoc)
+    request.start(self._config.stops, begun)
     if sequence and context.parent:
       del self._idle[context.parent]
     else:
@@ -118,42 +84,27 @@ class PagedEngine(Engine):
       if replaces:
         self.release(replaces)
     sequence.tokens, self._requests[sequence] = [*tokens, *request.tokens], request
+    self._sequences[request.future] = sequence
     return request.future
 
-  def _use(self, stop: Stop, sampling: Sampling) -> None:
-    if (stop, sampling) != self._settings:
-      if self._requests:
-        raise ValueError("Requests that run together must have the same stop and sampling.")
-      self._settings, self._stop, self._sampling = (stop, sampling), stop, sampling
-      self._transitions = self._config.compile_stop(stop)
-      self._automaton = self._to_device(self._transitions)
-
-  def _resume(self, request: _Request, begun: Sample) -> None:
-    """This puts a new request in the state in which an earlier one was cancelled."""
-    action, request.inserted = begun.action, begun.inserted
-    request.add(action.tokens, action.logprobs, action.entropies)
-    request.earlier_versions = action.versions or (action.version,) * len(action.tokens)
-    if len(action.tokens) >= request.limit:
-      request.limit = request.budget
-    if begun.inserted:
-      request.automaton_state = AFTER_THOUGHT
-    for token in action.tokens[begun.inserted.stop :]:
-      request.automaton_state = int(self._transitions[request.automaton_state, token])
+  def peek(self, request: Future[Sample]) -> Sample:
+    return self._requests[self._sequences[request]].sample(self._version)
 
   def cancel(self, request: Future[Sample]) -> Sample:
-    [sequence] = (each for each, own in self._requests.items() if own.future is request)
+    self.scheduler.close(sequence := self._sequences.pop(request))
+    sample = self._requests.pop(sequence).sample(self._version)
     request.cancel()
-    self.scheduler.close(sequence)
-    return self._requests.pop(sequence).sample(self._version)
+    return sample
 
   def release(self, context: Segment) -> None:
     self.scheduler.close(self._idle.pop(context))
 
-  def step(self, waiting: int = 0) -> None:
+  def step(self, waiting: int = 0, *, max_tokens: int | None = None) -> None:
     if not self._requests:
       return
+    steps = DECODE_STEPS if max_tokens is None else min(max(max_tokens, 1), DECODE_STEPS)
     for sequence, request in self._requests.items():
-      sequence.max_new_tokens = min(request.limit - len(request.tokens), DECODE_STEPS)
+      sequence.max_new_tokens = min(request.limit - len(request.tokens), steps)
     config, schedule = self._config, self.scheduler.schedule()
     if self.scheduler.evictions and not config.has_evicted:
       config.has_evicted = True
@@ -172,19 +123,23 @@ class PagedEngine(Engine):
       self._cache = decoding.copy_pages(config.decoder, self._cache, copies)
 
     requests = [self._requests[sequence] for sequence in schedule.running]
-    done = self._decode(schedule.running, requests, waiting)
+    done = self._decode(schedule.running, requests, waiting, steps)
     lengths, states = done.state.length.tolist(), done.state.automaton_state.tolist()
     tokens, logprobs, entropies = (x[:, : done.step].tolist() for x in done.outputs)
     for row, (sequence, request) in enumerate(zip(schedule.running, requests, strict=True)):
-      count, request.automaton_state = lengths[row] - len(request.tokens), states[row]
-      request.add(new := tokens[row][:count], logprobs[row][:count], entropies[row][:count])
+      count = request.accept(tokens[row][: lengths[row] - len(request.tokens)], states[row])
+      top = [x[row, :count, : request.top_count] for x in done.top if request.top_count]
+      likeliest = row_sampling.listed(*top) if top else []
+      new = tokens[row][:count]
+      request.add(new, logprobs[row][:count], entropies[row][:count], likeliest)
       self.scheduler.decoded(sequence, new)
-      if states[row] == STOPPED or lengths[row] == request.budget:
-        sample = self._requests.pop(sequence).sample(self._version)
+      if request.automaton_state == STOPPED or len(request.tokens) == request.budget:
+        del self._requests[sequence], self._sequences[request.future]
+        sample = request.sample(self._version)
         self._idle[sample.action], sequence.max_new_tokens = sequence, 0
         request.future.set_result(sample)
-      elif lengths[row] == request.limit:
-        self._end_thought(sequence, request)
+      elif len(request.tokens) == request.limit:
+        sequence.tokens += request.end_thought()
 
   def _grow_cache(self) -> None:
     config = self._config
@@ -195,49 +150,32 @@ class PagedEngine(Engine):
         self._cache[n] = jax.block_until_ready(new)
 
   def _decode(
-    self, sequences: Sequence[CachedSequence], requests: Sequence[_Request], waiting: int
+    self, sequences: Sequence[CachedSequence], requests: Sequence[Request], waiting: int, steps: int
   ) -> decoding.Progress:
     """This decodes the sequences in the batch's first rows, and returns NumPy arrays."""
     config = self._config
     context = batching.decoding_context(config, sequences)
-    padding = [0] * (len(context.table) - len(requests))
-
-    def column(values: list[int], dtype: Any = np.int32) -> Any:
-      return np.array(values + padding, dtype)
-
-    numbers: dict[Key, int] = {}
-    keys = map(self.scheduler.whole_key, sequences)
-    seeds = column([request.seed for request in requests], np.uint64)
-    state = decoding.DecodeState(
-      position=column([sequence.cached for sequence in sequences]),
-      last_token=column([sequence.tokens[-1] for sequence in sequences]),
-      length=column([len(request.tokens) for request in requests]),
-      limit=column([request.limit for request in requests]),
-      automaton_state=column([request.automaton_state for request in requests]),
-      context=column([numbers.setdefault(key, len(numbers)) for key in keys]),
-      key=cast(Any, np.stack(np.divmod(seeds, 1 << 32), 1).astype(np.uint32)),
-    )
+    rows, keys = len(context.table), map(self.scheduler.whole_key, sequences)
+    state = batching.decoding_state(config, list(zip(sequences, keys, requests, strict=True)), rows)
     progress = decoding.Progress.start(state)
+    if len(self._automaton) < len(config.stops.table):
+      self._automaton = self._to_device(config.stops.table)
+    stops = batching.stop_columns(config, requests, rows)
+    if config.by_layer:  # Or each call would transfer them.
+      context, progress, stops = self._to_device((context, progress, stops))
+    # A row's own settings must not reach the program as constants.
+    sampling = Sampling() if state.sampling else requests[0].sampling
+    sequence_count = len(requests) + waiting
     rules = decoding.Rules(
-      self._automaton, self._sampling, len(requests) + waiting, config.patience
+      self._automaton, *stops, sampling, sequence_count, config.patience, steps
     )
     weights, cache = self._weights, self._cache
     if config.by_layer:
-      context, progress = self._to_device((context, progress))  # Or each call would transfer them.
       self._cache, done = decoding.decode_by_layer(weights, cache, context, progress, rules)
     else:
       static = config.decoder, config.distinct_rows
       self._cache, done = decoding.decode(*static, weights, cache, context, progress, rules)
     return jax.device_get(done)
-
-  def _end_thought(self, sequence: CachedSequence, request: _Request) -> None:
-    """This lets a request go on from its thinking budget, and ends its thought if it is in one."""
-    length, ending, request.limit = len(request.tokens), self._stop.thought_ending, request.budget
-    is_thinking = THINKING <= request.automaton_state < AFTER_THOUGHT
-    if is_thinking and length + len(ending) < request.budget:
-      request.add(ending, *[[0.0] * len(ending)] * 2)
-      request.inserted, request.automaton_state = range(length, len(request.tokens)), AFTER_THOUGHT
-      sequence.tokens += ending
 
   def _to_device(self, arrays: Any) -> Any:
     return jax.device_put(arrays, sharding_for(self._config.decoder.mesh, (), ()))

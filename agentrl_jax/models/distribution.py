@@ -10,7 +10,7 @@ from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.products import project
 
-_EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
+EXCLUDED = -1e30  # Finite, so that probability times logit is 0 and not NaN.
 
 
 jax.tree_util.register_dataclass(Sampling, ["temperature"], ["top_k", "top_p"])
@@ -33,10 +33,10 @@ def log_distribution(
   hidden /= jnp.where(sampling.temperature > 0, sampling.temperature, 1)
   logits = project(hidden, table, decoder.mesh)
   if token_count < len(table):
-    logits = jnp.where(ids < token_count, logits, _EXCLUDED)
+    logits = jnp.where(ids < token_count, logits, EXCLUDED)
   if sampling.top_k or sampling.top_p < 1:
     kept = _nucleus(jax.lax.stop_gradient(logits), sampling.top_k, sampling.top_p)
-    logits = jnp.where(kept if keep is None else kept | (ids == keep[..., None]), logits, _EXCLUDED)
+    logits = jnp.where(kept if keep is None else kept | (ids == keep[..., None]), logits, EXCLUDED)
   return jax.nn.log_softmax(logits)
 
 
@@ -45,12 +45,16 @@ def _nucleus(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
 
   Those are the fewest of the top k tokens that hold `top_p` of their mass, and any ties.
   """
-  kept = logits > _EXCLUDED
+  kept = logits > EXCLUDED
   if 0 < top_k < logits.shape[-1]:
     kept &= logits >= jax.lax.top_k(logits, top_k)[0].min(-1, keepdims=True)
   if top_p == 1:
     return kept
-  probabilities = jax.nn.softmax(jnp.where(kept, logits, _EXCLUDED))
+  return kept & top_p_mask(jax.nn.softmax(jnp.where(kept, logits, EXCLUDED)), top_p)
+
+
+def top_p_mask(probabilities: jax.Array, top_p: float | jax.Array) -> jax.Array:
+  """This marks the fewest of the probabilities [..., V] that sum to `top_p`, and any ties."""
   # Positive floats order like their bits, so the threshold is found bit by bit, without a sort.
   bits = jax.lax.bitcast_convert_type(probabilities, jnp.int32)
 
@@ -59,7 +63,7 @@ def _nucleus(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
     mass = jnp.where(bits >= higher, probabilities, 0).sum(-1, keepdims=True)
     return jnp.where(mass >= top_p, higher, threshold)
 
-  return kept & (bits >= jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1])))
+  return bits >= jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1]))
 
 
 def entropy(logprobs: jax.Array) -> jax.Array:
@@ -73,7 +77,7 @@ def draw(key: jax.Array, logprobs: jax.Array) -> jax.Array:
   It samples a block and then a token in that block, which takes about 2 sqrt(V) random numbers.
   """
   size = 1 << (len(logprobs).bit_length() // 2)
-  blocks = jnp.pad(logprobs, (0, -len(logprobs) % size), constant_values=_EXCLUDED)
+  blocks = jnp.pad(logprobs, (0, -len(logprobs) % size), constant_values=EXCLUDED)
   blocks = blocks.reshape(-1, size)
   noise = jax.random.gumbel(key, (len(blocks) + size,))
   block = _argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[size:])

@@ -13,8 +13,9 @@ from agentrl_jax.core.records import Episode, Group, Task
 from agentrl_jax.core.step import Step, check_memory_and_metrics
 from agentrl_jax.distributed import hosts
 from agentrl_jax.envs import Environment
-from agentrl_jax.inference.engine_config import EngineConfig, StopCompiler, stop_compiler
+from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
 from agentrl_jax.inference.paged import PagedEngine
+from agentrl_jax.inference.stop_compiler import StopCompiler
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.parts.filters import OwnFilter
@@ -116,11 +117,11 @@ def assemble(
 
 
 def engine_config(
-  rollout: Rollout, decoder: Decoder, compile_stop: StopCompiler, host_count: int
+  rollout: Rollout, decoder: Decoder, stops: StopCompiler, host_count: int
 ) -> EngineConfig:
   """This sizes the inference engine for one host's share of a step."""
   slots = rollout.slots or -(-rollout.tasks_in_flight // host_count) * rollout.sampled_group_size
-  return EngineConfig(decoder, compile_stop, rollout.max_tokens, slots, rollout.cache_tokens)
+  return EngineConfig(decoder, stops, rollout.max_tokens, slots, rollout.cache_tokens)
 
 
 def _check_own_values(groups: Sequence[Group], step: Step) -> Sequence[Group]:

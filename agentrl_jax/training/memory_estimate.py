@@ -10,8 +10,8 @@ import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference import batching, decoding
-from agentrl_jax.inference.engine import Stop
 from agentrl_jax.inference.engine_config import EngineConfig
+from agentrl_jax.inference.stop_compiler import StopCompiler
 from agentrl_jax.inference.weights import abstract_weights
 from agentrl_jax.learner import gradients, optimizer, packing
 from agentrl_jax.learner.update import Learner
@@ -73,8 +73,9 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
   resources = LoopResources(absent, absent, absent, rollout, absent)
   learning, sampling = (dataclasses.replace(d, attention=kernel) for d in (learning, sampling))
   learner = parts.learner.for_policy(learning, parts.loss, resources)
-  automaton = np.zeros((_AUTOMATON_STATES, architecture.token_count), np.int32)
-  sampler = assembly.engine_config(rollout, sampling, lambda stop: automaton, hosts)
+  stops = StopCompiler(())
+  stops.table = np.zeros((_AUTOMATON_STATES, architecture.token_count), np.int32)
+  sampler = assembly.engine_config(rollout, sampling, stops, hosts)
 
   params = transformer.abstract_params(learner.decoder)
   state = optimizer.abstract_state(learner.decoder, learner.optimizer)
@@ -151,10 +152,10 @@ def sampler_bytes(sampler: EngineConfig, sampling: Sampling) -> int:
   decoder, weights = sampler.decoder, abstract_weights(sampler.decoder)
   cache, width = sampler.abstract_cache(sampler.page_limit), sampler.table_width
   rows, size = sampler.slots, batching.CHUNK_SIZES[0]  # Short chunks gather the most pages.
-  state = decoding.DecodeState._make([*zeros(6, rows), zeros(rows, 2).astype(np.uint32)])
-  automaton: Any = sampler.compile_stop(Stop())
+  state = decoding.DecodeState._make([*zeros(6, rows), zeros(rows, 2).astype(np.uint32), None])
+  stops: tuple[Any, Any, Any] = sampler.stops.table, *batching.stop_columns(sampler, [], rows)
   context = sampler.attention(zeros(rows, 1), zeros(rows, width))
-  rules = decoding.Rules(automaton, sampling, rows, sampler.patience)
+  rules = decoding.Rules(*stops, sampling, rows, sampler.patience, decoding.DECODE_STEPS)
   to_decode = sampler.distinct_rows, weights, cache, context, decoding.Progress.start(state), rules
 
   tokens = zeros(sampler.prefill_sizes[-1] // size, size)

@@ -45,15 +45,16 @@ def prefilled(monkeypatch):
 def make(decoder=None, learning=None, pieces=PIECES, ends=(), slots=4, cache_tokens=0, **choices):
   """`ends` end any turn, and `choices` replace what the config would choose from the shapes."""
   decoder = decoder or support.decoder()
-  compiler = stop_compiler(decoder, pieces)
 
-  def compile_stop(stop):
-    return compiler(Stop(stop.strings, stop.tokens | frozenset(ends)))
+  class WithEnds(PagedEngine):
+    def generate(self, context, stop, *arguments, **options):
+      stop = stop._replace(tokens=stop.tokens | frozenset(ends))
+      return super().generate(context, stop, *arguments, **options)
 
-  config = EngineConfig(decoder, compile_stop, CAPACITY, slots, cache_tokens)
+  config = EngineConfig(decoder, stop_compiler(decoder, pieces), CAPACITY, slots, cache_tokens)
   assert set(choices) <= set(vars(config))
   vars(config).update({"patience": 1.0, **choices})
-  engine = PagedEngine(config)
+  engine = WithEnds(config)
   engine.load(support.random_params(learning or decoder), version=7)
   return engine
 
@@ -182,7 +183,7 @@ def test_eviction_changes_no_sample_and_every_page_comes_back(caplog):
     second = finish(engine, [ask(engine, [3] * 20, n, 40, parent=a) for n, a in enumerate(first)])
     for action in second:
       engine.release(action)
-    assert engine.scheduler.pool.in_use == 0
+    assert engine.pages_in_use == 0
     return [action.all_tokens() for action in second], engine.scheduler.evictions, engine._pages
 
   (roomy, none, _), (tight, some, pages) = sampled(0), sampled(1)
@@ -235,7 +236,7 @@ def test_a_cancelled_request_goes_on_under_other_weights(params):
   request = ask(engine, [5, 6], 3, 50)
   engine.step()
   begun = engine.cancel(request)
-  assert request.cancelled() and engine.scheduler.pool.in_use == 0 and not begun.stopped
+  assert request.cancelled() and engine.pages_in_use == 0 and not begun.stopped
   assert begun.action.tokens == whole.tokens[:32] and begun.action.version == 7
 
   def finished(weights):
@@ -274,7 +275,7 @@ def test_forks_compute_nothing_again_and_each_takes_one_page_of_its_own(params, 
   [action] = finish(engine, [ask(engine, range(150), budget=50)])
   forks = finish(engine, [ask(engine, [3] * 30, n, 4, parent=action) for n in range(9)])
   assert sum(prefilled) == 149 + 30 and len({fork.tokens for fork in forks}) == 9
-  assert engine.scheduler.pool.in_use == 233 // 16 + 9
+  assert engine.pages_in_use == 233 // 16 + 9
   assert_as_in_a_full_pass(params, forks[::4])
 
 
@@ -359,8 +360,15 @@ def test_a_request_that_cannot_be_served_is_an_error_and_costs_no_slot():
     with pytest.raises(ValueError, match="budget must be"):
       ask(engine, [1] * length, budget=budget)
   requests = [ask(engine, [5], budget=1) for _ in range(6)]  # Two wait for a slot.
-  with pytest.raises(ValueError, match="same stop and sampling"):
-    ask(engine, [5], temperature=2.0)
+  for wrong, message in [
+    ({"temperature": math.nan}, "temperature >= 0"),
+    ({"seed": -1}, "seed must be"),
+    ({"top_logprobs": 21}, "0 to 20"),
+    ({"stop": Stop(("",)), "ad_hoc": True}, "not be empty"),
+    ({"stop": Stop(("\ud800",)), "ad_hoc": True}, "surrogates"),
+  ]:
+    with pytest.raises(ValueError, match=message):
+      ask(engine, [5], **wrong)
   assert [len(action.tokens) for action in finish(engine, requests)] == [1] * 6
 
 
