@@ -13,7 +13,15 @@ from agentrl_jax.core.errors import InputError
 
 _DEPTH = 4  # The search for runs goes this many folders deep.
 # Runs that differ only in keys with these prefixes belong to the same arm.
-_INCIDENTAL = ("seed", "package_versions.", "input_files.", "tokens_sha256", "log.", "checkpoint.")
+_INCIDENTAL = (
+  "seed",
+  "package_versions.",
+  "input_files.",
+  "tokens_sha256",
+  "call_format",
+  "log.",
+  "checkpoint.",
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import random
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from agentrl_jax.core.faults import verdict
 from agentrl_jax.core.records import Feedback, Message, Task, ToolCall
 from agentrl_jax.envs.protocol import Environment, Prompt, Simulator, chat_prompt, without_thoughts
 from agentrl_jax.rewards import extract_answer
-from agentrl_jax.text.calls import Request, Syntax
-from agentrl_jax.text.native_calls import Native, syntax_named
+from agentrl_jax.text.calls import SYNTAXES, Request, Syntax
+from agentrl_jax.text.native_calls import NATIVE, Native, syntax_named
 from agentrl_jax.tools.toolbox import Tool, Toolbox
 
 MAX_CALLS_PER_TURN = 8
@@ -128,6 +128,14 @@ class ToolEnvironment(ToolCalling[ToolState]):
 
 class StatelessToolEnvironment(ToolEnvironment, Simulator[ToolState]):
   """This environment's tools keep no state, so its episodes can be forked."""
+
+
+def call_format(env: Environment[Any]) -> dict[str, Any]:
+  """This returns an environment's `syntax` and `instructions`, or nothing if it calls no tools."""
+  syntax = getattr(env, "syntax", None)
+  if not isinstance(syntax, str) or syntax.removeprefix(NATIVE) not in SYNTAXES:
+    return {}
+  return {"syntax": syntax, "instructions": bool(getattr(env, "instructions", True))}
 
 
 def with_history(task: Task, prompt: Sequence[Message]) -> Prompt:

@@ -114,6 +114,7 @@ def record(
   tokenizer: bytes | None,
   stop_strings: Sequence[str],
   step: int = 0,
+  call_format: dict[str, Any] | None = None,
 ) -> None:
   """This writes config.json and any tokenizer as the run goes on from `step`, for all hosts."""
   versions = {"python": platform.python_version()}
@@ -122,7 +123,8 @@ def record(
       versions[package] = importlib.metadata.version(package)
   header: dict[str, Any] = {"format_version": storage.RUN_FORMAT, "package_versions": versions}
   header |= {"tokens_sha256": _hash(chat), "own_parts": identity.own_parts()}
-  header["stop_strings"] = stop_strings  # A saved PRM needs these, and has no environment.
+  # A saved PRM and a served policy need these, and have no environment.
+  header |= {"stop_strings": stop_strings, "call_format": call_format or {}}
 
   def write() -> None:
     store.delete(*store.list(storage.TEMPORARY_FILES))

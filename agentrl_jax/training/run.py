@@ -16,6 +16,7 @@ from agentrl_jax.core.step import Step, next_step
 from agentrl_jax.core.store import RunStore
 from agentrl_jax.distributed import hosts
 from agentrl_jax.distributed.interrupts import Interrupted, deferred_signals
+from agentrl_jax.envs.tool_use import call_format
 from agentrl_jax.learner.optimizer import States, abstract_trained
 from agentrl_jax.models import lora
 from agentrl_jax.parts import requirements
@@ -101,7 +102,8 @@ def _run(
       tokenizer, step = policy.sentencepiece_model, resumed[0] if resumed else 0
       if resumed is None:  # A run that kept no weights starts again.
         hosts.on_first(lambda: store.delete("summary.json", "evaluations.jsonl"))
-      directory.record(store, identity, policy.chat, tokenizer, env.stop_strings, step)
+      calls = call_format(env)
+      directory.record(store, identity, policy.chat, tokenizer, env.stop_strings, step, calls)
       if parts.log.progress and hosts.is_first():
         console.opening(
           store.root, resumed[0] if resumed else None, built.loop.learner.decoder.mesh

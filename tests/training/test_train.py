@@ -51,6 +51,7 @@ def test_the_run_directory(unbroken):
   config = json.loads((workdir / "config.json").read_text())
   assert (config["format_version"], config["advantage"]["name"]) == (1, "gae")
   assert "jax" in config["package_versions"]
+  assert config["call_format"] == {"syntax": "tags", "instructions": False}
 
   rows = support.read_rows(workdir / "metrics.jsonl")
   assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
