@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 LEFT_OUT = {
   r"pip install|gsm8k|svamp|SmolLM2": "needs a download",
+  r"env\.openenv\.url": "needs a server, and tests/envs runs one",
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
   r"--pilot": "makes many runs, and tests/ablation runs it",

@@ -4,8 +4,11 @@ from typing import Any
 
 from agentrl_jax.core.records import Criterion, Feedback, Message, Task
 from agentrl_jax.envs.adapters.agentgym import AgentGym
+from agentrl_jax.envs.adapters.gem import Gem
 from agentrl_jax.envs.adapters.gymnasium import Gymnasium
+from agentrl_jax.envs.adapters.openenv import OpenEnv
 from agentrl_jax.envs.adapters.reasoning_gym import ReasoningGym
+from agentrl_jax.envs.adapters.textarena import TextArena
 from agentrl_jax.envs.adapters.textworld import TextWorld
 from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.bandit import Bandit
@@ -40,6 +43,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "dark_room": DarkRoom,
   "filler": Filler,
   "frozen_lake": FrozenLake,
+  "gem": Gem,
   "gridworld": Gridworld,
   "gymnasium": Gymnasium,
   "key_to_door": KeyToDoor,
@@ -47,6 +51,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "lookup": Lookup,
   "memory": Memory,
   "minesweeper": Minesweeper,
+  "openenv": OpenEnv,
   "passwords": Passwords,
   "qa": QuestionAnswering,
   "reasoning_gym": ReasoningGym,
@@ -57,6 +62,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "sql": TextToSql,
   "support": Support,
   "svamp": Svamp,
+  "textarena": TextArena,
   "textworld": TextWorld,
   "tool_chain": ToolChain,
   "trivia": Trivia,

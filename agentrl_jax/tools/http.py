@@ -72,7 +72,14 @@ class Server:
 
     It raises `ToolUnavailableError` if the request fails, and also if `read` does.
     """
-    url, data = self._url.removesuffix(route) + route, json.dumps(body).encode()
+    return self._request(route, json.dumps(body).encode(), read)
+
+  def get(self, route: str, read: Callable[[Any], Result]) -> Result:
+    """This is like `post`, for a request without a body."""
+    return self._request(route, b"", read)
+
+  def _request(self, route: str, data: bytes, read: Callable[[Any], Result]) -> Result:
+    url = self._url.removesuffix(route) + route
     reply = self._send_until_served(url, data) if self._retries else self._send(url, data)
     if reply.problem:
       hint = "" if self._has_replied else f". Check {self._key}, and that the server is running."
@@ -123,7 +130,12 @@ class Server:
       with (
         _pool(url) as pool,
         pool.urlopen(
-          "POST", url, body=data, headers=headers, timeout=seconds, **options
+          "POST" if data else "GET",
+          url,
+          body=data or None,
+          headers=headers,
+          timeout=seconds,
+          **options,
         ) as response,
       ):
         self._has_replied, body = True, response.read(MAX_RESPONSE_BYTES)
