@@ -11,26 +11,31 @@ if TYPE_CHECKING:
   from agentrl_jax.core.errors import InputError
   from agentrl_jax.core.step import Step
   from agentrl_jax.runs.saved_prms import SavedPrm, Scores, load_prm
+  from agentrl_jax.serving.policy import ChatPolicy, load_policy
   from agentrl_jax.training import train
 
 __all__ = [
+  "ChatPolicy",
   "InputError",
   "SavedPrm",
   "Scores",
   "Step",
   "default_config",
   "load_config",
+  "load_policy",
   "load_prm",
   "train",
 ]
 
 _HOMES = {
+  "ChatPolicy": "serving.policy",
   "InputError": "core.errors",
   "SavedPrm": "runs.saved_prms",
   "Scores": "runs.saved_prms",
   "Step": "core.step",
   "default_config": "config",
   "load_config": "config",
+  "load_policy": "serving.policy",
   "load_prm": "runs.saved_prms",
   "train": "training",
 }

@@ -23,6 +23,7 @@ LEFT_OUT = {
   r"env\.openenv\.url": "needs a server, and tests/envs runs one",
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
+  r"agentrl serve": "runs until it is stopped, and tests/serving runs it",
   r"--pilot": "makes many runs, and tests/ablation runs it",
   r"experiments\.document": "rewrites the docs",
 }

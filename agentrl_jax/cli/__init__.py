@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from agentrl_jax.cli import arguments, commands, comparing
+from agentrl_jax.cli import arguments, commands, comparing, serving
 from agentrl_jax.core import garbage
 from agentrl_jax.core.errors import InputError, StoppedError
 
@@ -18,6 +18,8 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
   "fit": commands.fit,
   "export": commands.export,
   "merge": commands.merge,
+  "serve": serving.serve,
+  "chat": serving.chat,
   "play": commands.play,
   "check": commands.check,
   "doctor": commands.doctor,

@@ -16,7 +16,7 @@ _DTYPE = {"choices": ("float32", "bfloat16"), "default": "float32", "help": "(de
 _OVERRIDE = "--config."
 _CONFIGURED = ("launch", "ablate", "eval", "fit", "play", "check")
 _PATH_FLAGS = ("workdir", "out", "config", "study", "prm", "base")
-_PATH_ARGUMENTS = ("run", "paths", "policy", "models", "file")
+_PATH_ARGUMENTS = ("run", "paths", "policy", "model", "models", "file")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
   export.add_argument("--step", type=_step, help=_STEP_HELP)
   export.add_argument("--dtype", **_DTYPE)
   _add_merge_command(subparsers)
+  _add_serving_commands(subparsers)
   doctor = subparsers.add_parser(
     "doctor",
     help="check the kernels and a short run on this machine's devices, and measure their speed",
@@ -101,6 +102,32 @@ def _add_merge_command(subparsers: Any) -> None:
     "--rescale", type=float, default=1.0, help="RAM: for changes of one model; RAM+ has 1.2"
   )
   merge.add_argument("--dtype", **_DTYPE)
+
+
+def _add_serving_commands(subparsers: Any) -> None:
+  serve = subparsers.add_parser("serve", help="answer OpenAI's chat requests with a policy")
+  chat = subparsers.add_parser(
+    "chat",
+    help="talk to a policy in the terminal",
+    epilog="End a line with a backslash to go on in the next. Ctrl-D leaves.",
+  )
+  for command in (serve, chat):
+    command.add_argument("model", help="a run, RUN@STEP, RUN@best, or a Hugging Face model")
+    command.add_argument(
+      "--context-tokens", type=_count(2), help="in a prompt and its reply (default: up to 8192)"
+    )
+    command.add_argument(
+      "--dtype", choices=_DTYPE["choices"], help="(default: a run's, or float32)"
+    )
+  serve.add_argument("--port", type=_count(0), default=8000, help="0 is any (default: 8000)")
+  serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key")
+  serve.add_argument("--api-key", help="that clients must send (default: $AGENTRL_API_KEY)")
+  serve.add_argument("--slots", type=_count(1), default=64, help="replies at once (default: 64)")
+  serve.add_argument("--syntax", help="of tool calls (default: the run's or the model's own)")
+  chat.add_argument("--system", help="a system message")
+  chat.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+  chat.add_argument("--max-tokens", type=_count(1), help="in a reply")
+  chat.add_argument("--seed", type=int, help="(default: a random one)")
 
 
 def _add_study_commands(subparsers: Any) -> None:

@@ -24,10 +24,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[], None]]:
+def deferred_signals(notice: str = _NOTICE) -> Iterator[Callable[[], None]]:
   """This context records signals, and yields a function that raises `Interrupted` after one.
 
-  A second Ctrl-C raises `KeyboardInterrupt` at once.
+  It prints `notice` when one arrives. A second Ctrl-C raises `KeyboardInterrupt` at once.
   """
   received: list[int] = []
 
@@ -36,7 +36,7 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
       raise KeyboardInterrupt
     received.append(number)
     with contextlib.suppress(RuntimeError, OSError):  # Mid-write, or the terminal is gone.
-      print(_NOTICE, file=sys.stderr)
+      print(notice, file=sys.stderr)
 
   def check() -> None:
     if received:

@@ -30,7 +30,7 @@ def too_long(prompt_tokens: int, limit: int) -> ApiError:
   """
   message = (
     f"This model's maximum context length is {limit} tokens, and the messages have "
-    f"{prompt_tokens}, which leaves no room for a reply. Shorten them."
+    f"{prompt_tokens} or more, which leaves no room for a reply. Shorten them."
   )
   return ApiError(message, code="context_length_exceeded", param="messages")
 

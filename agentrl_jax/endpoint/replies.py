@@ -43,14 +43,19 @@ class Completion:
   prompt_tokens: int
 
 
+def message_object(message: Message) -> Json:
+  """This returns a message in OpenAI's form."""
+  calls = _calls(message)
+  plain = {"role": message.role, "content": message.content or (None if calls else "")}
+  return plain | _present(reasoning_content=message.reasoning, tool_calls=calls)
+
+
 def completion_object(completion: Completion, model: str) -> Json:
   """This returns the body of the response to a request that does not stream."""
-  choices = []
-  for index, reply in enumerate(completion.replies):
-    said, calls = reply.message, _calls(reply.message)
-    message: Json = {"role": "assistant", "content": said.content or (None if calls else "")}
-    message |= _present(reasoning_content=said.reasoning, tool_calls=calls)
-    choices.append({"index": index, "message": message, **_ending(reply)})
+  choices = [
+    {"index": index, "message": message_object(reply.message), **_ending(reply)}
+    for index, reply in enumerate(completion.replies)
+  ]
   return _header("chat.completion", model) | {"choices": choices, "usage": _usage(completion)}
 
 
@@ -100,11 +105,11 @@ def _present(**fields: Any) -> Json:
 def _calls(message: Message) -> list[Json]:
   return [
     {
-      "id": call["id"],
+      "id": call.get("id"),
       "type": "function",
       "function": {
         "name": call["name"],
-        "arguments": json.dumps(call["arguments"], ensure_ascii=False),
+        "arguments": json.dumps(call.get("arguments", {}), ensure_ascii=False),
       },
     }
     for call in message.tool_calls

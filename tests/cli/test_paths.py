@@ -19,6 +19,7 @@ KEYS = "data.train cold_start.data prm.data tools.search.corpus model.source too
     ("report run URL", "`paths`"),
     ("merge URL run --out=merged", "`models`"),
     ("eval URL", "`policy`"),
+    ("serve URL", "`model`"),
     ("play URL", "`run`"),
     ("data URL", "`file`"),
     *((f"launch --config=smoke --config.{key}=URL", key) for key in KEYS.split()),
