@@ -32,7 +32,7 @@ def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed
       state, feedback = checked.step(env, state, action_for(env, prompt, action), rng)
       total += (reward := sum(finite(feedback.reward_parts).values()))
       notes = ["not understood"] * (not feedback.valid) + [f"reward {reward:g}"] * bool(reward)
-      notes += ["the agent's context is rewritten"] * (feedback.context is not None)
+      notes += ["the agent's context is rewritten"] * feedback.rewrites_context
       lines = [("agent", action * (player is not person)), ("env", feedback.observation)]
       for speaker, text in [*lines, ("note", ", ".join(notes))]:
         if text:

@@ -24,6 +24,7 @@ from agentrl_jax.parts.tree import Parts
 Json = dict[str, Any]
 
 _PATH_KEYS = "data.train data.eval tools.search.corpus env.sql.databases env.svamp.file".split()
+_PATH_KEYS += ["env.agent.directory"]
 _UNNAMED = "<object>"  # It stands for an object that cannot be imported by name.
 
 

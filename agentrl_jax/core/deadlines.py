@@ -52,14 +52,18 @@ class CallThread:
     self._thread.start()
     self._end = weakref.finalize(self, self._calls.put, None)
 
-  def submit(self, call: Callable[[], Result]) -> futures.Future[Result]:
-    """This queues a call for the thread, and returns the future of its result."""
-    self._calls.put((future := futures.Future[Result](), call, _THREAD.deadline))
+  def submit(self, call: Callable[[], Result], deadline: float = 0) -> futures.Future[Result]:
+    """This queues a call, by default under the caller's deadline, and returns its future."""
+    self._calls.put((future := futures.Future[Result](), call, deadline or _THREAD.deadline))
     return future
 
   def stack(self) -> Sequence[traceback.FrameSummary]:
     """This returns the thread's current stack, which shows where a call hangs."""
     return traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
+
+  def close(self) -> None:
+    """This lets the thread end after its calls, as it also does once this object is collected."""
+    self._end()
 
   def abandon(self) -> None:
     """This gives up on the thread, and raises an asynchronous exception in it.

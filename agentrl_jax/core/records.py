@@ -87,6 +87,14 @@ class Feedback:
   boundary: bool = False  # In a block of episodes that share one context, an episode ended here.
   context: tuple[Message, ...] | None = None  # If set, this replaces all that the policy has seen.
   answer: str | None = None  # The action gave this final answer. A majority vote counts it.
+  # If set, `context` replaces nothing, but follows the action of so many turns ago. 0 is this one.
+  # The observation then belongs to that turn, and the episode's turns form a tree.
+  follows: int | None = None
+
+  @property
+  def rewrites_context(self) -> bool:
+    """This is true if the next turn starts from a new context."""
+    return self.context is not None and self.follows is None
 
   @property
   def reward_parts(self) -> Mapping[str, float]:

@@ -32,6 +32,7 @@ FIELDS = Fields(
   },
   needed=[["question", "answer"]],
 )
+ROW = "original_row"
 _NAME_IT = "Name the column with data.columns.answer (for agentrl data, --column answer=NAME)."
 _STILL_WORKED = re.compile(r"answer is\b|\w\W+\\boxed")
 _KEPT_WHOLE = "a worked solution is taken whole as the answer. End it with '#### ' and the answer."
@@ -184,16 +185,20 @@ def _in_usual_columns(row: Row, fields: Fields) -> Row:
   return row
 
 
-def read_tasks(source: str, columns: Mapping[str, str] | None = None) -> list[Task]:
+def read_tasks(
+  source: str, columns: Mapping[str, str] | None = None, *, keep_rows: bool = False
+) -> list[Task]:
   """This reads the tasks of a user's own environment, which need no particular column.
 
   A task's data holds its row's columns, under their own names. It also holds `question`, `answers`
   and `solution`, each if the row has a usual column for it. Showing choices is left to the user.
+  Those three may replace columns, so with `keep_rows` it also holds the row as it was, under `ROW`.
   """
   usual = {"question": _QUESTIONS, "answer": _ANSWERS, "context": ["context"]}
   fields, tasks = Fields({**FIELDS.names, **usual}, FIELDS.needed).renamed(columns or {}), []
   for index, (place, data) in enumerate(read_any_rows(source, fields)):
     row = without_nans({column_name(name): value for name, value in data.items()}, fields)
+    kept = {ROW: dict(data)} if keep_rows else {}
     for field in {"question", "answer"} & {*(columns or {})}:
       if not fields.column(field, row):
         raise InputError(f"{place}: data.columns.{field} names no column among {list(data)[:10]}.")
@@ -205,7 +210,7 @@ def read_tasks(source: str, columns: Mapping[str, str] | None = None) -> list[Ta
     with contextlib.suppress(InputError):
       found = column and golds.answers_of(place, row, column, golds.kind_of(column), solution)
       data |= {name: value for name, value in (found or {}).items() if value}
-    tasks.append(Task(id=str(fields.get("id", row, index)), seed=index, data=data))
+    tasks.append(Task(id=str(fields.get("id", row, index)), seed=index, data=data | kept))
   return tasks
 
 

@@ -52,6 +52,12 @@ def parse_prefix(text: str, request: ChatRequest, syntax: str) -> Message:
   return Message("assistant", content, reasoning=_before_any(reasoning, [CLOSE]).strip())
 
 
+def call_stops(request: ChatRequest, syntax: str) -> tuple[str, ...]:
+  """This returns the strings at which a syntax ends a reply to a request with tools."""
+  names = [tool["name"] for tool in request.tools]
+  return syntax_named(syntax).stop_strings([*names, "answer"]) if names else ()
+
+
 def _split_thought(text: str) -> tuple[str, str]:
   """This returns the thought that opens a text, if one does, and the rest."""
   if not text.lstrip().startswith(OPEN):

@@ -59,8 +59,7 @@ class Renderer:
 
   def stop_strings(self, request: ChatRequest) -> tuple[str, ...]:
     """This returns the strings at which sampling must stop."""
-    names = [tool["name"] for tool in request.tools]
-    own = self._calls.stop_strings([*names, "answer"]) if names else ()
+    own = parsing.call_stops(request, self.syntax)
     return tuple(dict.fromkeys([*own, *self._stops, *request.stop]))
 
   def reply(

@@ -11,6 +11,7 @@ from agentrl_jax.envs.adapters.reasoning_gym import ReasoningGym
 from agentrl_jax.envs.adapters.textarena import TextArena
 from agentrl_jax.envs.adapters.textworld import TextWorld
 from agentrl_jax.envs.adapters.verl_tool import VerlTool
+from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
 from agentrl_jax.envs.diagnostics.filler import Filler
@@ -38,6 +39,7 @@ from agentrl_jax.envs.word_problems import WordProblems
 from agentrl_jax.tools.toolbox import Tool
 
 ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
+  "agent": Agent,
   "agentgym": AgentGym,
   "bandit": Bandit,
   "dark_room": DarkRoom,

@@ -4,6 +4,7 @@ import dataclasses
 import random
 from typing import Any
 
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Feedback, Message, Task
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.core.settings import FLAG, integer, one_of, setting
@@ -63,6 +64,8 @@ class Blocks(Wrapper[BlockState]):
     return self.env.supports(method) and not unknown.get(method)
 
   def reset(self, task: Task) -> tuple[BlockState, Prompt]:
+    if self.runs_agent(task):
+      raise InputError("An agent keeps its own context, so leave the keys under env.block unset.")
     inner, prompt = checked.reset(self.env, task)
     if self.episodes > 1 and self.same_task and prompt[0].role == "system":
       rules = f"{prompt[0].content} You will play the same hidden task {self.episodes} times."
@@ -75,7 +78,7 @@ class Blocks(Wrapper[BlockState]):
     state = dataclasses.replace(state, inner=inner, turns=state.turns + 1)
     ended = feedback.done or state.turns == self.turns
     done, context = ended and state.episode + 1 == self.episodes, feedback.context
-    reward = {name: value / self.episodes for name, value in feedback.reward_parts.items()}
+    reward = self._share(feedback)
     feedback = dataclasses.replace(feedback, reward=reward, done=done, boundary=ended)
     if ended and not done:
       state, prompt = self._next_episode(state)
@@ -91,6 +94,7 @@ class Blocks(Wrapper[BlockState]):
       state = dataclasses.replace(state, exchanges=exchanges[-self.window :])
       if len(exchanges) > self.window:
         context = (*state.prompt, *(message for pair in state.exchanges for message in pair))
+        feedback = dataclasses.replace(feedback, follows=None)
     return state, dataclasses.replace(feedback, context=context)
 
   def _next_episode(self, state: BlockState) -> tuple[BlockState, tuple[Message, ...]]:
@@ -106,6 +110,13 @@ class Blocks(Wrapper[BlockState]):
 
   def fork(self, state: BlockState) -> BlockState:
     return dataclasses.replace(state, inner=self.env.fork(state.inner))
+
+  def score_truncated(self, state: BlockState) -> Feedback | None:
+    feedback = checked.score_truncated(self.env, state.inner)
+    return feedback and dataclasses.replace(feedback, reward=self._share(feedback))
+
+  def _share(self, feedback: Feedback) -> dict[str, float]:
+    return {name: value / self.episodes for name, value in feedback.reward_parts.items()}
 
   def optimal_value(self, state: BlockState) -> float:
     later = (self.episodes - state.episode - 1) * state.value

@@ -55,12 +55,18 @@ def step(
 
 
 def turn_limits(env: Environment[Any], state: Any) -> TurnLimits:
-  """This calls `env.turn_limits`, and checks both fields."""
+  """This calls `env.turn_limits`, and checks its fields."""
   _expect("the result of `turn_limits`", limits := env.turn_limits(state), TurnLimits, "TurnLimits")
   _check_stop_strings(limits.stop_strings)
-  if not isinstance(most := limits.max_tokens, numbers.Integral) or most < 0:
-    raise TypeError(f"TurnLimits.max_tokens must be an integer of 0 or more, not {most!r:.80}")
-  return TurnLimits(tuple(limits.stop_strings), int(most))
+  _expect_count("TurnLimits.max_tokens", limits.max_tokens)
+  return limits._replace(stop_strings=tuple(limits.stop_strings))
+
+
+def score_truncated(env: Environment[Any], state: Any) -> Feedback | None:
+  """This calls `env.score_truncated`, and checks any feedback as `step` does."""
+  feedback = env.score_truncated(state)
+  _expect("the result of `score_truncated`", feedback, Feedback | None, "a Feedback or None")
+  return feedback and _feedback(feedback)
 
 
 def _feedback(feedback: Feedback) -> Feedback:
@@ -71,6 +77,9 @@ def _feedback(feedback: Feedback) -> Feedback:
   _expect("Feedback.answer", feedback.answer, _ANSWER, "text or None")
   _expect("Feedback.calls", feedback.calls, _TUPLE, "a tuple of ToolCall")
   context = feedback.context
+  if feedback.follows is not None:
+    _expect_count("Feedback.follows", feedback.follows)
+    _expect("Feedback.context, with `follows`,", context, _SEQUENCE, "a tuple of Message")
   if {*map(type, _flags_of(feedback))} != {bool}:
     flags = {name: verdict(getattr(feedback, name), f"Feedback.{name}") for name in _FLAGS}
     feedback = replaced(feedback, **flags)
@@ -139,6 +148,11 @@ def _check_task(task: Task) -> None:
 def _expect(name: str, value: Any, kind: Any, description: str) -> None:
   if not isinstance(value, kind):
     raise TypeError(f"{name} must be {description}, not {value!r:.80}")
+
+
+def _expect_count(name: str, value: Any) -> None:
+  if not isinstance(value, int) or value < 0:
+    raise TypeError(f"{name} must be an integer of 0 or more, not {value!r:.80}")
 
 
 def _expect_among(name: str, value: Any, choices: Sequence[str]) -> None:

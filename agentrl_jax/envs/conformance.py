@@ -38,7 +38,7 @@ def check_environment(env: Environment[Any], max_turns: int = 50, tasks: int = 3
 
   It checks that the splits are disjoint, that a seed fixes an episode, that no text makes `step`
   raise, that forks are independent and that the oracle wins. It raises one `InputError` that lists
-  every failure.
+  every failure. An agent is run only once, up to its first request.
   """
   checks: dict[str, tuple[Callable[[_Harness], str | None], str]] = {
     "the splits share no task": (_splits_are_disjoint, "step"),
@@ -51,6 +51,10 @@ def check_environment(env: Environment[Any], max_turns: int = 50, tasks: int = 3
     checked.check_attributes(env)
   harness = _Harness(env, max_turns, env.tasks("eval")[:tasks])
   failures: list[str] = []
+  if any(map(env.runs_agent, harness.tasks)):
+    checks["the agent calls the model"] = _agent_starts, "step"
+  if all(map(env.runs_agent, harness.tasks)):
+    del checks["same seed, same episode"], checks["garbage never raises"]
   names = [name for name, (_, method) in checks.items() if env.supports(method)]
   for name in names:
     check = checks[name][0]
@@ -82,7 +86,7 @@ def reward_names(env: Environment[Any], max_turns: int) -> set[str]:
   """This returns the reward parts that the scripted policies and garbage earn on a few tasks."""
   harness = _Harness(env, max_turns, env.tasks("eval")[:_STRICT_TASKS])
   names: set[str] = set()
-  for task, player in itertools.product(harness.tasks, [*players(env).values(), _garbage]):
+  for task, player in itertools.product(harness.playable, [*players(env).values(), _garbage]):
     if not isinstance(outcome := attempt(functools.partial(harness.episode, task, player)), Fault):
       names.update(name for feedback in outcome[1] for name in feedback.reward_parts)
   return names
@@ -95,6 +99,11 @@ class _Harness:
   env: Environment[Any]
   max_turns: int
   tasks: Sequence[Task]
+
+  @property
+  def playable(self) -> list[Task]:
+    """These are the tasks that run no agent, and so can be played many times."""
+    return [task for task in self.tasks if not self.env.runs_agent(task)]
 
   @contextlib.contextmanager
   def started(self, task: Task) -> Iterator["_Episode"]:
@@ -111,7 +120,7 @@ class _Harness:
   def cases(self) -> list[tuple[Task, Player]]:
     """This pairs a few tasks with each scripted policy, or with garbage if there is none."""
     known = list(players(self.env).values()) or [_garbage]
-    return [(task, player) for task in self.tasks[:_STRICT_TASKS] for player in known]
+    return [(task, player) for task in self.playable[:_STRICT_TASKS] for player in known]
 
 
 @dataclasses.dataclass
@@ -164,8 +173,13 @@ def _is_deterministic(harness: _Harness) -> str | None:
 
 
 def _survives_garbage(harness: _Harness) -> None:
-  for task in harness.tasks:
+  for task in harness.playable:
     harness.episode(task, _garbage)
+
+
+def _agent_starts(harness: _Harness) -> None:
+  state, _ = checked.reset(harness.env, next(filter(harness.env.runs_agent, harness.tasks)))
+  harness.env.close(state)
 
 
 def _forks_are_independent(harness: _Harness) -> str | None:

@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from agentrl_jax.core import aliases
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Criterion, Feedback, Message, Task
+from agentrl_jax.core.records import Criterion, Feedback, Message, Segment, Task, ToolCall, replaced
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.rewards.answers import unmarked
 from agentrl_jax.rewards.mathematics import canonical
+from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.thoughts import OPEN, without_thoughts
 
 State = TypeVar("State")
@@ -29,6 +30,27 @@ class TurnLimits(NamedTuple):
 
   stop_strings: tuple[str, ...] = ()
   max_tokens: int = 0  # A turn that is cut here does not end the episode. 0 is no limit.
+  any_order: bool = False  # The turn's seed comes from its context, and not from its number.
+
+
+class SampledAction(str):
+  """An agent's `step` gets this text, which also holds what an API's reply must report."""
+
+  chat: ChatFormat
+  segment: Segment
+  stopped: bool  # It is false if the action ran out of tokens.
+
+
+class ContextFormat(Protocol):
+  """A context format turns messages into tokens. A `ChatFormat` is one."""
+
+  def prompt(self, messages: Sequence[Message]) -> list[int]:
+    """This returns the tokens of the messages that open a context."""
+
+  def follow_ups(
+    self, messages: Sequence[Message], closed: bool, reply: str, system: Message | None
+  ) -> list[int]:
+    """This returns the tokens of messages after a `reply`, which an end token may have `closed`."""
 
 
 @aliases.old_methods
@@ -84,6 +106,27 @@ class Environment(abc.ABC, Generic[State]):
     By default that is `stop_strings`, which written demonstrations follow in any case.
     """
     return TurnLimits(tuple(self.stop_strings))
+
+  def score_truncated(self, state: State) -> Feedback | None:
+    """This may score an episode that ran out of turns or tokens before it was done.
+
+    The last turn gains the result's reward, and takes its `success` and `answer`.
+    """
+    return None
+
+  def runs_agent(self, task: Task) -> bool:
+    """This says whether a program of the user's drives a task's episodes, and has side effects.
+
+    Such episodes each get a thread, and are not played for a tokenizer or for checks.
+    """
+    return False
+
+  def context_format(self, task: Task, chat: ChatFormat) -> ContextFormat:
+    """This returns what tokenizes a task's prompt and each `Feedback.context`.
+
+    By default that is the model's chat format. Under any other, no message is shortened.
+    """
+    return chat
 
   def oracle(self, state: State) -> str:
     """This returns the action of an expert, who may know what the policy cannot see."""
@@ -217,6 +260,14 @@ def action_for(
   if (plain := without_thoughts(reply)) == reply or env.reads_thoughts:
     return reply
   return reply if not thinks and any(OPEN in message.content for message in prompt) else plain
+
+
+def with_results(calls: Sequence[ToolCall], messages: Sequence[Message]) -> tuple[ToolCall, ...]:
+  """This gives calls their results, if the messages hold one for each."""
+  results = [message.content for message in messages if message.role == "tool"]
+  if len(results) != len(calls):
+    return tuple(calls)
+  return tuple(replaced(call, result=text) for call, text in zip(calls, results, strict=True))
 
 
 def reply_of(action: str) -> str:

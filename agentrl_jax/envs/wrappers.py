@@ -7,7 +7,8 @@ from typing import Any
 from agentrl_jax.core.deadlines import call_limited
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import Criterion, Feedback, Task
-from agentrl_jax.envs.protocol import Environment, Player, Prompt, State, TurnLimits
+from agentrl_jax.envs.protocol import ContextFormat, Environment, Player, Prompt, State, TurnLimits
+from agentrl_jax.text.chat import ChatFormat
 
 
 class Wrapper(Environment[State]):
@@ -68,6 +69,15 @@ class Wrapper(Environment[State]):
 
   def turn_limits(self, state: State) -> TurnLimits:
     return self._delegate("turn_limits", state)
+
+  def score_truncated(self, state: State) -> Feedback | None:
+    return self._delegate("score_truncated", state)
+
+  def runs_agent(self, task: Task) -> bool:
+    return self._owner(task).runs_agent(task)
+
+  def context_format(self, task: Task, chat: ChatFormat) -> ContextFormat:
+    return self._owner(task).context_format(task, chat)
 
   def oracle(self, state: State) -> str:
     return self._delegate("oracle", state)

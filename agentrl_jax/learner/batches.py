@@ -92,7 +92,8 @@ def _states(episodes: Sequence[Episode], groups: Sequence[int], turn: np.ndarray
   numbers: dict[tuple[int, str | None], int] = {}
   by_turn = np.zeros_like(turn)
   for row, episode, group in zip(by_turn, episodes, groups, strict=True):
-    seen = [None, *(turn.feedback.observation for turn in episode.turns)][:-1]
+    given = [turn.feedback for turn in episode.turns]
+    seen = [None, *(given[n - (x.follows or 0)].observation for n, x in enumerate(given))][:-1]
     row[: len(seen)] = [numbers.setdefault((group, text), len(numbers)) for text in seen]
   return np.take_along_axis(by_turn, turn, 1)
 

@@ -46,9 +46,9 @@ class _Path:
 
 
 def _paths(episode: Episode) -> list[_Path]:
-  """This returns an episode's paths. There is one, unless a turn's context was replaced.
+  """This returns an episode's paths. There is one, unless a turn does not extend the one before.
 
-  A context counts as replaced if it does not extend the turn before.
+  Each action is trained through just one of the paths that hold it.
   """
   columns: dict[Segment, range] = {}
   count = 0
@@ -65,6 +65,8 @@ def _paths(episode: Episode) -> list[_Path]:
         taken += columns.pop(segment)
       tokens += segment.tokens
     paths.append(_Path(*[np.array(x, np.int32) for x in (tokens, acted, taken)]))
+  if len(paths) > 1 and any(turn.feedback.follows for turn in episode.turns):
+    paths.sort(key=lambda path: path.tokens.tobytes())  # Branches were sampled in any order.
   return paths
 
 

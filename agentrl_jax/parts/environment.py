@@ -17,6 +17,7 @@ from agentrl_jax.core.settings import Rule, Setting, declared, one_of, setting
 from agentrl_jax.data import conversations, questions, steps
 from agentrl_jax.data.files import FORMATS
 from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
+from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.checkers import gold_of
 from agentrl_jax.envs.levels import Levels
@@ -33,7 +34,8 @@ ENVIRONMENT = Slot(
   parts=ENVIRONMENTS,
   own=lambda chooser, _, key, target: Factory(key, target, chooser.options_for("env", target)),
 )
-_READERS = "env.name=qa", "env.name=verl_tool", "env.sql.databases", "your own env.name"
+_FROM_FILES = "agent", "qa", "verl_tool"  # These environments always read their tasks from files.
+_READERS = *(f"env.name={name}" for name in _FROM_FILES), "env.sql.databases", "your own env.name"
 _FILE = Setting("", rules.TEXT, "", strict=True, readers=_READERS)
 _COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
 _COLUMN_NAMES = Setting(
@@ -58,7 +60,7 @@ def _has_calls(values: Mapping[str, Any]) -> bool:
 
 def _default_instructions(values: Mapping[str, Any]) -> bool | None:
   is_built_in = isinstance(name := values["env.name"], str) and name in ENVIRONMENTS
-  return values["model.source"] != "scratch" if is_built_in else None
+  return name == "agent" or values["model.source"] != "scratch" if is_built_in else None
 
 
 class DataFiles(Part):
@@ -93,7 +95,8 @@ class EnvironmentParts(Part):
   instructions: bool | None = setting(
     None,
     rules.FLAG,
-    "Prompts have rules and natural language, not terse text. Unset: only for pretrained models.",
+    "Prompts have rules and natural language, not terse text. Unset: for pretrained models and "
+    "agents.",
     derive=_default_instructions,
   )
   columns: Mapping[str, str] = _COLUMN_NAMES.when(
@@ -112,7 +115,7 @@ class EnvironmentParts(Part):
     if block and block["episodes"] == 1 and block["context"] != "window":
       object.__setattr__(self, "block", None)
     if (env := self._built_in) and not (
-      env.key in ("env.qa", "env.verl_tool") or env.options.get("databases")
+      env.key.removeprefix("env.") in _FROM_FILES or env.options.get("databases")
     ):
       object.__setattr__(self, "data", None)
 
@@ -127,6 +130,8 @@ class EnvironmentParts(Part):
     for split, source in files.items():
       if not source and (env or any(files.values())):
         yield f"data.{split} is needed with {reason}. Give {FORMATS}."
+    if env and env.target is Agent and bool(env.options["run"]) == bool(env.options["command"]):
+      yield "env.name=agent needs either env.agent.run, a function, or env.agent.command."
     if env:
       yield from (f"curriculum.levels: {problem}" for problem in _level_problems(env, self.levels))
     elif isinstance(self.env, Missing) and self.env.problem:
@@ -184,7 +189,12 @@ class EnvironmentParts(Part):
       shared["toolset"] = [tool for x in made for tool in (x if isinstance(x, list) else [x])]
     if checker:
       shared["checker"] = checker.build(None)
-    if self.data:
+    if run := env.options.get("run"):
+      shared["run"] = run.build(None)
+    if self.data and env.target is Agent:
+      read = functools.partial(questions.read_tasks, columns=self.columns, keep_rows=True)
+      shared["splits"] = self.data.read(read)
+    elif self.data:
       shared["splits"] = self.data.read(
         lambda source: questions.read_questions(source, self.columns, gold, golds)
       )

@@ -87,14 +87,21 @@ def check_critic(is_trained: bool) -> None:
 
 
 def check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:
-  """This raises `InputError` if a typical prompt leaves no room to reply."""
+  """This raises `InputError` if a typical prompt leaves no room to reply.
+
+  An agent is started only until it has once made a request.
+  """
+  agent_has_run = False
 
   def length(task: Task) -> int:
+    nonlocal agent_has_run
     state, prompt = checked.reset(env, task)
     env.close(state)
-    return len(chat.prompt(prompt))
+    agent_has_run |= env.runs_agent(task)
+    return len(env.context_format(task, chat).prompt(prompt))
 
-  outcomes = (attempt(functools.partial(length, task)) for task in env.tasks("train")[:16])
+  tasks = (x for x in env.tasks("train")[:16] if not (agent_has_run and env.runs_agent(x)))
+  outcomes = (attempt(functools.partial(length, task)) for task in tasks)
   typical = statistics.median_high(FailureFilter().filter(outcomes, needed=True))
   if typical >= max_tokens:
     raise InputError(f"rollout.max_tokens={max_tokens} is too low: a prompt alone takes {typical}.")

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.algos.losses import ClippedSurrogate
 from agentrl_jax.core import aliases
-from agentrl_jax.core.records import Episode, Feedback, Turn
+from agentrl_jax.core.records import Episode, Feedback, Origin, Segment, Turn
 from agentrl_jax.learner import scoring
 from agentrl_jax.learner.gradients import Loss, LossInputs, add_gradient, head_loss, zero_gradient
 from agentrl_jax.learner.packing import MicroBatch
@@ -122,10 +122,18 @@ class ModelScorer:
 
 
 def observations_as_actions(episode: Episode) -> Episode:
-  """Packing finds the tokens of actions, so this puts what the policy saw next in their place."""
-  seen = (turn.action.parent for turn in episode.turns[1:])
-  turns = tuple(Turn(segment, "", Feedback()) for segment in seen if segment)
-  return dataclasses.replace(episode, turns=turns)
+  """Packing finds the tokens of actions, so this puts what the policy saw next in their place.
+
+  In a tree, that is the first context that continues the action. An action may have none.
+  """
+  contexts = [turn.action.parent for turn in episode.turns[1:] if turn.action.parent]
+  after = {context.parent: context for context in reversed(contexts)}
+
+  def seen(turn: Turn, following: Segment) -> Turn:
+    other = Segment((), Origin.OBSERVATION, turn.action) if following.parent else following
+    return Turn(after.get(turn.action, other), "", Feedback())
+
+  return dataclasses.replace(episode, turns=tuple(map(seen, episode.turns, contexts)))
 
 
 def _without_slots(batch: MicroBatch) -> MicroBatch:

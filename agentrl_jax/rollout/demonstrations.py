@@ -1,6 +1,7 @@
 """This module records demonstrations as text, and tokenizes conversations into episodes."""
 
 import random
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, action_for
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
 from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.text.native_calls import syntax_named
 
 
 def demonstrate(
@@ -35,6 +37,18 @@ def demonstrate(
   finally:
     env.close(state)
   return Conversation(task.id, with_hint(prompt, hint), tuple(exchanges))
+
+
+def stops_of(env: Environment[Any], conversation: Conversation) -> Sequence[str]:
+  """This returns the strings that would end a written conversation's replies in a rollout.
+
+  Only an agent's requests name its tools, so for an agent they are read from the replies.
+  """
+  if not env.runs_agent(env.tasks("train")[0]):
+    return env.stop_strings
+  calls = "".join(text for text, feedback in conversation.exchanges if feedback.inline)
+  names = [*re.findall(r"</([\w.-]+)>", calls), "answer"]
+  return syntax_named(getattr(env, "syntax", "hermes")).stop_strings(names) if calls else ()
 
 
 def tokenize(

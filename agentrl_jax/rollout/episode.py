@@ -1,4 +1,4 @@
-"""This module builds one episode as a chain of token segments, within its budgets."""
+"""This module builds one episode as a tree of token segments, within its budgets."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from agentrl_jax.core.records import (
   Episode,
+  Feedback,
   Message,
   Origin,
   Segment,
@@ -14,6 +15,7 @@ from agentrl_jax.core.records import (
   Turn,
   replaced,
 )
+from agentrl_jax.envs.protocol import ContextFormat, with_results
 from agentrl_jax.text import shorten
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
@@ -42,7 +44,7 @@ class Budgets:
     return min(self.sampled_limit, self.max_turns * self.max_turn_tokens)
 
 
-def prompt_segment(chat: ChatFormat, messages: Sequence[Message]) -> Segment:
+def prompt_segment(chat: ContextFormat, messages: Sequence[Message]) -> Segment:
   """This applies the chat template to messages, and returns the root segment of a context."""
   return Segment(tuple(chat.prompt(messages)), Origin.PROMPT)
 
@@ -52,6 +54,10 @@ def with_hint(prompt: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
   if not hint or not prompt:
     return prompt
   return (*prompt[:-1], dataclasses.replace(prompt[-1], content=f"{prompt[-1].content}\n{hint}"))
+
+
+def _system(prompt: Sequence[Message]) -> Message | None:
+  return next((message for message in prompt[:1] if message.role == "system"), None)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -67,8 +73,10 @@ class EpisodeBuilder:
   prompt: tuple[Message, ...]
   context: Segment  # The next action continues this. At first it is `prompt` with the hint added.
   hint: str = ""  # Each context that the environment rewrites gets this too.
+  own_format: ContextFormat | None = None  # It tokenizes messages in place of `chat`, uncut.
 
   def __post_init__(self) -> None:
+    self._format = self.own_format or self.chat
     self.turns: list[Turn] = []
     self._unhinted = {self.context: self.prompt}
     self._length = len(self.context.tokens)
@@ -95,7 +103,12 @@ class EpisodeBuilder:
     self._length += len(action.tokens)
     self._unsampled -= len(action.tokens)
     closed = action.tokens[-1] in self.chat.end_tokens
-    feedback = shorten.feedback(feedback, self._shortened)
+    if self.own_format:
+      feedback = replaced(feedback, observation=self._shortened(feedback.observation))
+    else:
+      feedback = shorten.feedback(feedback, self._shortened)
+    if feedback.follows:
+      feedback = self._answer_earlier(feedback)
     if feedback.inline and closed:
       feedback = replaced(feedback, inline=False)
     self.turns.append(turn if feedback is turn.feedback else replaced(turn, feedback=feedback))
@@ -111,23 +124,51 @@ class EpisodeBuilder:
       self._observe(self.turns[-1], closed=closed)
       self.stop = None if self.room > 0 else StopReason.MAX_TOKENS
 
+  def _answer_earlier(self, feedback: Feedback) -> Feedback:
+    """This moves the observation to the turn that it follows, unless that has been continued."""
+    if (index := len(self.turns) - (feedback.follows or 0)) < 0:
+      raise ValueError(f"Feedback.follows={feedback.follows} is before the episode's first turn")
+    earlier = self.turns[index]
+    if all(turn.feedback.follows != n for n, turn in enumerate(self.turns[index:])):
+      calls = with_results(earlier.feedback.calls, feedback.context or ())
+      answered = replaced(earlier.feedback, observation=feedback.observation, calls=calls)
+      self.turns[index] = replaced(earlier, feedback=answered)
+    return replaced(feedback, observation="")
+
+  def add_ending(self, ending: Feedback) -> None:
+    """This adds to the last turn what the environment made of an episode that a limit ended."""
+    last = self.turns[-1]
+    reward = dict(last.feedback.reward_parts)
+    reward |= {name: reward.get(name, 0) + x for name, x in ending.reward_parts.items()}
+    feedback = replaced(last.feedback, reward=reward, success=ending.success, answer=ending.answer)
+    self.turns[-1] = replaced(last, feedback=feedback)
+
   def _observe(self, turn: Turn, *, closed: bool) -> None:
-    """This makes the next context, from the turn's observation or its rewritten context."""
+    """This makes the next context, from the turn's observation or its messages."""
     action, feedback = turn.action, turn.feedback
     chat, text = self.chat, feedback.observation
-    if feedback.context is not None:
-      messages = feedback.context
-      self.context, self._length = prompt_segment(chat, with_hint(messages, self.hint)), 0
+    if (messages := feedback.context) and feedback.follows is not None:
+      self.context = self._after(self.turns[-1 - feedback.follows], messages)
+      self._length = sum(len(segment.tokens) for segment in self.context.path()[:-1])
+    elif messages:
+      self.context, self._length = prompt_segment(self._format, with_hint(messages, self.hint)), 0
       self._unhinted[self.context] = messages
     elif feedback.inline:
       self.context = Segment(tuple(chat.tokenizer.encode(text)), Origin.OBSERVATION, action)
     else:
-      system = next((m for m in self.prompt[:1] if m.role == "system"), None)
       tokens = chat.follow_up(
-        text, closed=closed, role=feedback.role, reply=turn.text, system=system
+        text, closed=closed, role=feedback.role, reply=turn.text, system=_system(self.prompt)
       )
       self.context = Segment(tuple(tokens), Origin.OBSERVATION, action)
     self._length += len(self.context.tokens)
+
+  def _after(self, turn: Turn, messages: Sequence[Message]) -> Segment:
+    """This returns a context that continues a turn's sampled tokens with messages."""
+    action = turn.action
+    system = _system(self._unhinted[action.path()[0]])
+    closed = action.tokens[-1] in self.chat.end_tokens
+    tokens = self._format.follow_ups(messages, closed, turn.text, system)
+    return Segment(tuple(tokens), Origin.OBSERVATION, action)
 
   def _shortened(self, text: str) -> str:
     """Several tools' results share the limit if they exceed it, so that none is lost whole."""
@@ -143,7 +184,7 @@ class EpisodeBuilder:
 
     It drops the log-probabilities, because they were computed with the hint.
     """
-    moved = {root: prompt_segment(self.chat, plain) for root, plain in self._unhinted.items()}
+    moved = {root: prompt_segment(self._format, plain) for root, plain in self._unhinted.items()}
     for segment in (segment for turn in self.turns for segment in turn.action.path()):
       if segment.parent and segment not in moved:
         moved[segment] = dataclasses.replace(segment, parent=moved[segment.parent], logprobs=())

@@ -19,9 +19,9 @@ from agentrl_jax.core.records import (
 )
 from agentrl_jax.core.seeding import Address, rng_at, seed_at
 from agentrl_jax.envs import checked
-from agentrl_jax.envs.protocol import Environment, TurnLimits, action_for
+from agentrl_jax.envs.protocol import Environment, SampledAction, TurnLimits, action_for
 from agentrl_jax.inference.engine import Sample
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, with_hint
+from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
 from agentrl_jax.text import shorten
 from agentrl_jax.text.chat import ChatFormat
 
@@ -64,6 +64,8 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     self.episode: Episode | None = None  # This is set when the episode ends.
     self.begun: Sample | None = None  # The next action goes on from these tokens.
     self.limits: TurnLimits | None = None  # The environment set these for the next action.
+    # A malformed task fails only its own episode, in `begin`.
+    self.runs_agent = attempt(lambda: self.spec.env.runs_agent(self.task)) is True
 
   def __exit__(self, *exception: object) -> None:
     self._close()
@@ -71,7 +73,12 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
   @property
   def turn_seed(self) -> int:
     """This is the seed with which the policy samples the next turn."""
-    return seed_at(*self.address, len(self.builder.turns), "policy")
+    if not (self.limits and self.limits.any_order):
+      return seed_at(*self.address, len(self.builder.turns), "policy")
+    context, earlier = self.builder.context, (turn.action.parent for turn in self.builder.turns)
+    tokens = context.all_tokens()
+    repeats = sum(x.all_tokens() == tokens for x in earlier if x and x.tokens == context.tokens)
+    return seed_at(*self.address, seed_at(*tokens), repeats, "policy")
 
   @property
   def turn_budget(self) -> int:
@@ -83,12 +90,15 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     """This resets the environment, unless that has been done. `root` tokenizes the prompt."""
 
     def reset() -> None:
-      self._state, messages = checked.reset(self.spec.env, self.task)
+      env, chat, task, hint = self.spec.env, self.spec.chat, self.task, self.hint
+      self._state, messages = checked.reset(env, task)
       self._is_open = True
-      self._renders = self.spec.env.supports("render_text")
-      self._sets_limits = self.spec.env.supports("turn_limits")
-      spec, first = self.spec, root(with_hint(messages, self.hint))
-      self.builder = EpisodeBuilder(spec.chat, spec.budgets, self.task, messages, first, self.hint)
+      self._renders = env.supports("render_text")
+      self._sets_limits = self.runs_agent or env.supports("turn_limits")
+      own = None if (chosen := env.context_format(task, chat)) is chat else chosen
+      shown = with_hint(messages, hint)
+      first = prompt_segment(own, shown) if own else root(shown)
+      self.builder = EpisodeBuilder(chat, self.spec.budgets, task, messages, first, hint, own)
       self._read_state()
 
     if self._is_open or self.episode:
@@ -106,6 +116,9 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       chat, tokens = self.spec.chat, sample.action.tokens
       text = chat.open_thought(self.builder.context.tokens) + chat.decode(tokens)
       action = action_for(self.spec.env, self.builder.prompt, text, thinks=chat.thinks)
+      if self.runs_agent:
+        action = sampled = SampledAction(action)
+        sampled.chat, sampled.segment, sampled.stopped = chat, sample.action, sample.stopped
       rng = rng_at(*self.address, len(self.builder.turns), "env")
       before = self._progress()
       self._state, feedback = checked.step(self.spec.env, self._state, action, rng)
@@ -116,6 +129,8 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       turn = Turn(sample.action, text, feedback, progressed, masked=masked)
       is_as_asked = self.limits and len(tokens) == self.limits.max_tokens
       self.builder.add_turn(turn, cut=not (sample.stopped or is_as_asked))
+      if self.builder.stop and not feedback.done:
+        self._score_truncated()
       self._read_state()
 
     self.begun = None
@@ -159,6 +174,11 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     if self._fault and self.episode:
       self.episode = self._fault.apply_to(self.episode)
     return self._fault
+
+  def _score_truncated(self) -> None:
+    may_score = self.runs_agent or self.spec.env.supports("score_truncated")
+    if may_score and (ending := checked.score_truncated(self.spec.env, self._state)):
+      self.builder.add_ending(replaced(ending, reward=finite(ending.reward_parts)))
 
   def _progress(self) -> Any:
     known = self.spec.records_progress and self.spec.env.supports("progress")

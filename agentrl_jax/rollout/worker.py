@@ -4,16 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from typing import Any
 
-from agentrl_jax.core.faults import TimeoutCounter
 from agentrl_jax.core.records import Group, Segment, Task
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.inference.engine import Engine, Sample, Stop
-from agentrl_jax.rollout import threads
+from agentrl_jax.rollout.calls import EnvironmentCalls
 from agentrl_jax.rollout.episode import prompt_segment
 from agentrl_jax.rollout.runner import EpisodeRunner, EpisodeSpec
 from agentrl_jax.text import thoughts
@@ -24,6 +22,8 @@ OnProgress = Callable[[int], None]
 BeforeTurn = Callable[[EpisodeRunner], EpisodeRunner | None]
 # A fork can hold a whole simulator, so callers open only this many for each sequence of capacity.
 FORKS_PER_SEQUENCE = 16
+# A turn's own stop strings are not compiled if they are longer, since each character needs a table.
+_MAX_COMPILED_CHARACTERS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,23 +76,17 @@ class RolloutWorker:
 
     The caller must close any runner whose episode has not ended, and free the engine's KV cache.
     """
-    pool = threads.executor(self.workers, "environment")
     root = functools.cache(functools.partial(prompt_segment, self.spec.chat))
     chat, thinking = self.spec.chat, self.spec.budgets.max_thinking_tokens
     closer = tuple(chat.encode(thoughts.ENDING))
     stop = Stop(
       tuple(self.spec.env.stop_strings), chat.end_tokens, chat.open_thought, thinking, closer
     )
-    queue, finished, timeouts = collections.deque(runners), 0, TimeoutCounter()
+    queue, finished = collections.deque(runners), 0
     running: dict[EpisodeRunner, list[Segment]] = {}  # Each one's actions in this call.
     # At any time, a running episode waits either for its environment or for the engine.
-    env_calls: dict[futures.Future[None], EpisodeRunner] = {}
     requests: dict[futures.Future[Sample], EpisodeRunner] = {}
     answered = collections.deque[futures.Future[Sample]]()  # In the engine's order.
-
-    def call_env(runner: EpisodeRunner, method: Callable[..., None], *args: Any) -> None:
-      work = functools.partial(method, *args)
-      env_calls[pool.submit(timeouts.watch, work, lambda: runner.episode)] = runner
 
     def has_room() -> bool:
       return len(running) < engine.capacity
@@ -101,24 +95,25 @@ class RolloutWorker:
       fork, builder = options.before_turn(runner), runner.builder
       own = stop._replace(strings=runner.limits.stop_strings) if runner.limits else stop
       arguments = builder.context, own, runner.turn_budget, runner.turn_seed, options.sampling
-      requests[request := engine.generate(*arguments, replaces=last, begun=runner.begun)] = runner
+      ad_hoc = own is not stop and sum(map(len, own.strings)) > _MAX_COMPILED_CHARACTERS
+      request = engine.generate(*arguments, replaces=last, begun=runner.begun, ad_hoc=ad_hoc)
+      requests[request] = runner
       request.add_done_callback(answered.append)
       if fork:  # If there is room, it starts before the engine's next step.
         queue.appendleft(fork)
 
-    try:
+    def report() -> None:
+      options.on_progress(finished)
+
+    with EnvironmentCalls(self.workers, engine.capacity, wait=self.wait_for_tools) as env_calls:
       while queue or running:
-        options.on_progress(finished)
+        report()
         while queue and has_room():
           running[runner := queue.popleft()] = []
-          call_env(runner, runner.begin, root)
-          options.on_progress(finished)  # A signal must not wait for all the slow calls.
-        while not self._wait(env_calls, decoding=bool(requests)):
-          options.on_progress(finished)
-        for call in [call for call in env_calls if call.done()]:  # In the order they were made.
-          call.result()
-          actions = running[runner := env_calls.pop(call)]
-          last = actions[-1] if actions else None
+          env_calls.submit(runner, runner.begin, root)
+          report()  # A signal must not wait for all the slow calls.
+        for runner in env_calls.collect(len(requests), report, defer=not options.enough):
+          last = actions[-1] if (actions := running[runner]) else None
           if runner.episode or len(actions) == options.turns:
             del running[runner]
             finished += 1
@@ -135,16 +130,6 @@ class RolloutWorker:
         while answered:
           sample, runner = answered[0].result(), requests.pop(answered.popleft())
           running[runner].append(sample.action)
-          call_env(runner, runner.step, sample)
-          options.on_progress(finished)
-      options.on_progress(finished)
-    finally:
-      pool.shutdown(cancel_futures=True)
-
-  def _wait(self, calls: Collection[futures.Future[None]], *, decoding: bool) -> bool:
-    """This waits up to a second for the environments, and says whether the loop can go on."""
-    if not self.workers:  # The calls were made inline.
-      return True
-    if self.wait_for_tools:
-      return not futures.wait(calls, 1).not_done
-    return decoding or not calls or bool(futures.wait(calls, 1, futures.FIRST_COMPLETED).done)
+          env_calls.submit(runner, runner.step, sample)
+          report()
+      report()

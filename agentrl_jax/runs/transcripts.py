@@ -61,8 +61,9 @@ def to_json(
       "progressed": turn.progressed,
       "reward_parts": dict(feedback.reward_parts),
       "valid": bool(feedback.valid),
-      "new_context": feedback.context is not None,
+      "new_context": feedback.rewrites_context,
       "context": feedback.context and list(map(message_to_json, feedback.context)),
+      **({} if feedback.follows is None else {"follows": feedback.follows}),
       "calls": [
         {"name": call.name, "arguments": call.arguments, "status": call.status}
         for call in feedback.calls
@@ -91,8 +92,10 @@ def to_json(
 def to_text(episode: dict[str, Any]) -> str:
   """This formats a transcript from `to_json` as a dialogue that ends with the outcome."""
   lines = [(message["role"], message_text(message)) for message in episode["prompt"]]
-  for turn in episode["turns"]:
+  for number, turn in enumerate(episode["turns"], 1):
     lines += [("agent", turn["action"]), ("env", turn["observation"])]
+    if back := turn.get("follows"):
+      lines.append(("note", f"the next turn goes on from turn {number - back}"))
   outcome = outcome_line(episode["success"], episode["reward"], episode["stop"])
   lines.append(("error", episode["error"]))
   return "\n".join([*(format_message(speaker, text) for speaker, text in lines if text), outcome])

@@ -19,7 +19,7 @@ from agentrl_jax.parts.cold_start import ColdStart
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.rollout import threads
-from agentrl_jax.rollout.demonstrations import demonstrate, tokenize
+from agentrl_jax.rollout.demonstrations import demonstrate, stops_of, tokenize
 from agentrl_jax.rollout.requests import hint_of
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.runs.progress import progress_bar
@@ -65,6 +65,8 @@ class Demonstrator:
       self._fixed = batch_at(found, 1, limit, self._address) if limit else found
     for method, needed in (("oracle", sum(self._rates)), ("random_action", sum(self._rates) < 1)):
       if settings.steps and not settings.data and needed and not self.env.supports(method):
+        if self.env.runs_agent(self.env.tasks("train")[0]):
+          raise InputError("An agent has no oracle. Set cold_start.data, or cold_start.steps=0.")
         raise InputError(
           f"The cold start needs the environment's `{method}` method at cold_start.expert_rate="
           f"{self._rates[0]} (1 takes only `oracle`, and 0 only `random_action`). Write one, give "
@@ -82,7 +84,7 @@ class Demonstrator:
   def episodes(self, step: int, spec: EpisodeSpec) -> list[Episode]:
     """This returns an update's demonstrations, with the tokens that a rollout would give them."""
     shown = self.conversations(step, self.settings.batch_size)
-    return [tokenize(each, spec.chat, spec.budgets, self.env.stop_strings) for each in shown]
+    return [tokenize(each, spec.chat, spec.budgets, stops_of(self.env, each)) for each in shown]
 
   def tokenizer_text(self, *, show: bool) -> Iterator[str]:
     """This yields text to train a tokenizer on, from training tasks and any demonstrations."""
@@ -101,8 +103,16 @@ class Demonstrator:
       room -= sum(map(len, texts))
       return texts
 
+    def row_text(task: Task) -> list[str]:
+      nonlocal room
+      texts = [self._cut(cell) for cell in task.data.values() if isinstance(cell, str)]
+      room -= sum(map(len, texts))
+      return texts
+
     def play(index: int) -> list[str]:
       bar.update()
+      if env.runs_agent(tasks[index]):  # Its prompts are known only from `cold_start.data`.
+        return row_text(tasks[index])
       hint = _some_hints(env, tasks[index], rng) if self.settings.hint_rate else ""
       player = able[index % len(able)]
       return text_of(demonstrate(env, tasks[index], player, rng, self.rollout.max_turns, hint))

@@ -16,7 +16,7 @@ from agentrl_jax.learner.optimizer import States
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.prm.trainer import PrmTrainer
-from agentrl_jax.rollout.demonstrations import tokenize_whole
+from agentrl_jax.rollout.demonstrations import stops_of, tokenize_whole
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.text.native_calls import syntax_named
 from agentrl_jax.training.loop import EpisodeSource
@@ -97,8 +97,8 @@ def _with_first_labels(episodes: list[Episode]) -> list[Episode]:
 
 
 def _episode(example: Example, spec: EpisodeSpec) -> Episode:
-  limit = spec.budgets.max_tokens
-  episode = tokenize_whole(example.conversation, spec.chat, limit, spec.env.stop_strings)
+  limit, stops = spec.budgets.max_tokens, stops_of(spec.env, example.conversation)
+  episode = tokenize_whole(example.conversation, spec.chat, limit, stops)
   *turns, last = episode.turns
   feedback = dataclasses.replace(last.feedback, success=example.reward > 0.5)
   return dataclasses.replace(

@@ -1,0 +1,39 @@
+"""This trains an agent that uses OpenAI's client: agentrl launch --config=examples/own_agent.py"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+from openai import DefaultHttpxClient, OpenAI
+
+from agentrl_jax import default_config
+
+HTTP = DefaultHttpxClient()  # Episodes share it, since a new one is slow to load its certificates.
+ITEM = {"type": "object", "properties": {"item": {"type": "string"}}}
+FACTS = "price", "stock", "aisle"
+TOOLS: Any = [{"type": "function", "function": {"name": x, "parameters": ITEM}} for x in FACTS]
+
+
+def run(task: dict[str, Any], base_url: str, api_key: str) -> float:
+  client = OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
+  messages: list[Any] = [{"role": "user", "content": task["question"]}]
+  while True:
+    response = client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
+    messages.append(reply := response.choices[0].message)
+    if not reply.tool_calls:
+      return float(reply.content == task["answer"])
+    for call in reply.model_dump()["tool_calls"]:
+      item = json.loads(call["function"]["arguments"]).get("item")
+      found = task[call["function"]["name"]] if item == task["item"] else "not sold"
+      messages.append({"role": "tool", "tool_call_id": call["id"], "content": found})
+
+
+def get_config() -> ConfigDict:
+  config, folder = default_config(), Path(__file__).with_name("agents")
+  config.env.name, config.env.agent.run = "agent", run
+  config.env.instructions = False  # The demonstrations teach a small policy its tools.
+  config.data.train, config.data.eval = str(folder / "train.csv"), str(folder / "eval.csv")
+  config.cold_start.data, config.cold_start.steps = str(folder / "demonstrations.jsonl"), 150
+  config.steps, config.rollout.tasks, config.rollout.max_turns = 30, 16, 2
+  return config
