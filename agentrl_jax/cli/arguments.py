@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ _STEP_HELP = "the run's checkpoint: a step, or best (default: the newest)"
 _DTYPE = {"choices": ("float32", "bfloat16"), "default": "float32", "help": "(default: float32)"}
 _OVERRIDE = "--config."
 _CONFIGURED = ("launch", "ablate", "eval", "fit", "play", "check")
-_PATH_FLAGS = ("workdir", "out", "config", "study", "prm", "base")
+_PATH_FLAGS = ("workdir", "out", "config", "study", "prm", "base", "demonstrations")
 _PATH_ARGUMENTS = ("run", "paths", "policy", "model", "models", "file")
 
 
@@ -31,9 +32,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   return args
 
 
+def is_endpoint(policy: str) -> bool:
+  """This says whether the policy of `agentrl eval` is the address of a server."""
+  return policy.startswith(("http://", "https://"))
+
+
 def refuse_urls(args: argparse.Namespace) -> None:
   """This raises `InputError` if a flag or an argument that takes a path holds a URL."""
   for name in (*_PATH_FLAGS, *_PATH_ARGUMENTS):
+    if name in ("policy", "model") and args.command == "eval" and is_endpoint(args.policy):
+      continue
     given = getattr(args, name, None)
     for path in given if isinstance(given, list) else [given]:
       refuse_url(f"--{name}" if name in _PATH_FLAGS else f"The argument `{name}`", str(path))
@@ -169,10 +177,12 @@ def _add_study_commands(subparsers: Any) -> None:
 def _add_eval_command(subparsers: Any) -> None:
   command = subparsers.add_parser(
     "eval",
-    help="score a run's policy, or a Hugging Face model, on held-out tasks",
+    help="score a run's policy, a Hugging Face model or a server's model on held-out tasks",
     epilog=f"Sampling defaults to the config's eval keys. {_OVERRIDE}KEY=VALUE changes the task.",
   )
-  command.add_argument("policy", help="a run directory, or a Hugging Face name or folder")
+  command.add_argument(
+    "policy", help="a run directory, a Hugging Face name or folder, or a chat endpoint's URL"
+  )
   source = command.add_mutually_exclusive_group()
   source.add_argument("--config", help="a Python file or a name (default: the run's)")
   source.add_argument("--study", default="", help="or the study file that the run came from")
@@ -186,6 +196,22 @@ def _add_eval_command(subparsers: Any) -> None:
   command.add_argument("--top-k", type=int)
   command.add_argument("--top-p", type=float)
   command.add_argument("--json", action="store_true", help="print one JSON object")
+  command.add_argument(
+    "--demonstrations",
+    type=_path,
+    metavar="FILE",
+    help="play training tasks instead, and write the successful episodes for cold_start.data",
+  )
+  command.add_argument("--keep-unsuccessful", action="store_true", help="write those episodes too")
+  endpoint = command.add_argument_group("an OpenAI-compatible endpoint, such as http://HOST/v1")
+  endpoint.add_argument("--model", help="the model's name on the server")
+  endpoint.add_argument(
+    "--key-variable", metavar="NAME", help="the environment variable with its API key, if any"
+  )
+  endpoint.add_argument("--concurrency", type=_count(1), help="episodes at once (default: 16)")
+  endpoint.add_argument(
+    "--extra-body", type=_object, metavar="JSON", help="fields for each request; null removes one"
+  )
   search = command.add_argument_group("test-time search")
   search.add_argument(
     "--search",
@@ -253,6 +279,13 @@ def _counts(text: str) -> list[int]:
   if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", text):
     raise argparse.ArgumentTypeError("write positive integers with commas between, as in 1,5")
   return [int(part) for part in text.split(",")]
+
+
+def _object(text: str) -> dict[str, Any]:
+  with contextlib.suppress(ValueError, RecursionError):
+    if isinstance(value := json.loads(text), dict):
+      return value
+  raise argparse.ArgumentTypeError("""write a JSON object, as in '{"seed": null}'""")
 
 
 def _shard(text: str) -> tuple[int, int]:

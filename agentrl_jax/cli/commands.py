@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from agentrl_jax.cli.arguments import is_endpoint
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.saved_steps import step_of
 
@@ -38,7 +39,10 @@ def launch(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-  """This prints the scores of a run's checkpoint or a Hugging Face model, or of a search."""
+  """This prints the scores of a policy, or of a search."""
+  if is_endpoint(args.policy):
+    os.environ["JAX_PLATFORMS"] = "cpu"  # The server may be using this machine's accelerator.
+
   from agentrl_jax.cli import evaluating
   from agentrl_jax.runs import compilation_cache
 

@@ -35,6 +35,7 @@ class Sample(NamedTuple):
   inserted: range = range(0)  # These tokens were not sampled, and have a log-probability of 0.
   # On request, each token has the likeliest of those that could have been sampled in its place.
   top_logprobs: tuple[TopLogprobs, ...] = ()
+  error: Exception | None = None  # A server failed to reply, so the action is empty.
 
 
 class Engine(Protocol):

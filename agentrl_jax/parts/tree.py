@@ -1,6 +1,7 @@
 """This module holds the root of the tree of parts, from which all config keys can be reached."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from agentrl_jax.core.parts import Part, in_order, nested
@@ -73,6 +74,10 @@ class Parts(Part):
     """This says whether the run trains a copy of the policy as its PRM."""
     return bool(self.prm and self.prm.learning)
 
-  def build_environment(self) -> Environment[Any]:
-    """This builds the environment, with its tools and its data."""
-    return self.env.build(self.rollout.max_turns, self.rollout.call_seconds, self.model.call_syntax)
+  def build_environment(self, resolve: Callable[[str], str] | None = None) -> Environment[Any]:
+    """This builds the environment, with its tools and its data.
+
+    `resolve` matches a call syntax with a policy that is not the config's model.
+    """
+    resolve = resolve or self.model.call_syntax
+    return self.env.build(self.rollout.max_turns, self.rollout.call_seconds, resolve)

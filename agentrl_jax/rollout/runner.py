@@ -113,6 +113,8 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     """This gives the policy's action to the environment, and records the turn."""
 
     def act() -> None:
+      if sample.error:
+        raise sample.error
       chat, tokens = self.spec.chat, sample.action.tokens
       text = chat.open_thought(self.builder.context.tokens) + chat.decode(tokens)
       action = action_for(self.spec.env, self.builder.prompt, text, thinks=chat.thinks)

@@ -154,15 +154,27 @@ class Server:
     return " ".join(shown.split())[:400]
 
 
-def _pool(url: str) -> urllib3.PoolManager:
-  """This connects through the proxy that `http_proxy`, `https_proxy` and `no_proxy` choose."""
+def proxy_for(url: str) -> str:
+  """This returns the proxy that `http_proxy`, `https_proxy` and `no_proxy` choose, or else ""."""
   parts = urllib.parse.urlsplit(url)
   address = urllib.request.getproxies().get(parts.scheme)
-  if not address or urllib.request.proxy_bypass(parts.netloc):
+  return "" if not address or urllib.request.proxy_bypass(parts.netloc) else address
+
+
+def _pool(url: str) -> urllib3.PoolManager:
+  if not (address := proxy_for(url)):
     return urllib3.PoolManager()
   proxy = urllib3.util.parse_url(address if "://" in address else f"http://{address}")
   login = urllib3.make_headers(proxy_basic_auth=proxy.auth and urllib.parse.unquote(proxy.auth))
   return urllib3.ProxyManager(proxy._replace(auth=None).url, proxy_headers=login)
+
+
+def api_key(variable: str) -> str:
+  """This returns the API key in an environment variable, or "" if it has none."""
+  secret = os.environ.get(variable, "").strip()
+  if not (secret.isascii() and secret.isprintable()):
+    raise InputError(f"{variable} has characters that an API key cannot have. Copy it again.")
+  return secret
 
 
 class ChatEndpoint:
@@ -174,10 +186,7 @@ class ChatEndpoint:
   def __init__(
     self, key: str, url: str, model: str, seconds: float, variable: str, temperature: float = 0.0
   ) -> None:
-    secret = os.environ.get(variable, "").strip()
-    if not (secret.isascii() and secret.isprintable()):
-      raise InputError(f"{variable} has characters that an API key cannot have. Copy it again.")
-    self._server = Server(key, url, seconds, retries=True, secret=secret)
+    self._server = Server(key, url, seconds, retries=True, secret=api_key(variable))
     self._key, self._model, self._variable, self._temperature = key, model, variable, temperature
 
   def reply(self, messages: Sequence[tuple[str, str]], seed: int = 0) -> str:
@@ -215,11 +224,16 @@ class ChatEndpoint:
 def _completion(reply: Any) -> tuple[str, str]:
   """This returns a chat completion's text, or "" if it is not whole, and why the model stopped."""
   message, reason = reply["choices"][0]["message"], reply["choices"][0].get("finish_reason")
+  # The template may have opened the thought, so one that is cut off need not have any tag.
+  said = "" if reason in ("length", "content_filter") else content_of(message)
+  return without_thoughts(said).strip(), message.get("refusal") or f"finish_reason: {reason}"
+
+
+def content_of(message: Any) -> str:
+  """This returns the text of a chat completion's message, which may be null or in parts."""
   if isinstance(content := message.get("content") or "", list):
     content = "".join(part["text"] for part in content if part["type"] == "text")
-  # The template may have opened the thought, so one that is cut off need not have any tag.
-  said = "" if reason in ("length", "content_filter") else text(content)
-  return without_thoughts(said).strip(), message.get("refusal") or f"finish_reason: {reason}"
+  return text(content)
 
 
 def text(value: Any) -> str:

@@ -1,0 +1,35 @@
+"""This module writes the episodes of `agentrl eval` to a file that a cold start can read."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentrl_jax.core import storage
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.records import Episode
+from agentrl_jax.data.episodes import rows_of
+from agentrl_jax.text.native_calls import syntax_named
+
+
+def check_path(path: Path) -> None:
+  """This refuses a file that cannot be written, before any episode has been paid for."""
+  if path.suffix != ".jsonl":
+    raise InputError(f"--demonstrations writes JSON Lines, so {path} must end in .jsonl.")
+  if path.exists():
+    raise InputError(f"{path} exists. Remove it, or give --demonstrations another name.")
+  with storage.writing_to(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+  if not os.access(path.parent, os.W_OK):
+    raise InputError(f"Cannot write to {path.parent}. Give --demonstrations another path.")
+
+
+def write(path: Path, episodes: Sequence[Episode], syntax: str, *, unsuccessful: bool) -> int:
+  """This writes the successful episodes, or also the `unsuccessful`, and returns their number.
+
+  It leaves out any that failed or ran out of tokens, and writes no file if none is left.
+  """
+  whole = (each for each in episodes if not (each.failed or each.ran_out_of_tokens))
+  if kept := [each for each in whole if each.success or unsuccessful]:
+    rows = (row for episode in kept for row in rows_of(episode, syntax_named(syntax)))
+    storage.write_atomic(path, b"".join(map(storage.json_line, rows)))
+  return len(kept)

@@ -1,0 +1,1 @@
+"""This package lets a model behind a chat endpoint play in the rollout loop. It needs no JAX."""
