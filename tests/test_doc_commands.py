@@ -24,6 +24,7 @@ LEFT_OUT = {
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
   r"agentrl serve": "runs until it is stopped, and tests/serving runs it",
+  r"agentrl eval http|teacher\.jsonl": "needs a server, and tests/cli runs one",
   r"--pilot": "makes many runs, and tests/ablation runs it",
   r"experiments\.document": "rewrites the docs",
 }
