@@ -88,7 +88,7 @@ def config_tables():
   keys = {key: (each.default, each.resumable) for key, each in SETTINGS.items()}
   names = {key: each.rule.choices or getattr(each, "parts", ()) for key, each in SETTINGS.items()}
   built_in = {key: list(filter(None, own)) for key, own in names.items()}
-  return keys, built_in | {"reward.weights": TERMS}
+  return keys, built_in | {"reward.weights": [*TERMS, "judge"]}
 
 
 @functools.cache

@@ -231,6 +231,8 @@ def _apart(run: History) -> str | None:
 
 def _reward_without_success(run: History) -> str | None:
   size = len(run.latest) // 2
+  if run.settings.get("env.name") == "open_ended":  # It has no success to compare with.
+    return None
   if size < 3 or mean_of(now := run.latest[-size:], "success") >= SOLVED:
     return None
   # Success must not have risen since the start, or else it must have fallen lately.

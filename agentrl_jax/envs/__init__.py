@@ -25,6 +25,7 @@ from agentrl_jax.envs.games.gridworld import Gridworld
 from agentrl_jax.envs.games.minesweeper import Minesweeper
 from agentrl_jax.envs.games.sokoban import Sokoban
 from agentrl_jax.envs.memory import Memory
+from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.protocol import Environment, Player, Prompt, TurnLimits
 from agentrl_jax.envs.questions import QuestionAnswering
 from agentrl_jax.envs.sat import Sat
@@ -53,6 +54,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "lookup": Lookup,
   "memory": Memory,
   "minesweeper": Minesweeper,
+  "open_ended": OpenEnded,
   "openenv": OpenEnv,
   "passwords": Passwords,
   "qa": QuestionAnswering,

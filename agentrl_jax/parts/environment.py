@@ -21,6 +21,7 @@ from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.checkers import gold_of
 from agentrl_jax.envs.levels import Levels
+from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.text.calls import SYNTAXES
 
@@ -34,7 +35,7 @@ ENVIRONMENT = Slot(
   parts=ENVIRONMENTS,
   own=lambda chooser, _, key, target: Factory(key, target, chooser.options_for("env", target)),
 )
-_FROM_FILES = "agent", "qa", "verl_tool"  # These environments always read their tasks from files.
+_FROM_FILES = "agent", "open_ended", "qa", "verl_tool"  # These always read their tasks from files.
 _READERS = *(f"env.name={name}" for name in _FROM_FILES), "env.sql.databases", "your own env.name"
 _FILE = Setting("", rules.TEXT, "", strict=True, readers=_READERS)
 _COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
@@ -194,6 +195,8 @@ class EnvironmentParts(Part):
     if self.data and env.target is Agent:
       read = functools.partial(questions.read_tasks, columns=self.columns, keep_rows=True)
       shared["splits"] = self.data.read(read)
+    elif self.data and env.target is OpenEnded:
+      shared["splits"] = self.data.read(lambda source: questions.read_tasks(source, self.columns))
     elif self.data:
       shared["splits"] = self.data.read(
         lambda source: questions.read_questions(source, self.columns, gold, golds)

@@ -23,7 +23,7 @@ from agentrl_jax.core.settings import (
 )
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.rollout import threads
-from agentrl_jax.tools.http import TEMPERATURE, ChatEndpoint
+from agentrl_jax.tools.http import JUDGE_KEY, TEMPERATURE, ChatEndpoint
 
 CREDITS = Slot(
   "direct",
@@ -125,7 +125,7 @@ class Judge(Part):
     from agentrl_jax.prm.judges import model_judge
 
     if self.judge_url:
-      place = self.judge_url, self.judge_model, self.judge_seconds, "AGENTRL_JUDGE_API_KEY"
+      place = self.judge_url, self.judge_model, self.judge_seconds, JUDGE_KEY
       return model_judge(ChatEndpoint("prm.judge_url", *place, self.judge_temperature))
     return self.judge and resources.limited(self.judge.build(resources))
 

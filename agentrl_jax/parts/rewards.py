@@ -6,6 +6,7 @@ from typing import Any
 from agentrl_jax.core.parts import Needs, Part, Slot, in_order, when
 from agentrl_jax.core.settings import FLAG, NUMBER, OPTIONS, dict_of, setting
 from agentrl_jax.core.step import Stage
+from agentrl_jax.parts.judge import JUDGE, Judge
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY, REPLAYED
 from agentrl_jax.rewards.terms import Term, Terms, costs, graded, shaping, verifiers
@@ -36,14 +37,14 @@ TERMS: Mapping[str, type[Term]] = {  # They are applied in this order.
 }
 
 
-def _if_weighted(name: str) -> Any:
+def _if_weighted(name: str, kind: type[Part]) -> Any:
   """A built-in term is on if it has a weight, and none of the user's terms has its name."""
 
   def is_on(values: Mapping[str, Any]) -> bool:
     hidden = name in values["reward.terms"] or name in values["reward.group_terms"]
     return bool(values["reward.weights"].get(name)) and not hidden
 
-  return when(is_on, f"reward.weights.{name}", TERMS[name])
+  return when(is_on, f"reward.weights.{name}", kind)
 
 
 class Reward(Part):
@@ -64,7 +65,9 @@ class Reward(Part):
     dict_of(NUMBER),
     "Weights by name. Your terms' default to 1, and [built-in ones'](parts.md#reward-terms) to 0.",
   )
-  built_in: tuple[Term, ...] = in_order(*map(_if_weighted, TERMS))
+  built_in: tuple[Term, ...] = in_order(*map(_if_weighted, TERMS, TERMS.values()))
+  # It comes before the other terms, and sees all of a step's groups, to ask about them at once.
+  judge: Judge | None = _if_weighted(JUDGE, Judge).field()
 
   @property
   def named(self) -> dict[str, Term]:
@@ -75,7 +78,7 @@ class Reward(Part):
   def conflicts(self, parts: Any) -> Iterator[str]:
     for name in self.terms.keys() & self.group_terms.keys():
       yield f"reward.terms and reward.group_terms both have {name!r}. Rename one."
-    known = [*self.terms, *self.group_terms, *TERMS]
+    known = [*self.terms, *self.group_terms, JUDGE, *TERMS]
     for name in (name for name in self.weights if name not in known):
       yield f"reward.weights: no term {name!r}. There are: {', '.join(map(str, known))}."
     if len(replacing := [name for name, term in self.named.items() if term.replaces_reward]) > 1:
@@ -91,7 +94,11 @@ class Reward(Part):
     for name, part in {**self.named, **self.group_terms}.items():
       term, is_users = part.build(resources), getattr(part, "calls_user_code", True)
       terms[name] = resources.on_first_host(term) if is_users else term
-    return Terms(terms, self.weights) if terms or self.weights else None
+    weighted = Terms(terms, self.weights)
+    if self.judge:
+      judged = self.judge.stage(self.weights[JUDGE])
+      return lambda groups, step: weighted(judged(groups, step), step)
+    return weighted if terms or self.weights else None
 
 
 class Replay(Part):

@@ -21,6 +21,7 @@ from agentrl_jax.text.thoughts import without_thoughts
 MAX_RESPONSE_BYTES = 16 << 20
 Result = TypeVar("Result")
 
+JUDGE_KEY = "AGENTRL_JUDGE_API_KEY"  # This environment variable holds a judge's API key.
 URL = Setting("", TEXT, "The server's address.", resumable=True)
 TIMEOUT = Setting(60.0, POSITIVE, "Seconds to wait for the server's reply.", resumable=True)
 TEMPERATURE = Setting(0.0, NUMBER, "That model's temperature. Below 0, none is sent, and no seed.")

@@ -111,7 +111,14 @@ def test_parts_that_share_a_key_declare_it_alike():
 
 
 def test_these_tests_cover_every_slot():
-  others = {"method", "prm.name", "optimizer.name", "env.name", "env.qa.tools"}
+  others = {
+    "method",
+    "prm.name",
+    "optimizer.name",
+    "env.name",
+    "env.qa.tools",
+    "env.open_ended.tools",
+  }
   others |= {"env.qa.checker", "env.qa.checkers", "env.agent.run", "env.textarena.opponent"}
   slots = {key for key, each in SETTINGS.items() if isinstance(each, Slot)}
   assert slots == {key.removesuffix(".mine") for key in FUNCTION_SLOTS} | others

@@ -5,7 +5,7 @@ the weight 0 changes nothing. Each term's docstring gives the reward that result
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from agentrl_jax.core.errors import InputError
@@ -54,6 +54,12 @@ def turns_with_calls(episode: Episode) -> int:
   return sum(bool(turn.feedback.calls) for turn in episode.turns)
 
 
+def with_scored(group: Group, scored: Iterator[Episode]) -> Group:
+  """This returns the group with these episodes in the places of those that have not failed."""
+  in_order = (episode if episode.failed else next(scored) for episode in group.episodes)
+  return dataclasses.replace(group, episodes=tuple(in_order))
+
+
 @dataclasses.dataclass(frozen=True)
 class Terms:
   """This stage adds the weighted terms to each episode's reward, in order.
@@ -70,8 +76,7 @@ class Terms:
   def _shaped(self, group: Group, step: Step) -> Group:
     outcome = attempt(lambda: self._with_terms(group, step))
     shaped = map(outcome.apply_to, group.scored) if isinstance(outcome, Fault) else iter(outcome)
-    in_order = (episode if episode.failed else next(shaped) for episode in group.episodes)
-    return dataclasses.replace(group, episodes=tuple(in_order))
+    return with_scored(group, shaped)
 
   def _with_terms(self, group: Group, step: Step) -> list[Episode]:
     episodes = [self._with(e, "final_rewards", e.final_rewards) for e in group.scored]
