@@ -3,11 +3,14 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from agentrl_jax.core import storage
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Episode
 from agentrl_jax.data.episodes import rows_of
+from agentrl_jax.envs import Environment
+from agentrl_jax.envs.tool_use import call_format
 from agentrl_jax.text.native_calls import syntax_named
 
 
@@ -23,13 +26,17 @@ def check_path(path: Path) -> None:
     raise InputError(f"Cannot write to {path.parent}. Give --demonstrations another path.")
 
 
-def write(path: Path, episodes: Sequence[Episode], syntax: str, *, unsuccessful: bool) -> int:
+def write(
+  path: Path, episodes: Sequence[Episode], env: Environment[Any], *, unsuccessful: bool
+) -> int:
   """This writes the successful episodes, or also the `unsuccessful`, and returns their number.
 
   It leaves out any that failed or ran out of tokens, and writes no file if none is left.
   """
   whole = (each for each in episodes if not (each.failed or each.ran_out_of_tokens))
   if kept := [each for each in whole if each.success or unsuccessful]:
-    rows = (row for episode in kept for row in rows_of(episode, syntax_named(syntax)))
+    calls = call_format(env) or {"syntax": "tags", "instructions": True}
+    syntax, with_tools = syntax_named(calls["syntax"]), calls["instructions"]
+    rows = (row for episode in kept for row in rows_of(episode, syntax, with_tools=with_tools))
     storage.write_atomic(path, b"".join(map(storage.json_line, rows)))
   return len(kept)

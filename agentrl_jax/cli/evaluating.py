@@ -64,8 +64,7 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   summary = {"policy": args.policy, "step": step, "samples": samples, **vars(parts.eval.sampling)}
   summary |= {"model": args.model} if server else {}
   if path := args.demonstrations:  # They are kept even if an outage failed most episodes.
-    syntax, unsuccessful = getattr(env, "syntax", parts.env.syntax), args.keep_unsuccessful
-    count = demonstrating.write(path, episodes, syntax, unsuccessful=unsuccessful)
+    count = demonstrating.write(path, episodes, env, unsuccessful=args.keep_unsuccessful)
     summary |= {"split": split, "demonstrations": count}
   if reason := metrics.why_most_failed(episodes):
     too_long = not (is_run or server) and any(

@@ -161,8 +161,6 @@ class PagedEngine(Engine):
     if len(self._automaton) < len(config.stops.table):
       self._automaton = self._to_device(config.stops.table)
     stops = batching.stop_columns(config, requests, rows)
-    if config.by_layer:  # Or each call would transfer them.
-      context, progress, stops = self._to_device((context, progress, stops))
     # A row's own settings must not reach the program as constants.
     sampling = Sampling() if state.sampling else requests[0].sampling
     sequence_count = len(requests) + waiting
@@ -170,7 +168,8 @@ class PagedEngine(Engine):
       self._automaton, *stops, sampling, sequence_count, config.patience, steps
     )
     weights, cache = self._weights, self._cache
-    if config.by_layer:
+    if config.by_layer:  # Each call would otherwise transfer its arguments.
+      context, progress, rules = self._to_device((context, progress, rules))
       self._cache, done = decoding.decode_by_layer(weights, cache, context, progress, rules)
     else:
       static = config.decoder, config.distinct_rows

@@ -3,11 +3,14 @@
 import json
 import random
 import re
+import subprocess
+import sys
 import threading
 from http import HTTPStatus
 
 import pytest
 
+import agentrl_jax
 from agentrl_jax import cli
 from agentrl_jax.core.records import Feedback, Message
 from agentrl_jax.data.conversations import read_conversations
@@ -16,6 +19,7 @@ from agentrl_jax.inference.remote.format import RemoteFormat, spread
 from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.native_calls import syntax_named
+from agentrl_jax.tools.http import Server
 from tests import support
 
 KEY = "sk-not-a-real-key"
@@ -237,6 +241,72 @@ def test_each_context_is_a_row_and_only_successes_are_kept_unless_all_are_asked_
   assert [text for text, _ in first.exchanges] == ["1"] and not first.untrained
   assert [text for text, _ in second.exchanges] == ["1", "3", "5"] and second.untrained == {0}
   assert len(written("all.jsonl", "--keep-unsuccessful")) == 4
+
+
+def agent(task, base_url, api_key):
+  """It runs one tool call, goes on from there in two ways, and then rewrites its history."""
+  server = Server("url", base_url, 60, secret=api_key)
+  parameters = {"type": "object", "properties": {"query": {"type": "string"}}}
+  tools = [{"function": {"name": "search", "description": "Finds.", "parameters": parameters}}]
+
+  def ask(*messages):
+    body = {"messages": messages, "tools": tools}
+    return server.post("/chat/completions", body, lambda reply: reply["choices"][0]["message"])
+
+  reply = ask(question := {"role": "user", "content": task["question"]})
+  result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"]}
+  answers = [ask(question, reply, result | {"content": name})["content"] for name in ("bo", "cy")]
+  question["content"] += " Be brief."
+  answers.append(ask(question, reply, result | {"content": "di"})["content"])
+  return float(answers == [f"<answer> {name} </answer>" for name in ("bo", "cy", "di")])
+
+
+@pytest.mark.parametrize("syntax", ["tags", "auto"])
+def test_an_agents_calls_are_passed_on_and_each_branch_is_a_row(play, tmp_path, syntax):
+  pytest.importorskip("aiohttp", reason="needs the serve extra")
+  data = support.write_rows(tmp_path / "tasks.jsonl", [{"question": "who is the boss of ada ?"}])
+  settings = f"env.name=agent env.agent.run={__name__}:agent data.train={data} data.eval={data}"
+  path, settings = tmp_path / "teacher.jsonl", f"{settings} env.syntax={syntax}"
+  summary = play(teacher(), f"--demonstrations={path}", settings=settings, tasks=1)
+  assert (summary["success"], summary["turns"]) == (1, 4)
+  roles = [[message["role"] for message in body["messages"][-3:]] for body in play.bodies[1:]]
+  assert roles == [["user", "assistant", "user" if syntax == "tags" else "tool"]] * 3
+  read = read_conversations(str(path), SYNTAXES["tags"])
+  assert [each.untrained for each in read] == [set(), {0}, {0}]
+  assert [each.exchanges[0][1].observation.split()[1] for each in read] == ["bo", "cy", "di"]
+  for each in read:
+    assert each.exchanges[0][0] == "<search> ada boss </search>" and each.exchanges[0][1].inline
+    assert "<search> query </search>: Finds." in each.prompt[0].content
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_served_run_plays_as_it_does_locally_and_its_episodes_train_another(
+  tmp_path, capsys, monkeypatch
+):
+  pytest.importorskip("aiohttp", reason="needs the serve extra")
+  monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+  monkeypatch.setenv("AGENTRL_API_KEY", KEY)
+  agentrl_jax.train(support.smoke("steps=0"), run := tmp_path / "run")
+
+  def episodes(name, *arguments):
+    flags = "--tasks=8 --samples=1 --temperature=0 --keep-unsuccessful --json".split()
+    capsys.readouterr()
+    assert cli.main(["eval", *arguments, *flags, f"--demonstrations={tmp_path / name}"]) == 0
+    return json.loads(capsys.readouterr().out), support.read_rows(tmp_path / name)
+
+  program = "import sys; from agentrl_jax.cli import main; sys.exit(main())"
+  command = [sys.executable, "-c", program, "serve", str(run), "--port=0", "--slots=4"]
+  with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    try:
+      url = re.search(r"http://127\.0\.0\.1:\d+/v1", server.stdout.readline())[0]
+      flags = "--config=smoke", "--model=run", "--key-variable=AGENTRL_API_KEY"
+      served, rows = episodes("served.jsonl", url, *flags)
+    finally:
+      server.terminate()
+  local, expected = episodes("local.jsonl", str(run))
+  print(served, local, rows, expected, sep="\n")
+  assert rows == expected
 
 
 def test_messages_and_replies_survive_being_tokens():

@@ -118,11 +118,12 @@ class RemoteEngine(Engine):
     whole = well_formed(before + rest).encode()
     state, length = StopMatcher(_BYTES, stop.strings, ()).read(0, whole)
     text, dropped = whole[:length].decode(), whole[length:].decode()
+    estimate = self.chat.tokenizer.encode
     if reply.tokens:  # The count includes any reasoning that the server does not show.
       share = round(reply.tokens * length / max(len(whole), 1))
-      count = max(reply.tokens - len(self.chat.encode(dropped)), share)
+      count = max(reply.tokens - len(estimate(dropped)), share)
     else:  # The server is trusted to have kept to the budget.
-      count = min(len(self.chat.encode(text)), budget)
+      count = min(len(estimate(text)), budget)
     tokens = spread(text, count, budget)
     action = Segment(tuple(tokens), Origin.POLICY, context)
     kept, message = self.chat.decode(tokens), reply.message

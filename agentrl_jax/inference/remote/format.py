@@ -20,6 +20,7 @@ _MAX_TOKEN_BYTES = 64
 _ROLES = {-1: "system", -2: "user", -3: "assistant", -4: "tool"}
 _MARKS = {role: mark for mark, role in _ROLES.items()}
 _FIELDS = -5  # The JSON of a message's calls, reasoning and tools follows this mark.
+_INLINE = -6  # This ends a written reply. Any text after it is an inline observation.
 
 
 class _Estimator(Tokenizer):
@@ -50,7 +51,7 @@ class RemoteFormat(ChatFormat):
     self.end_tokens = frozenset()
 
   def encode(self, reply: str) -> list[int]:
-    return self.tokenizer.encode(reply)
+    return [_MARKS["assistant"], *self.tokenizer.encode(reply), _INLINE]
 
   def decode(self, tokens: Iterable[int]) -> str:
     return self.tokenizer.decode(tokens)
@@ -62,11 +63,11 @@ class RemoteFormat(ChatFormat):
     return reply
 
   def prompt(self, messages: Sequence[Message]) -> list[int]:
-    tokens = []
+    tokens, encode = [], self.tokenizer.encode
     for message in messages:
-      tokens += [_MARKS[message.role], *self.encode(message.content)]
+      tokens += [_MARKS[message.role], *encode(message.content)]
       if any(fields := (message.tool_calls, message.reasoning, message.tools)):
-        tokens += [_FIELDS, *self.encode(json.dumps(fields, ensure_ascii=False, default=dict))]
+        tokens += [_FIELDS, *encode(json.dumps(fields, ensure_ascii=False, default=dict))]
     return tokens
 
   def follow_up(
@@ -90,13 +91,14 @@ class RemoteFormat(ChatFormat):
 
     A server cannot go on with a reply, so an inline observation becomes a user's message.
     """
-    starts = sorted({0, len(tokens), *(n for n, token in enumerate(tokens) if token in _ROLES)})
+    marks = (n for n, token in enumerate(tokens) if token in _ROLES or token == _INLINE)
     messages = []
-    for start, end in itertools.pairwise(starts):
+    for start, end in itertools.pairwise(sorted({0, *marks, len(tokens)})):
       own, role = tokens[start:end], _ROLES.get(tokens[start], "user")
       length = own.index(_FIELDS) if _FIELDS in own else len(own)
       calls, reasoning, tools = json.loads(self.decode(own[length:]) or '[[], "", []]')
-      content = self.decode(own[:length])
+      if not (content := self.decode(own[:length])) and own[0] == _INLINE:
+        continue
       for text in content.split(RESULT_SEPARATOR) if role == "tool" else [content]:
         messages.append(Message(role, text, tuple(calls), reasoning, tuple(tools)))
     return messages
