@@ -208,6 +208,9 @@ def _add_eval_command(subparsers: Any) -> None:
   endpoint.add_argument(
     "--key-variable", metavar="NAME", help="the environment variable with its API key, if any"
   )
+  endpoint.add_argument(
+    "--inline", action="store_true", help="tools' results continue the reply, as in training"
+  )
   endpoint.add_argument("--concurrency", type=_count(1), help="episodes at once (default: 16)")
   endpoint.add_argument(
     "--extra-body", type=_object, metavar="JSON", help="fields for each request; null removes one"

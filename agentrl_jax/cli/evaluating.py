@@ -74,7 +74,7 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     kept = f"\n{path} has {count} episode(s)." if path and count else ""
     raise InputError(f"In evaluation, {reason}{hint * too_long}{kept}")
   if server:
-    remote.warn_of_limits(episodes)
+    remote.warn_of_handicaps(episodes, inline=args.inline)
   summary |= attempts.summarize(groups, ks, env.same_answer)
   summary["seconds"] = round(time.perf_counter() - started, 1)
   print(json.dumps(summary) if args.json else _as_text(summary))

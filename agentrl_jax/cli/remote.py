@@ -19,10 +19,10 @@ _SECONDS = 600.0  # A request gets this long if `rollout.call_seconds` sets no l
 def check_flags(args: argparse.Namespace) -> None:
   """This refuses the flags that only an endpoint takes, or those that it cannot."""
   if not is_endpoint(args.policy):
-    if args.model or args.key_variable or args.concurrency or args.extra_body:
+    if args.model or args.key_variable or args.concurrency or args.extra_body or args.inline:
       raise InputError(
-        "--model, --key-variable, --concurrency and --extra-body are for a server. Give its "
-        "http:// or https:// address as the policy."
+        "--model, --key-variable, --inline, --concurrency and --extra-body are for a server. Give "
+        "its http:// or https:// address as the policy."
       )
   elif not (args.model and args.config):
     raise InputError("An endpoint needs --model, and --config to say what the model should play.")
@@ -41,11 +41,16 @@ def engine_of(args: argparse.Namespace, parts: Parts) -> RemoteEngine:
     )
   if parts.rollout.max_thinking_tokens:
     _log.warning("rollout.max_thinking_tokens has no effect on a server. Use its --extra-body.")
-  return RemoteEngine(model, args.concurrency or _CONCURRENCY)
+  return RemoteEngine(model, args.concurrency or _CONCURRENCY, inline=args.inline)
 
 
-def warn_of_limits(episodes: Sequence[Episode]) -> None:
-  """This warns if limits that were chosen for a small policy may have decided the score."""
+def warn_of_handicaps(episodes: Sequence[Episode], *, inline: bool) -> None:
+  """This warns if the form of observations, or limits for a small policy, may decide the score."""
+  if not inline and any(turn.feedback.inline for each in episodes for turn in each.turns):
+    _log.warning(
+      "Tools' results were sent as a user's messages. If the model was trained with them inside "
+      "its reply, as a run with this config is, add --inline."
+    )
   if 10 * (count := sum(episode.ran_out_of_tokens for episode in episodes)) > len(episodes):
     _log.warning(
       f"{count} of {len(episodes)} episodes ran out of tokens. To allow more, raise "

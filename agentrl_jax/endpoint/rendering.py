@@ -36,6 +36,13 @@ class Renderer:
 
   def prompt(self, request: ChatRequest) -> list[int]:
     """This returns the tokens of the whole conversation, followed by the assistant's header."""
+    if request.continue_final_message:
+      before = dataclasses.replace(
+        request, messages=request.messages[:-1], continue_final_message=False
+      )
+      tokens = self.prompt(before)
+      text = turn_text(request.messages[-1:], self._calls)
+      return tokens + self.chat.encode(self.chat.continuation(tokens, text))
     runs = _runs(self._with_tools(request))
     # A template cannot write results that continue a reply, so it writes only what comes before.
     inline = (n for n, run in enumerate(runs) if self._calls.inline and _has_calls(run))

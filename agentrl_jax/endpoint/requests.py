@@ -49,6 +49,7 @@ class ChatRequest:
   top_logprobs: int = 0
   stream: bool = False
   include_usage: bool = False  # A stream ends with a chunk that counts the tokens.
+  continue_final_message: bool = False  # The reply goes on from the assistant's last message.
 
 
 def _joined(content: Any) -> Any:
@@ -164,6 +165,8 @@ class _Body(_Object, extra="forbid"):
   top_logprobs: int = Field(0, ge=0, le=20)
   stream: bool = False
   stream_options: _StreamOptions = _StreamOptions()
+  continue_final_message: bool = False
+  add_generation_prompt: bool | None = None
 
 
 def parse_request(raw: Any) -> ChatRequest:
@@ -180,6 +183,12 @@ def parse_request(raw: Any) -> ChatRequest:
     raise _refusal(error.errors()[0]) from None
   if body.top_logprobs and not body.logprobs:
     raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+  *earlier, last = body.messages
+  can_continue = earlier and last.role == "assistant" != earlier[-1].role and not last.tool_calls
+  if body.continue_final_message and not can_continue:
+    raise ApiError("continue_final_message needs a prompt and then one reply without calls.")
+  if body.add_generation_prompt is body.continue_final_message:
+    raise ApiError("add_generation_prompt must be the opposite of continue_final_message.")
   is_greedy = body.temperature is not None and body.temperature < _LEAST_TEMPERATURE
   return ChatRequest(
     messages=_messages(body.messages),
@@ -196,6 +205,7 @@ def parse_request(raw: Any) -> ChatRequest:
     top_logprobs=body.top_logprobs,
     stream=body.stream,
     include_usage=body.stream_options.include_usage,
+    continue_final_message=body.continue_final_message,
   )
 
 

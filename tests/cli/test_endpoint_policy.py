@@ -95,6 +95,19 @@ def test_a_servers_model_plays_several_episodes_at_once_and_gets_the_usual_stati
   }
 
 
+def test_an_inline_result_continues_a_reply_that_the_model_has_not_ended(play, caplog):
+  def answer(route, body):
+    return completion(["<search> x </search>", "Hm.", "<answer> x </answer>"][len(play.bodies) - 1])
+
+  play(answer, "--inline", tasks=1)
+  assert [body.get("continue_final_message") for body in play.bodies] == [None, True, None]
+  *_, reply, complaint = play.bodies[2]["messages"]
+  assert re.fullmatch(r"<search> x </search> <result> .* </result>Hm\.", reply["content"])
+  assert complaint["role"] == "user" and "--inline" not in caplog.text
+  play(answer, tasks=1)
+  assert "add --inline" in caplog.text
+
+
 @pytest.mark.parametrize(
   "shape",
   [
@@ -281,7 +294,7 @@ def test_an_agents_calls_are_passed_on_and_each_branch_is_a_row(play, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.ci
-def test_a_served_run_plays_as_it_does_locally_and_its_episodes_train_another(
+def test_a_served_run_plays_as_it_does_locally_and_a_cold_start_reads_its_episodes(
   tmp_path, capsys, monkeypatch
 ):
   pytest.importorskip("aiohttp", reason="needs the serve extra")
@@ -300,13 +313,17 @@ def test_a_served_run_plays_as_it_does_locally_and_its_episodes_train_another(
   with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
     try:
       url = re.search(r"http://127\.0\.0\.1:\d+/v1", server.stdout.readline())[0]
-      flags = "--config=smoke", "--model=run", "--key-variable=AGENTRL_API_KEY"
+      flags = "--config=smoke", "--model=run", "--inline", "--key-variable=AGENTRL_API_KEY"
       served, rows = episodes("served.jsonl", url, *flags)
     finally:
       server.terminate()
   local, expected = episodes("local.jsonl", str(run))
-  print(served, local, rows, expected, sep="\n")
-  assert rows == expected
+  assert rows == expected and served["success"] == local["success"] > 0.5
+  assert served["sampled_tokens"] == local["sampled_tokens"]
+  student = support.smoke(f"steps=0 cold_start.data={tmp_path}/served.jsonl")
+  parts = support.parts_of(student)
+  shown = support.demonstrator_of(parts, parts.build_environment()).conversations(1, 8)
+  assert {each.prompt[0].content for each in shown} == {x["messages"][0]["content"] for x in rows}
 
 
 def test_messages_and_replies_survive_being_tokens():

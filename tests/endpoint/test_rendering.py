@@ -38,6 +38,15 @@ def read(chat, syntax, text, stopped=True, **fields):
   return Renderer(chat, syntax).reply(request_of(**fields), action_of(chat, text), stopped)
 
 
+def test_a_final_message_is_continued_on_request(chatml):
+  renderer, messages = Renderer(chatml, "tags"), [USER, {"role": "assistant", "content": "It is"}]
+  request = request_of(messages, continue_final_message=True, add_generation_prompt=False)
+  assert renderer.prompt(request) == renderer.prompt(request_of()) + chatml.encode("It is")
+  for fields in {"continue_final_message": True}, {"add_generation_prompt": False}:
+    with pytest.raises(ApiError, match="continue_final_message"):
+      request_of(**fields)
+
+
 @pytest.mark.parametrize("syntax", TEMPLATE_FREE)
 @pytest.mark.parametrize("model", ["chatml", "scratch"])
 def test_a_conversation_has_the_tokens_of_the_same_episode_in_training(chatml, model, syntax):

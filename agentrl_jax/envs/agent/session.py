@@ -59,6 +59,8 @@ class Session(Backend):
     self.program.result.add_done_callback(self._wake)
 
   def submit(self, call: Call) -> None:
+    if call.request.continue_final_message:
+      raise ApiError("continue_final_message is not supported in an episode. Leave it out.")
     digest = seed_at(repr(call.request))
     with self._changed:
       exchange = self._retried(digest, call.retry)

@@ -56,10 +56,17 @@ class RemoteModel:
     self._name, self._extra_body, self._has_warned = name, extra_body, False
 
   def complete(
-    self, messages: Sequence[Json], tools: Sequence[Json], budget: int, seed: int, how: Sampling
+    self,
+    messages: Sequence[Json],
+    tools: Sequence[Json],
+    budget: int,
+    seed: int,
+    how: Sampling,
+    continues: bool,
   ) -> Completion:
     """This returns a reply, or raises `ToolUnavailableError`. Any thread may call it.
 
+    If it `continues`, the reply goes on from the last message, by vLLM's fields for that.
     A conversation that is too long for the server gets an empty reply that ran out of tokens. As an
     outage it would be left out, and so raise the score of a model that takes too many turns.
     """
@@ -72,6 +79,7 @@ class RemoteModel:
       "temperature": how.temperature,
       "top_k": how.top_k or None,
       "top_p": how.top_p if how.top_p < 1 else None,
+      **({"continue_final_message": True, "add_generation_prompt": False} if continues else {}),
       **self._extra_body,
     }
     fields = {name: value for name, value in body.items() if value is not None}

@@ -13,7 +13,7 @@ from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.remote import messages
 from agentrl_jax.inference.remote.client import Completion, Json, RemoteModel
-from agentrl_jax.inference.remote.format import RemoteFormat, spread
+from agentrl_jax.inference.remote.format import END, RemoteFormat, spread
 from agentrl_jax.text.stops import STOPPED, StopMatcher
 from agentrl_jax.text.tokenizer import well_formed
 
@@ -27,11 +27,14 @@ class RemoteEngine(Engine):
   An action has as many tokens as the server counted, and no log-probabilities, so it can be scored
   and not trained on. The server is told no stop strings, since it would remove the one that it
   found, and find them in thoughts. The engine cuts the reply after the first instead.
+
+  With `inline`, the server goes on with a reply after an inline observation. Many cannot, so
+  otherwise they get that as a user's message.
   """
 
-  def __init__(self, model: RemoteModel, capacity: int) -> None:
+  def __init__(self, model: RemoteModel, capacity: int, *, inline: bool) -> None:
     self._model, self.capacity, self.chat = model, capacity, RemoteFormat()
-    self._failures, self._has_worked = 0, False
+    self._inline, self._failures, self._has_worked = inline, 0, False
     self.free_cache()
 
   @property
@@ -60,14 +63,18 @@ class RemoteEngine(Engine):
     ad_hoc: bool = False,
   ) -> Future[Sample]:
     root, *later = context.path()
-    prompt = self.chat.messages(root.tokens)
+    inline_role = "assistant" if self._inline else "user"
+    prompt = self.chat.messages(root.tokens, inline_role)
     history = [messages.as_json(each) for each in prompt if each.content or not each.tools]
     for segment in later:
       if segment.origin is Origin.POLICY:
         history.append(self._replies[segment])
       else:
-        history += map(messages.as_json, self.chat.messages(segment.tokens))
-    arguments = messages.paired(history), messages.tools_of(prompt), budget, seed, sampling
+        history += map(messages.as_json, self.chat.messages(segment.tokens, inline_role))
+    history = messages.paired(history)
+    history = messages.joined(history) if self._inline else history
+    continues = self._inline and history[-1]["role"] == "assistant"
+    arguments = history, messages.tools_of(prompt), budget, seed, sampling, continues
     self._requests[request := Future[Sample]()], answers = (context, stop, budget), self._answers
 
     def ask() -> None:
@@ -124,7 +131,8 @@ class RemoteEngine(Engine):
       count = max(reply.tokens - len(estimate(dropped)), share)
     else:  # The server is trusted to have kept to the budget.
       count = min(len(estimate(text)), budget)
-    tokens = spread(text, count, budget)
+    is_closed = reply.is_whole and state != STOPPED and count <= budget
+    tokens = spread(text, count - is_closed, budget) + [END] * is_closed
     action = Segment(tuple(tokens), Origin.POLICY, context)
     kept, message = self.chat.decode(tokens), reply.message
     if dropped or kept != text:

@@ -21,6 +21,7 @@ _ROLES = {-1: "system", -2: "user", -3: "assistant", -4: "tool"}
 _MARKS = {role: mark for mark, role in _ROLES.items()}
 _FIELDS = -5  # The JSON of a message's calls, reasoning and tools follows this mark.
 _INLINE = -6  # This ends a written reply. Any text after it is an inline observation.
+END = -7  # This is the end token.
 
 
 class _Estimator(Tokenizer):
@@ -48,7 +49,7 @@ class RemoteFormat(ChatFormat):
 
   def __init__(self) -> None:
     self.tokenizer, self.template, self.thinks = _Estimator(), "", False
-    self.end_tokens = frozenset()
+    self.end_tokens = frozenset([END])
 
   def encode(self, reply: str) -> list[int]:
     return [_MARKS["assistant"], *self.tokenizer.encode(reply), _INLINE]
@@ -86,15 +87,15 @@ class RemoteFormat(ChatFormat):
   ) -> list[int]:
     return self.prompt(messages)
 
-  def messages(self, tokens: Sequence[int]) -> list[Message]:
+  def messages(self, tokens: Sequence[int], inline_role: str = "user") -> list[Message]:
     """This reads back a prompt or an observation, with one message for each tool's result.
 
-    A server cannot go on with a reply, so an inline observation becomes a user's message.
+    An inline observation becomes a message in `inline_role`.
     """
     marks = (n for n, token in enumerate(tokens) if token in _ROLES or token == _INLINE)
     messages = []
     for start, end in itertools.pairwise(sorted({0, *marks, len(tokens)})):
-      own, role = tokens[start:end], _ROLES.get(tokens[start], "user")
+      own, role = tokens[start:end], _ROLES.get(tokens[start], inline_role)
       length = own.index(_FIELDS) if _FIELDS in own else len(own)
       calls, reasoning, tools = json.loads(self.decode(own[length:]) or '[[], "", []]')
       if not (content := self.decode(own[:length])) and own[0] == _INLINE:

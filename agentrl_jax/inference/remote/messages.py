@@ -51,6 +51,17 @@ def tools_of(messages: Iterable[Message]) -> list[Json]:
   return [dict(x) if "function" in x else {"type": "function", "function": x} for x in schemas]
 
 
+def joined(messages: Sequence[Json]) -> list[Json]:
+  """This makes one message of a reply, its inline observation and the reply that goes on."""
+  written: list[Json] = []
+  for message in messages:
+    if written and written[-1]["role"] == message["role"] == "assistant":
+      written[-1] = written[-1] | {"content": written[-1]["content"] + message["content"]}
+    else:
+      written.append(message)
+  return written
+
+
 def paired(messages: Sequence[Json]) -> list[Json]:
   """This gives each result its call's id, and writes as text any that do not pair up.
 
