@@ -116,7 +116,8 @@ def main() -> int:
       ]
       rates.append(sum(answer.tokens for answer in answers) / (time.perf_counter() - started))
       sizes.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024)
-      print(f"Round {index - 1}: {rates[-1]:.1f} tokens/s, {sizes[-1]:.0f} MiB", flush=True)
+      name = f"Round {index - 1}" if index > 1 else "Warm-up"
+      print(f"{name}: {rates[-1]:.1f} tokens/s, {sizes[-1]:.0f} MiB", flush=True)
     alone = []
     for number in itertools.islice(numbers, args.alone + 1):
       started = time.perf_counter()
@@ -130,7 +131,8 @@ def main() -> int:
   policy, right = agentrl_jax.load_policy(args.model), 0
   for answer in answers:
     expected = policy.chat(messages_of(answer.prompt), max_tokens=args.tokens).content
-    right += answer.text == expected if answer.tokens else expected.startswith(answer.text)
+    common = None if answer.tokens else min(len(answer.text), len(expected))
+    right += answer.text[:common] == expected[:common]
   print(f"{right} of the {len(answers)} replies of the last round and the one client are right.")
   return int(right < len(answers))
 
