@@ -13,7 +13,8 @@ from agentrl_jax.envs import checked
 from agentrl_jax.envs.protocol import Environment, Player, action_for
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
 from agentrl_jax.text.chat import ChatFormat
-from agentrl_jax.text.native_calls import syntax_named
+
+_LAST_TAG = re.compile(r"(</[\w.-]+>)\s*\Z")
 
 
 def demonstrate(
@@ -42,13 +43,12 @@ def demonstrate(
 def stops_of(env: Environment[Any], conversation: Conversation) -> Sequence[str]:
   """This returns the strings that would end a written conversation's replies in a rollout.
 
-  Only an agent's requests name its tools, so for an agent they are read from the replies.
+  Only an agent's requests name its tools, so their closing tags are read from the replies.
   """
-  if not env.runs_agent(env.tasks("train")[0]):
-    return env.stop_strings
-  calls = "".join(text for text, feedback in conversation.exchanges if feedback.inline)
-  names = [*re.findall(r"</([\w.-]+)>", calls), "answer"]
-  return syntax_named(getattr(env, "syntax", "hermes")).stop_strings(names) if calls else ()
+  calls = (text for text, feedback in conversation.exchanges if feedback.inline)
+  tags = {tag for text in calls for tag in _LAST_TAG.findall(text)} - {*env.stop_strings}
+  has_agent = tags and any(map(env.runs_agent, env.tasks("train")[:16]))
+  return (*env.stop_strings, *tags) if has_agent else env.stop_strings
 
 
 def tokenize(

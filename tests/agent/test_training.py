@@ -10,6 +10,7 @@ from agentrl_jax import InputError, cli
 from agentrl_jax.config.loading import override
 from agentrl_jax.envs import Environment, Feedback, TurnLimits, check_environment
 from agentrl_jax.envs.tool_use import HOW_TO_ANSWER
+from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.chat import SCRATCH_SPECIALS, scratch_chat
 from agentrl_jax.text.native_calls import resolve_syntax, syntax_named
@@ -17,7 +18,7 @@ from agentrl_jax.text.tokenizer import train_sentencepiece
 from agentrl_jax.tools.toolbox import Toolbox
 from examples.agents import make_data
 from tests import support
-from tests.agent.support import ask, post, result, roll, user
+from tests.agent.support import BUDGETS, ask, post, result, roll, user
 from tests.text.test_thinking import NATIVE, TASK, TOOLS, chat_of, echo, questions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -146,6 +147,20 @@ def test_a_task_is_its_row_and_neither_a_tokenizer_nor_a_check_replays_it(tmp_pa
     env.close(env.reset(env.tasks("train")[7])[0])
   assert list(map(json.loads, seen)) == [{"goal": "x"}, rows[7], rows[7]]
   assert not env.supports("gold")
+
+
+def test_a_demonstration_has_the_tokens_of_the_same_episode(chatml):
+  config = configured(f"cold_start.steps=1 cold_start.data={DATA / 'demonstrations.jsonl'}")
+  env = (parts := support.parts_of(config)).build_environment()
+  shown = support.demonstrator_of(parts, env).episodes(1, EpisodeSpec(env, chatml, BUDGETS))[0]
+  [row] = (x.data for x in env.tasks("train") if x.data["question"] == shown.prompt[0].content)
+
+  def script(context, rng):
+    text = shown.turns[len(context.path()) // 2].text
+    return chatml.encode(text) + [chatml.end_token] * (not text.endswith(">"))
+
+  [played] = roll(chatml, clerk, script, data=[row], instructions=False)
+  assert played.turns[1].action.all_tokens() == shown.turns[1].action.all_tokens()
 
 
 def test_a_person_can_play_the_model():
