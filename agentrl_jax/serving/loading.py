@@ -52,7 +52,9 @@ def load_backend(
   decoder = dataclasses.replace(policy.decoder, dtype=dtype or policy.decoder.dtype)
   decoder = dataclasses.replace(decoder, attention=choose_paged_kernel(decoder, "auto"))
   stops = stop_compiler(decoder, policy.chat.pieces)
-  engine = PagedEngine(EngineConfig(decoder, stops, context_tokens, slots, _cache_tokens(decoder)))
+  config = EngineConfig(decoder, stops, context_tokens, slots, _cache_tokens(decoder))
+  config.has_evicted = True  # The warning of a full cache advises config keys, which do not apply.
+  engine = PagedEngine(config)
   engine.load(policy.params, version=0)
   return EngineBackend(
     source,
