@@ -123,7 +123,7 @@ class Plan:
   def shares_cold_start(self, job: Job) -> bool:
     """This is false for a run with an object of its own, whose settings could differ unseen."""
     settings = {**self.tasks[job.task], **self.study.arms[job.arm]}
-    scopes = {key: SETTINGS.get(key) or SETTINGS[key.rpartition(".")[0]] for key in settings}
+    scopes = {key: SETTINGS[loading.setting_key(key)] for key in settings}
     try:
       json.dumps([value for key, value in settings.items() if scopes[key].scope is Scope.RUN])
     except TypeError:

@@ -22,7 +22,7 @@ from agentrl_jax.analysis import collecting, metrics, report, results
 from agentrl_jax.config import validation
 from agentrl_jax.core import storage
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.envs import conformance
+from agentrl_jax.envs import conformance, mixture
 from agentrl_jax.parts import requirements
 
 
@@ -98,7 +98,8 @@ def _check(plan: Plan, workdir: Path, configs: Configs) -> None:
   name = storage.read_design(workdir).get("name") if (workdir / "study.json").exists() else None
   if name not in (None, plan.path.stem):
     raise InputError(f"{workdir} holds the study {name}. Use a new --workdir.")
-  known, wanted = metrics.names(), metrics_of(plan.study)
+  known, whole = metrics.names(), metrics_of(plan.study)
+  wanted = [x for name in whole if not (x := metrics.split_name(name).metric).startswith("custom/")]
   for metric in wanted:
     if metric not in known and not metric.startswith("reward/"):
       raise InputError(
@@ -107,12 +108,17 @@ def _check(plan: Plan, workdir: Path, configs: Configs) -> None:
   unread, possible, has_oracles = {}, set[str](), True
   for job in configs:
     parts = validation.choose_parts(configs[job])
-    requirements.check_environment(parts, env := parts.build_environment())
-    possible |= {name for name in known if parts.prm or not name.startswith("prm/")}
+    env = (envs := requirements.Environments.checked(parts)).own
+    for metric in whole:
+      if problem := envs.why_not_reported(parts, metric):
+        raise InputError(f"The study's metric is {metric}, but in the arm {job.arm!r} {problem}")
+    possible |= {name for name in known if parts.has_any_prm or not name.startswith("prm/")}
     possible |= {f"reward/{name}" for name in parts.reward.terms}
     if not possible.issuperset(wanted):
-      earned = conformance.reward_names(env, parts.rollout.max_turns)
-      possible |= {f"reward/{name}" for name in earned}
+      for played in (env, *envs.eval_sets.values()):
+        for member in mixture.members_of(played).values():
+          earned = conformance.reward_names(member, parts.rollout.max_turns)
+          possible |= {f"reward/{name}" for name in earned}
     if needs_greedy_curve(plan.study) and configs[job].eval.temperature:
       raise InputError(
         "greedy_success is measured only at a run's two ends, so it has no curve for an area, a "

@@ -10,6 +10,7 @@ import pydantic
 from ml_collections import ConfigDict
 
 from agentrl_jax.ablation.grids import Tune
+from agentrl_jax.analysis.metrics import GREEDY, split_name
 from agentrl_jax.config.fingerprints import describe_part
 from agentrl_jax.core.errors import InputError
 
@@ -147,8 +148,9 @@ def needs_greedy_curve(study: Study) -> bool:
   stated = *study._controls, *study.comparisons
   scored = {study.metric, *(getattr(each, "metric", "") for each in (*stated, study.tune))}
   has_threshold = study.threshold is not None or any(isinstance(x, Faster) for x in stated)
-  reads_all = "greedy_success" in scored and (study.score == "area" or bool(study.budget))
-  return reads_all or (study.metric == "greedy_success" and has_threshold)
+  greedy = {name for name in scored if split_name(name).metric == GREEDY}
+  reads_all = bool(greedy) and (study.score == "area" or bool(study.budget))
+  return reads_all or (study.metric in greedy and has_threshold)
 
 
 def _stored(each: Comparison, study: Study) -> dict[str, Any]:

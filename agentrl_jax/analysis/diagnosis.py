@@ -32,7 +32,7 @@ class Diagnosis:
 
   def __init__(self, settings: Mapping[str, Any]) -> None:
     self._settings, self._count, self._has_moved = settings, 0, False
-    self._most_prm_weight = 0.0
+    self._config, self._most_prm_weight = settings, 0.0
     self._first: list[Row] = []
     self._last = collections.deque[Row](maxlen=2 * _TREND)
     self._found: dict[object, str] = {}
@@ -44,9 +44,13 @@ class Diagnosis:
 
   def add(self, row: Row) -> None:
     """This reads the next step's row."""
-    if self._last and row.get("curriculum/level") != self._last[-1].get("curriculum/level"):
-      self._first.clear()  # The levels of a curriculum cannot be compared with each other.
+    phases = self._config.get("phases")
+    stages = ["phase"] * bool(phases) + [name for name in row if name.endswith("curriculum/level")]
+    if self._last and any(row[name] != self._last[-1].get(name, row[name]) for name in stages):
+      self._first.clear()  # Levels and phases cannot be compared with each other.
       self._last.clear()
+    if phases:
+      self._settings = {**self._config, **phases[row["phase"]], "steps": self._config["steps"]}
     self._count += 1
     has_gradient = row.get("grad_norm") or row.get("imitation/updates")
     self._has_moved |= bool(has_gradient and row.get("learning_rate"))

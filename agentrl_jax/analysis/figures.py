@@ -57,10 +57,13 @@ def axes_of(results: Json) -> list[str]:
   return [axis for axis in AXES if axis == "steps" or any(any(c.get(axis, ())) for c in curves)]
 
 
-def of_run(run: Run, metric: str, axis: str) -> str:
-  """This returns the SVG of one run's metric, on held-out tasks and on its training batches."""
-  curves = {"held out": [run.curve(metric)], "training": [run.curve(metric, held_out=False)]}
-  return draw([Panel(metric, curves)], axis)
+def of_run(run: Run, metrics: Sequence[str], axis: str) -> str:
+  """This returns the SVG of one run's metrics, on held-out tasks and on its training batches."""
+  panels = [
+    Panel(name, {"held out": [run.curve(name)], "training": [run.curve(name, held_out=False)]})
+    for name in dict.fromkeys(metrics)
+  ]
+  return draw(panels, axis)
 
 
 def of_results(results: Json, axis: str) -> str:

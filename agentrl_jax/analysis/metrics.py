@@ -1,7 +1,9 @@
 """This module computes the logged metrics of a batch of episodes."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,27 @@ from agentrl_jax.core.records import CallStatus, Episode, Group, Source, StopRea
 from agentrl_jax.core.step import Step
 
 GREEDY = "greedy_success"  # An evaluation has this metric before RL and at the run's end.
+
+
+class MetricName(NamedTuple):
+  """These are the pieces of a name like set/hard/member/maths/success. Most names have only one."""
+
+  eval_set: str
+  member: str
+  metric: str
+
+
+def split_name(name: str) -> MetricName:
+  """This splits off the evaluation set and the mixture's member that a metric is of."""
+  found = re.fullmatch(r"(?:set/([^/]+)/)?(?:member/([^/]+)/)?(.*)", name, re.DOTALL)
+  assert found
+  return MetricName(*found.groups(""))
+
+
+def subsets(row: Mapping[str, Any]) -> list[str]:
+  """This lists the members and the sets that a row has metrics of, as in "member/maths"."""
+  ends = (name for name in row if split_name(name).metric == "success" != name)
+  return [name.removesuffix("/success") for name in ends]
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:

@@ -1,7 +1,7 @@
 """This module writes a report as one self-contained HTML page with no scripts."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import markupsafe
 
 from agentrl_jax.analysis import figures, tables, verdicts, viewer
 from agentrl_jax.analysis.collecting import ReportData
-from agentrl_jax.analysis.metrics import GREEDY
+from agentrl_jax.analysis.metrics import GREEDY, subsets
 from agentrl_jax.analysis.results import Json
 from agentrl_jax.analysis.runs import AXES, Run
 from agentrl_jax.core import storage
@@ -35,7 +35,7 @@ def write(data: ReportData, page: Path, *, extras: bool = False) -> None:
   results, files, run = data.results, {}, data.only_run
   for axis in figures.axes_of(results):
     files[f"{axis}.svg"] = (
-      figures.of_run(run, results["design"]["metric"], axis)
+      figures.of_run(run, [results["design"]["metric"], *_further(run.evaluations)], axis)
       if run
       else figures.of_results(results, axis)
     )
@@ -59,12 +59,19 @@ def write(data: ReportData, page: Path, *, extras: bool = False) -> None:
 
 
 def _training_panels(arms: Mapping[str, Sequence[Run]]) -> list[figures.Panel]:
-  panels = []
-  for metric in _TRAINING:
+  panels, rows = [], (row for runs in arms.values() for run in runs for row in run.metrics)
+  for metric in (*_TRAINING, *_further(rows), "phase"):
     curves = {arm: [r.curve(metric, held_out=False) for r in runs] for arm, runs in arms.items()}
     if any(curve["values"] for seeds in curves.values() for curve in seeds):
       panels.append(figures.Panel(metric, curves))
   return panels
+
+
+def _further(rows: Iterable[Json]) -> list[str]:
+  """This names the success of each member and evaluation set, and the user's own metrics."""
+  names = dict.fromkeys(name for row in rows for name in row)
+  own = (name for name in names if name.startswith("custom/"))
+  return [*(f"{subset}/success" for subset in subsets(names)), *own]
 
 
 def _render(data: ReportData, **made: Any) -> str:
@@ -113,6 +120,8 @@ def _overview(run: Run) -> dict[str, str]:
   task, model = get("env.name"), get("model.source")
   if task and get("data.train"):
     task = f"{task}, on {get('data.train')}"
+  if members := [key.split(".")[2] for key in run.settings if key.startswith("mixture.members.")]:
+    task = f"a mixture of {', '.join(dict.fromkeys(members))}"
   if model == "scratch":
     model = f"from scratch, with {get('model.layers')} layer(s) of width {get('model.width')}"
   if get("lora.rank"):
@@ -122,6 +131,9 @@ def _overview(run: Run) -> dict[str, str]:
     method = f"{method}, with advantage.name={get('advantage.name')}"
   if get("prm.name", "none") != "none":
     method = f"{method} and prm.name={get('prm.name')}"
+  if phases := get("phases"):
+    methods = (str(phase.get("method", get("method"))) for phase in phases)
+    method = f"{len(phases)} phase(s): {', then '.join(methods)}"
   result = "There is no held-out score yet."
   if scores := _before_and_after(run, "success"):
     count = run.evaluations[-1].get("episodes")
@@ -133,6 +145,8 @@ def _overview(run: Run) -> dict[str, str]:
   if not run.finished:
     result += f" The run has not finished ({run.status})."
   facts = {"Task": task, "Method": method, "Model": model, "Result": result}
+  for subset in subsets(run.evaluations[-1] if run.evaluations else {}):
+    facts[subset] = f"Held-out success was {_before_and_after(run, f'{subset}/success')}."
   return {name: str(text) for name, text in facts.items() if text}
 
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from agentrl_jax.cli.arguments import is_endpoint
-from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.saved_steps import step_of
 
 _HOW_TO_SAVE_MEMORY = (
@@ -64,7 +64,8 @@ def fit(args: Namespace) -> int:
   devices, capacity = tpu_slice(args.topology)
   print(f"Compiling for {args.topology}. This takes a few minutes.", file=sys.stderr)
   try:
-    result = memory_estimate.fit(parts, devices, capacity)
+    fits = [memory_estimate.fit(each, devices, capacity) for each in parts.phases or [parts]]
+    result = max(fits, key=lambda each: each.peak)
   except RuntimeError as error:
     if "RESOURCE_EXHAUSTED" not in str(error):
       raise
@@ -134,16 +135,19 @@ def play(args: Namespace) -> None:
 def check(args: Namespace) -> None:
   """This tests a config's environment, and prints the scores of its built-in players."""
   from agentrl_jax.cli.configs import config_of, parts_of
-  from agentrl_jax.envs import checked, conformance, protocol
+  from agentrl_jax.envs import checked, conformance, mixture, protocol
 
   parts = parts_of(config_of(args.config, args.overrides), args.overrides)
-  env = parts.build_environment()
-  turns, tasks = parts.rollout.max_turns, args.tasks or parts.eval.tasks
-  print(f"Passed: {'; '.join(conformance.check_environment(env, turns, min(tasks, 64)))}.")
-  for name, player in protocol.players(env).items():
-    with checked.stopping_on_faults():
-      score = conformance.score(env, player, turns, tasks)
-    print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}", flush=True)
+  members = mixture.members_of(parts.build_environment())
+  turns, tasks = parts.rollout.max_turns, -(-(args.tasks or parts.eval.tasks) // len(members))
+  for member, env in members.items():
+    with naming(member and f"the mixture's member {member}"):
+      passed = conformance.check_environment(env, turns, min(tasks, 64))
+      print(f"{member}: " * bool(member) + f"Passed: {'; '.join(passed)}.")
+      for name, player in protocol.players(env).items():
+        with checked.stopping_on_faults():
+          score = conformance.score(env, player, turns, tasks)
+        print(f"{name:>8}: success {score.success:.1%}, return {score.reward:.3f}", flush=True)
 
 
 def doctor(args: Namespace) -> int:

@@ -11,7 +11,7 @@ from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.store import RunStore, read_run_config
 from agentrl_jax.parts.tree import Parts
 
-ENVIRONMENT_SECTIONS = ("env.", "tools.", "curriculum.levels")
+ENVIRONMENT_SECTIONS = ("env.", "tools.", "curriculum.levels", "mixture.", "eval.sets", "log.")
 
 
 def config_of(

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import logging
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,19 @@ from agentrl_jax.analysis import attempts, metrics
 from agentrl_jax.cli import demonstrating, remote, searches
 from agentrl_jax.cli.arguments import is_endpoint
 from agentrl_jax.cli.configs import ENVIRONMENT_SECTIONS, config_of, parts_of
-from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.records import StopReason
 from agentrl_jax.core.saved_steps import split_name, step_of
+from agentrl_jax.envs import Environment
 from agentrl_jax.inference.remote.messages import call_syntax
+from agentrl_jax.parts.resources import LoopResources
+from agentrl_jax.parts.tree import Parts
 from agentrl_jax.runs import saved
 from agentrl_jax.training import evaluation
+from agentrl_jax.training.evaluator import Played, subsets_of, why_failed
+from agentrl_jax.training.measuring import Measurer
+
+_log = logging.getLogger(__name__)
 
 
 def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -45,37 +54,43 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
   parts = parts_of(config, given, for_run=is_run)
   step = step_of(workdir, args.step) if is_run else None
   server = remote.engine_of(args, parts) if is_remote else None
+  sets = {"": parts, **({} if args.search or args.demonstrations else parts.eval_sets)}
+  envs, built = {}, list[Any]()
   try:
-    env = parts.build_environment(resolve=call_syntax if server else None)
+    for name, own in sets.items():
+      with naming(name and f"eval.sets.{name}"):
+        envs[name] = own.build_environment(call_syntax if server else None, built)
   except InputError as error:
     hint = "\nIf the run has parts of your own, give the --config or --study file that holds them."
     raise InputError(f"{error}{hint * (not args.config and not args.study)}") from error
   if args.search:
-    searches.evaluate(args, config, env, step)
+    searches.evaluate(args, config, envs[""], step)
     return
   policy = server or (
     saved.load_pretrained(parts.model) if step is None else saved.load_policy(workdir, step)
   )
 
   split, started = "train" if args.demonstrations else "eval", time.perf_counter()
-  tasks = dict(enumerate(env.tasks(split)[: parts.eval.tasks]))
-  groups = evaluation.play_out(parts, env, policy, tasks, samples, split)
-  episodes = metrics.episodes_of(groups)
+  played, measure = {}, _measurer(parts, envs[""], policy.chat)
+  for name, own in sets.items():
+    tasks = dict(enumerate(envs[name].tasks(split)[: own.eval.tasks]))
+    played[name] = evaluation.play_out(own, envs[name], policy, tasks, samples, split)
+  episodes = [episode for groups in played.values() for episode in metrics.episodes_of(groups)]
   summary = {"policy": args.policy, "step": step, "samples": samples, **vars(parts.eval.sampling)}
   summary |= {"model": args.model} if server else {}
   if path := args.demonstrations:  # They are kept even if an outage failed most episodes.
-    count = demonstrating.write(path, episodes, env, unsuccessful=args.keep_unsuccessful)
+    count = demonstrating.write(path, episodes, envs[""], unsuccessful=args.keep_unsuccessful)
     summary |= {"split": split, "demonstrations": count}
-  if reason := metrics.why_most_failed(episodes):
+  if reason := why_failed(played):
     too_long = not (is_run or server) and any(
       e.stop is StopReason.PROMPT_TOO_LONG for e in episodes
     )
     hint = ". For a policy that was trained from scratch, add --config.env.instructions=false."
     kept = f"\n{path} has {count} episode(s)." if path and count else ""
-    raise InputError(f"In evaluation, {reason}{hint * too_long}{kept}")
+    raise InputError(f"{reason}{hint * too_long}{kept}")
   if server:
     remote.warn_of_handicaps(episodes, inline=args.inline)
-  summary |= attempts.summarize(groups, ks, env.same_answer)
+  summary |= _scores(played, envs, ks, measure)
   summary["seconds"] = round(time.perf_counter() - started, 1)
   print(json.dumps(summary) if args.json else _as_text(summary))
 
@@ -94,12 +109,38 @@ def _check_flags(args: argparse.Namespace) -> None:
     raise InputError("--keep-unsuccessful needs a file for the episodes. Add --demonstrations.")
 
 
+def _measurer(parts: Parts, env: Environment[Any], chat: Any) -> Measurer:
+  """This leaves out any of the user's metrics that cannot be built, since the rest is of use."""
+
+  def load_model(source: str) -> Any:
+    raise InputError(f"It needs the model {source}, which only a run loads.")
+
+  resources, functions = LoopResources(env, chat, load_model, parts.rollout, None), {}
+  for name, part in parts.log.metrics.items():
+    try:
+      functions[name] = resources.limited(part.build(resources))
+    except InputError as error:
+      _log.warning(f"custom/{name} is left out. {error}")
+  return Measurer(functions)
+
+
+def _scores(
+  played: Played, envs: Mapping[str, Environment[Any]], ks: Sequence[int], measure: Measurer
+) -> dict[str, Any]:
+  """This summarises the main tasks, and under `subsets` those of each member and each set."""
+  scores = {}
+  for prefix, groups in subsets_of(played).items():
+    same = envs[metrics.split_name(prefix).eval_set].same_answer
+    custom = measure.custom(metrics.episodes_of(groups))
+    known = {name: None if math.isnan(value) else value for name, value in custom.items()}
+    scores[prefix.removesuffix("/")] = attempts.summarize(groups, ks, same) | known
+  return scores.pop("") | ({"subsets": scores} if scores else {})
+
+
 def _as_text(s: Mapping[str, Any]) -> str:
   step, vote = "" if s["step"] is None else f" at step {s['step']}", s["majority_vote"]
   lines = {
-    "success": "{:.1%}, with a 95% interval of {:.1%} to {:.1%}".format(
-      s["success"], *s["success_interval"]
-    ),
+    "success": _success(s),
     **{
       name: ", ".join(f"{chance:.1%} (k={k})" for k, chance in s[name].items())
       for name in ("pass@k", "pass^k")
@@ -111,9 +152,19 @@ def _as_text(s: Mapping[str, Any]) -> str:
   }
   if s["failed_episodes"]:
     lines["failed"] = f"{s['failed_episodes']} episode(s), on an error, an outage or a long prompt"
+  for name in (name for name in s if name.startswith("custom/")):
+    lines[name] = "unknown" if s[name] is None else f"{s[name]:.3g}"
+  for name, own in s.get("subsets", {}).items():
+    lines[name] = f"{_success(own)}, on {own['tasks']} tasks"
   if (count := s.get("demonstrations")) is not None:
     lines["demonstrations"] = f"{count} episode(s)" if count else "none, so no file was written"
   name = f"{s['model']} at " if "model" in s else ""
   head = "{0}{policy}{1}: {tasks} {2} tasks x {samples}, at temperature {temperature:g}"
   head = head.format(name, step, "training" if "split" in s else "held-out", **s)
-  return "\n".join([head, *(f"{k:>14}  {text}" for k, text in lines.items())])
+  width = max(14, *map(len, lines))
+  return "\n".join([head, *(f"{k:>{width}}  {text}" for k, text in lines.items())])
+
+
+def _success(scores: Mapping[str, Any]) -> str:
+  interval = "{:.1%} to {:.1%}".format(*scores["success_interval"])
+  return f"{scores['success']:.1%}, with a 95% interval of {interval}"

@@ -8,6 +8,7 @@ from agentrl_jax.core.faults import finite
 from agentrl_jax.core.records import Task
 from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.envs import Environment, checked
+from agentrl_jax.envs.mixture import member_for
 from agentrl_jax.envs.protocol import Player, action_for
 from agentrl_jax.text.terminal import format_message, message_text, outcome_line
 
@@ -24,12 +25,12 @@ def person(state: Any, rng: random.Random) -> str:
 def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed: int) -> bool:
   """This plays and prints one episode. It returns False if the input ran out."""
   state, prompt = checked.reset(env, task)
-  rng, total = rng_at(seed, "play", task.id), 0.0
+  rng, total, member = rng_at(seed, "play", task.id), 0.0, member_for(env, task)
   try:
     print(*(format_message(each.role, message_text(vars(each))) for each in prompt), sep="\n")
     for _ in range(max_turns):
       action = player(state, rng)
-      state, feedback = checked.step(env, state, action_for(env, prompt, action), rng)
+      state, feedback = checked.step(env, state, action_for(member, prompt, action), rng)
       total += (reward := sum(finite(feedback.reward_parts).values()))
       notes = ["not understood"] * (not feedback.valid) + [f"reward {reward:g}"] * bool(reward)
       notes += ["the agent's context is rewritten"] * feedback.rewrites_context

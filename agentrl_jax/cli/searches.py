@@ -8,15 +8,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from agentrl_jax.config import loading, validation
+from agentrl_jax.config import identity, loading, validation
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.store import RunStore, read_run_config
 from agentrl_jax.envs import Environment
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.monitoring import SEARCHES
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.heads import Critic
 from agentrl_jax.prm.protocol import Models
-from agentrl_jax.runs import directory, saved, saved_prms
+from agentrl_jax.runs import saved, saved_prms
 from agentrl_jax.training import evaluation, searching
 
 
@@ -28,7 +29,10 @@ def evaluate(
     raise InputError(f"--search has no {unknown[0]!r}. Choose from {', '.join(SEARCHES)}.")
   if args.prm and args.guide == "value":
     raise InputError("--prm and --guide=value name two guides. Give one.")
-  workdir, chosen = Path(args.policy).expanduser(), {}
+  workdir, chosen, has_phases = Path(args.policy).expanduser(), {}, bool(config.phases)
+  if has_phases and any(key.startswith("prm.") for key in args.overrides):
+    raise InputError("A run with phases is searched with the PRM of its step. Leave out prm keys.")
+  loading.assign(config, "phases", [])
   for method in args.search:
     flags = {"method": method, "budgets": args.budgets, "guide": "prm" if args.prm else args.guide}
     for key in filter(flags.get, flags):
@@ -40,10 +44,9 @@ def evaluate(
   requirements.check_samples_differ(parts.eval.temperature)
   prm = None
   if args.search != ["majority"] and search.guide == "prm":
-    prm = _prm(args.prm, workdir, step, config, parts)
+    prm = _prm(args.prm, workdir, step, None if has_phases else config, parts)
   elif args.search != ["majority"]:
-    trained = step is not None and directory.read_config(workdir).loss.value_coef
-    requirements.check_critic(bool(trained))
+    requirements.check_critic(step is not None and _trained_a_critic(workdir, step))
 
   policy = saved.load_pretrained(parts.model) if step is None else saved.load_policy(workdir, step)
   if prm:
@@ -63,10 +66,15 @@ def evaluate(
   print(json.dumps(summary) if args.json else searching.as_text(rows))
 
 
+def _trained_a_critic(workdir: Path, step: int) -> bool:
+  recorded = identity.recorded_at(read_run_config(RunStore(workdir)), step)
+  return bool(identity.stored_config(recorded).loss.value_coef)
+
+
 def _prm(
-  other: Path | None, workdir: Path, step: int | None, config: ConfigDict, parts: Parts
+  other: Path | None, workdir: Path, step: int | None, config: ConfigDict | None, parts: Parts
 ) -> saved_prms.LoadedPrm:
-  if not other and (step is None or not parts.prm):
+  if not other and (step is None or (config and not parts.prm)):
     raise InputError(
       f"{workdir} has no PRM to guide a search. Give one with --prm, use --guide=value after PPO, "
       "or search by majority."

@@ -13,12 +13,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from agentrl_jax.config import fingerprints, validation
+from agentrl_jax.config import fingerprints, validation, variants
 from agentrl_jax.config.loading import flatten, load_config, nest
 from agentrl_jax.config.schema import SETTINGS
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Chooser, Slot
-from agentrl_jax.core.settings import Scope
+from agentrl_jax.core.settings import Scope, Setting
 from agentrl_jax.parts.tree import Parts
 
 Json = dict[str, Any]
@@ -55,7 +55,8 @@ class Identity:
     """These are the recorded values and the hashes, with unread keys set back."""
     read = validation.without_unread(self._values)
     unread = {key: value for key, value in read.items() if value is not self._values[key]}
-    hashes = {key: each for key, each in self._hashes.items() if key not in unread}
+    free = {*unread, *(key for key in self._hashes if SETTINGS[key].resumable)}
+    hashes = {key: each for key, each in self._hashes.items() if key not in free}
     return self._without_resumable(flatten(self.recorded) | _plain(unread)), hashes
 
   @functools.cached_property
@@ -64,7 +65,8 @@ class Identity:
     return chooser.resumable
 
   def _without_resumable(self, values: Json) -> Json:
-    """This leaves out the options that the user's classes declare to be resumable."""
+    """This leaves out what variants and the user's classes have that may change on resuming."""
+    values = values | {key: variants.without_resumable(key, values[key]) for key in variants.KEYS}
     for key, name in self._resumable_options:
       values = values | {key: {n: x for n, x in values[key].items() if n != name}}
     return values
@@ -110,18 +112,24 @@ class Identity:
 
   @functools.cached_property
   def _code(self) -> dict[str, str]:
-    slots = (key for key in SETTINGS if isinstance(SETTINGS[key], Slot) and key != "method")
-    return {key: code for key in slots if (code := fingerprints.code_hash(self._values[key]))}
+    def counts(setting: Setting) -> bool:
+      return isinstance(setting, Slot) and setting.key != "method" and not setting.resumable
+
+    slots = (x for x in variants.leaves(self._values) if counts(SETTINGS[variants.innermost(x[0])]))
+    return {key: code for key, value in slots if (code := fingerprints.code_hash(value))}
 
   def own_parts(self) -> Json:
     """This returns what config.json records of the user's objects, besides their descriptions.
 
     `objects` has the keys that hold any. Where those can be imported, it has their import names.
     """
+
+    def named(key: str, value: Any) -> Any:
+      return _plain(value, _import_name if isinstance(SETTINGS[key], Slot) else _unless_plain)
+
     objects = {}
     for key, value in self._values.items():
-      name = _import_name if isinstance(SETTINGS[key], Slot) else _unless_plain
-      if (names := _plain(value, name)) != _plain(value):
+      if (names := variants.mapped(named, key, value)) != _plain(value):
         objects[key] = names
     source = self._source and str(self._source.resolve())
     hashes = {"hashes": self._read[1], "code": self._code}
@@ -150,28 +158,52 @@ def restored_config(
   """
   values, own = flatten(stored_config(stored)), stored.get("own_parts", {})
   source = Path(own.get("source") or "")
-  launched = functools.cache(lambda: flatten(load(source)) if source.is_file() else {})
+
+  @functools.cache
+  def launched(*, resolved: bool) -> Json:
+    """A variant's overrides can be written in several ways, and resolving gives the stored one."""
+    if not source.is_file():
+      return {}
+    return flatten(validation.resolve(load(source)) if resolved else load(source))
 
   def restored(key: str, path: tuple[str, ...], described: Any, names: Any) -> Any:
     if isinstance(names, dict):
       return {n: restored(key, (*path, n), described[n], x) for n, x in names.items()}
     if _UNNAMED not in json.dumps(names):
       return names
-    found = functools.reduce(lambda x, name: (x or {}).get(name), path, launched().get(key))
-    if _plain(found) != described and not isinstance(SETTINGS[key], Slot):
+    whole = launched(resolved=(is_variant := key in variants.KEYS)).get(key)
+    found = functools.reduce(lambda x, name: (x or {}).get(name), path, whole)
+    inner = next(each for each in (*path[::-1], key) if each in SETTINGS) if is_variant else key
+    if _plain(found) != described and not isinstance(SETTINGS[inner], Slot):
       raise InputError(f"The run only describes an object in {key}. Give its file as --config.")
     return found if _plain(found) == described else described
 
   keys = {key: names for key, names in own.get("objects", {}).items() if key.startswith(sections)}
   values |= {key: restored(key, (), values[key], names) for key, names in keys.items()}
   cwd = Path(own.get("cwd", ""))
-  return nest({key: _found_from(cwd, key, value) for key, value in values.items()})
+  found = functools.partial(_found_from, cwd)
+  return nest({key: variants.mapped(found, key, value) for key, value in values.items()})
+
+
+def recorded_at(stored: Json, step: int) -> Json:
+  """This returns a run's config.json as if it had only the phase that made a step."""
+  values, own = flatten(stored_config(stored)), stored.get("own_parts", {})
+  if (index := variants.phase_at(values, step)) is None:
+    return stored
+  overrides, objects = values[variants.PHASES][index], own.get("objects", {})
+  names = objects.get(variants.PHASES, values[variants.PHASES])[index]
+  objects = {key: x for key, x in objects.items() if key not in (*overrides, *variants.KEYS)}
+  objects |= {key: x for key, x in names.items() if x != overrides[key]}
+  config = nest(variants.applied(values, variants.PHASES, overrides))
+  return stored | as_json(config) | {"own_parts": own | {"objects": objects}}
 
 
 def _found_from(cwd: Path, key: str, value: Any) -> Any:
   """This makes a path relative to the folder `cwd` that the run was launched in, if it is there."""
   if isinstance(value, list):
     return [_found_from(cwd, key, each) for each in value]
+  if isinstance(value, dict) and key == "log.metrics":
+    return {name: _found_from(cwd, key, each) for name, each in value.items()}
   if not isinstance(value, str) or not (key in _PATH_KEYS or ".py:" in value):
     return value
   file = value if key in _PATH_KEYS else value.rpartition(":")[0]

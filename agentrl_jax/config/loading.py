@@ -4,12 +4,13 @@ import copy
 import difflib
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict, FieldReference
 
+from agentrl_jax.config import variants
 from agentrl_jax.config.schema import SETTINGS
 from agentrl_jax.core import plugins
 from agentrl_jax.core.errors import InputError
@@ -55,13 +56,16 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
   return values
 
 
-def unknown_key(key: str) -> InputError:
+def unknown_key(key: str, also: Iterable[str] = ()) -> InputError:
   """This returns the error for a key that does not exist, with the keys that were likely meant."""
   inside = [known for known in SETTINGS if known.startswith(f"{key}.")]
   same_name = [known for known in SETTINGS if known.endswith(f".{key.rpartition('.')[2]}")]
   short_for = [known for known in SETTINGS if known.replace("learning_rate", "lr") == key]
   short_for += [_ELSEWHERE[name]] if (name := key.rpartition(".")[2]) in _ELSEWHERE else []
-  close = inside[:3] or short_for or same_name or difflib.get_close_matches(key, SETTINGS, n=2)
+  near = difflib.get_close_matches(key, also, n=1, cutoff=0.8)
+  close = (
+    near or inside[:3] or short_for or same_name or difflib.get_close_matches(key, SETTINGS, n=2)
+  )
   if not (short_for or same_name) and (options := f"{key.rpartition('.')[0]}.options") in SETTINGS:
     close = [*close, f"{options}.{name}, for a part of your own"]
   hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
@@ -123,18 +127,41 @@ def call_in_file(path: Path, name: str, kind: type[Result]) -> Result:
 
 def override(config: ConfigDict, key: str, text: str) -> None:
   """This sets a key in place, to a value as it is written on a command line."""
-  assign(config, key, _parse(text, SETTINGS[key].rule.type) if key in SETTINGS else _literal(text))
+  own = SETTINGS.get(variants.innermost(key))
+  assign(config, key, _parse(text, own.rule.type) if own else _literal(text))
 
 
 def assign(config: ConfigDict, key: str, value: Any) -> None:
   """This sets a key in place, so that values derived from it through `config.get_ref` follow."""
-  section, _, name = key.rpartition(".")
-  if section in SETTINGS and SETTINGS[section].rule.type is dict:
-    key, value = section, {**(flatten(config).get(section) or {}), name: value}
-  elif key not in SETTINGS:
+  if (whole := setting_key(key)) not in SETTINGS:
     raise unknown_key(key)
+  value = value if whole == key else whole_value(flatten(config), key, value)
   with config.unlocked(), config.ignore_type():
-    _parent(config, key)[key.rpartition(".")[2]] = value
+    _parent(config, whole)[whole.rpartition(".")[2]] = value
+
+
+def setting_key(key: str) -> str:
+  """This returns the key of the dict or the variants that a key lies in, or else that key."""
+  if inside := variants.split(key):
+    return inside[0]
+  section = key.rpartition(".")[0]
+  return section if section in SETTINGS and SETTINGS[section].rule.type is dict else key
+
+
+def whole_value(values: Mapping[str, Any], key: str, value: Any) -> Any:
+  """This returns the value that `setting_key(key)` has once `key` is set. It changes nothing."""
+  if (whole := setting_key(key)) == key:
+    return value
+  old, rule = values.get(whole) or SETTINGS[whole].default, SETTINGS[whole].rule
+  if not (inside := variants.split(key)):
+    return {**old, key.rpartition(".")[2]: value} if isinstance(old, Mapping) else old
+  if not rule.allows(rule.plain(old)):
+    return old  # Validation reports it.
+  named, (_, name, inner) = variants.named(old), inside
+  if whole == variants.PHASES and name not in (*named, str(len(named))):
+    raise InputError(f"{key}: phases count from 0, and the next to add is phases.{len(named)}.")
+  others = {k: x for k, x in named.get(name, {}).items() if k != inner}  # The last override wins.
+  return variants.stored(whole, named | {name: others | {inner: value} if inner else value})
 
 
 def _parent(config: ConfigDict, key: str) -> ConfigDict:

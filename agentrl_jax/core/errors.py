@@ -1,8 +1,9 @@
 """This module defines the package's exceptions, and formats any exception for the user."""
 
+import contextlib
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _MAX_CHARACTERS = 1000
@@ -39,6 +40,17 @@ class ToolUnavailableError(RuntimeError):
 
 class OverdueError(RuntimeError):
   """This error means that a call into the user's code timed out."""
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+  """This starts the message of an `InputError` with the place that it comes from, if any."""
+  try:
+    yield
+  except InputError as error:
+    if not place:
+      raise
+    raise type(error)(f"In {place}: {error}") from error
 
 
 def describe(error: BaseException) -> str:

@@ -227,7 +227,8 @@ def _within(each: Setting, scope: Scope, reader: str) -> Iterator[Setting]:
   if isinstance(each, Slot):
     key, meaning = f"{each.prefix}.options", "Keyword arguments for your own parts in this section."
     readers = (f"your own part in {each.prefix}",)
-    yield Setting({}, OPTIONS, meaning, key, scope, strict=key == "env.options", readers=readers)
+    strict = key == "env.options"
+    yield Setting({}, OPTIONS, meaning, key, scope, each.resumable, strict=strict, readers=readers)
     for name, kind in ((name, kind) for name, kind in each.parts.items() if kind):
       yield from settings_of(kind, f"{each.prefix}.{name}", scope, f"{each.key}={name}")
 

@@ -37,7 +37,7 @@ class Rule:
 
 
 class Scope(enum.Enum):
-  """A scope says which phases of a run a setting affects, and whether a method may set it."""
+  """A scope says which stages of a run a setting affects, and whether a method may set it."""
 
   RUN = enum.auto()  # It can affect the cold start.
   RL = enum.auto()  # It affects only RL, so runs that differ in it can share a cold start.
@@ -134,6 +134,7 @@ PART = Rule(object, "a name, module:attribute or an object", lambda value: value
 PARTS = Rule(list, "a list of names, module:attribute strings or functions")
 WORDS = Rule(list, "a list of strings", lambda value: all(isinstance(x, str) for x in value))
 OPTIONS = Rule(dict, "a dict")
+VARIANTS = dict_of(Rule(dict, "a dict of config keys"))
 LEVELS = Rule(
   dict,
   "a dict of equally long lists, such as {'clauses': [2, 4, 8]}",

@@ -22,6 +22,6 @@ def batch_at(items: Sequence[Item], step: int, size: int, address: Address) -> l
   return [items[int(_shuffled(count, seed_at(*address, epoch))[i])] for epoch, i in places]
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=16)  # Each member of a mixture has an order of its own.
 def _shuffled(count: int, seed: int) -> np.ndarray:
   return np.random.default_rng(seed).permutation(count)

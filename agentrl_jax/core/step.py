@@ -25,17 +25,24 @@ class Step:
   """
 
   number: int = 1  # Counted from 1.
-  total: int = 1  # The step at which schedules end.
+  total: int = 1  # Schedules last for this many steps.
   seed: int = 0  # The run's seed.
   # JSON values that last between steps. The keys of built-in parts start with an underscore.
   memory: dict[str, Any] = dataclasses.field(default_factory=dict)
   metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # Logged with this step.
   tasks_recur: bool = True  # If tasks never repeat, `note` stores nothing.
+  phase: int = 0  # The index of the phase that makes the step.
+  start: int = 0  # Schedules began after so many steps, since a phase can restart them.
+
+  @property
+  def elapsed(self) -> int:
+    """This is the number of steps that were made before this one, since schedules began."""
+    return self.number - 1 - self.start
 
   @property
   def progress(self) -> float:
-    """This is the fraction of the run that was complete before this step, from 0 to 1."""
-    return min((self.number - 1) / self.total, 1)
+    """This is the fraction of the schedules that was complete before this step, from 0 to 1."""
+    return min(self.elapsed / self.total, 1)
 
   def rng(self, *name: int | str) -> random.Random:
     """This returns a random generator that depends only on the run's seed, the step and `name`."""

@@ -49,6 +49,7 @@ class Conversation:
   exchanges: tuple[tuple[str, Feedback], ...]  # Each is a reply and the feedback on it.
   cut: bool = False  # The last reply ran out of tokens, so it has no end token.
   untrained: frozenset[int] = frozenset()  # These exchanges are context, and get no loss.
+  stop_strings: tuple[str, ...] | None = None  # A mixture's member has these in place of the run's.
 
 
 def read_conversations(

@@ -25,6 +25,7 @@ from agentrl_jax.envs.games.gridworld import Gridworld
 from agentrl_jax.envs.games.minesweeper import Minesweeper
 from agentrl_jax.envs.games.sokoban import Sokoban
 from agentrl_jax.envs.memory import Memory
+from agentrl_jax.envs.mixture import Mixture
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.protocol import Environment, Player, Prompt, TurnLimits
 from agentrl_jax.envs.questions import QuestionAnswering
@@ -79,6 +80,7 @@ __all__ = [
   "Environment",
   "Feedback",
   "Message",
+  "Mixture",
   "Player",
   "Prompt",
   "Task",

@@ -29,7 +29,7 @@ _ANSWER, _ID = None | str | numbers.Real, str | numbers.Integral
 
 def reset(env: Environment[Any], task: Task) -> tuple[Any, tuple[Message, ...]]:
   """This calls `env.reset`, and returns the state with the prompt as messages."""
-  _check_task(task)
+  check_task(task)
   match result := env.reset(task):
     case (state, str(text)):
       return state, _messages([Message("user", text)], "the prompt")
@@ -140,7 +140,8 @@ def _messages(
   return shorten.observations(messages, cut) if cut else tuple(messages)
 
 
-def _check_task(task: Task) -> None:
+def check_task(task: Task) -> None:
+  """This raises `TypeError` unless it is given a `Task` with a usable id."""
   _expect("each item of `tasks`", task, Task, "a Task")
   _expect("Task.id", task.id, _ID, "text")  # Only the environment reads the rest.
 
@@ -171,7 +172,7 @@ def check_attributes(env: Environment[Any], seconds: float = 0) -> None:
     if not hasattr(tasks, "__getitem__") or not len(tasks) or not isinstance(tasks[0], Task):
       raise TypeError(f"`tasks({split!r})` must return a non-empty list of Task")
     for task in tasks if isinstance(tasks, list | tuple) else [tasks[0]]:  # Others may be lazy.
-      _check_task(task)
+      check_task(task)
   _check_stop_strings(limited(seconds, lambda: env.stop_strings)())
 
 

@@ -62,7 +62,7 @@ def adapt_kl(
 
 def warm_up_critic(steps: int, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
   """This hook trains only the value head during the first `steps` steps."""
-  if step.number > steps:
+  if step.elapsed >= steps:
     return plan
   critic_only = plan.with_loss(kl_coef=None, entropy_coef=None, value_detach=True)
   critic_only = critic_only.with_advantages(np.zeros_like(plan.batch.targets.advantages))

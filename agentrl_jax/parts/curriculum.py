@@ -1,5 +1,6 @@
 """This module declares the curriculum, which decides the tasks that RL draws."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
@@ -8,8 +9,10 @@ from agentrl_jax.core.settings import FLAG, FRACTION, PART, Scope, Setting, inte
 from agentrl_jax.core.shuffling import MAX_SHUFFLED
 from agentrl_jax.envs import Environment
 from agentrl_jax.envs.levels import Levels
+from agentrl_jax.envs.mixture import members_of, mixture_in, tagged
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.rollout import curriculum
+from agentrl_jax.rollout.mixing import MixedCurriculum
 
 PRIORITIES = Slot(
   "none",
@@ -65,6 +68,10 @@ class LevelSchedule(Part):
   window: int = setting(3, integer(1), "The steps over which a level's success is averaged.")
 
 
+def _has_levels(values: Mapping[str, Any]) -> bool:
+  return any(x.get("curriculum.levels") for x in (values, *values["mixture.members"].values()))
+
+
 class Curriculum(Part):
   """The curriculum draws each step's tasks, evenly or by their success so far."""
 
@@ -74,24 +81,31 @@ class Curriculum(Part):
   )
   prioritized: Prioritized | None = nested(Prioritized)
   adaptive: bool = _ADAPTIVE.field()
-  levels: LevelSchedule | None = when(
-    lambda values: values["curriculum.levels"], "curriculum.levels", LevelSchedule
-  ).field()
+  levels: LevelSchedule | None = when(_has_levels, "curriculum.levels", LevelSchedule).field()
 
   def tasks_recur(self, env: Environment[Any]) -> bool:
     """This returns whether RL can draw a task more than once."""
-    return bool(self.pool) or len(env.tasks("train")) <= MAX_SHUFFLED
+    counts = (len(member.tasks("train")) for member in members_of(env).values())
+    return bool(self.pool) or max(counts) <= MAX_SHUFFLED
 
-  def build(self, resources: LoopResources) -> curriculum.Curriculum:
-    env, levels = resources.env, self.levels or LevelSchedule()
-    pools = [env.tasks("train")]
+  def build(self, resources: LoopResources) -> curriculum.Curriculum | MixedCurriculum:
+    members = {name: self._of(name, x, resources) for name, x in members_of(resources.env).items()}
+    mixture = mixture_in(resources.env)
+    return MixedCurriculum(mixture, members, resources.rollout.tasks) if mixture else members[""]
+
+  def _of(
+    self, member: str, env: Environment[Any], resources: LoopResources
+  ) -> curriculum.Curriculum:
+    levels, pools = self.levels or LevelSchedule(), [env.tasks("train")]
     if isinstance(env, Levels) and levels.schedule != "mixture":
       first = len(env.levels) - 1 if levels.schedule == "hardest" else 0
       pools = [env.tasks_at([level]) for level in range(first, len(env.levels))]
+    pools = [x[: self.pool] if self.pool and len(x) > MAX_SHUFFLED else x for x in pools]
     return curriculum.Curriculum(
-      [tasks[: self.pool] if self.pool and len(tasks) > MAX_SHUFFLED else tasks for tasks in pools],
+      [tagged(member, tasks) for tasks in pools] if member else pools,
       levels.threshold,
       levels.window,
       self.prioritized.build(resources) if self.prioritized else None,
       keeps_records=bool(self.prioritized or self.adaptive),
+      member=member,
     )

@@ -13,7 +13,7 @@ from agentrl_jax.core import settings as rules
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Factory, Missing, Part, Slot, nested
 from agentrl_jax.core.records import Task
-from agentrl_jax.core.settings import Rule, Setting, declared, one_of, setting
+from agentrl_jax.core.settings import Rule, Scope, Setting, declared, one_of, setting
 from agentrl_jax.data import conversations, questions, steps
 from agentrl_jax.data.files import FORMATS
 from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
@@ -21,6 +21,7 @@ from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.checkers import gold_of
 from agentrl_jax.envs.levels import Levels
+from agentrl_jax.envs.mixture import check_weights, mixture_in
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.text.calls import SYNTAXES
@@ -33,6 +34,7 @@ ENVIRONMENT = Slot(
   "A [built-in environment](environments.md), or your own.",
   "env.name",
   parts=ENVIRONMENTS,
+  is_on=lambda values: not values["mixture.members"],
   own=lambda chooser, _, key, target: Factory(key, target, chooser.options_for("env", target)),
 )
 _FROM_FILES = "agent", "open_ended", "qa", "verl_tool"  # These always read their tasks from files.
@@ -81,6 +83,31 @@ class DataFiles(Part):
     return splits
 
 
+class Mixing(Part):
+  """These settings make the environment a mixture. `Parts.members` holds the members' parts."""
+
+  section = "mixture"
+  members: Mapping[str, Mapping[str, Any]] = setting(
+    {},
+    rules.VARIANTS,
+    "A [mixture's](mixtures.md) environments by name, each with its keys of `env` and `data`.",
+    switch=True,
+  )
+  weights: Mapping[str, Any] = setting(
+    {},
+    rules.OPTIONS,
+    "Each member's weight in RL, or its (step, weight) pairs. The default is 1.",
+    scope=Scope.RL,
+    strict=True,
+  )
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    try:
+      check_weights(self.weights, list(self.members))
+    except InputError as error:
+      yield f"mixture.weights: {error}"
+
+
 class EnvironmentParts(Part):
   """This part describes a run's environment, with its tools, its data and its levels.
 
@@ -89,7 +116,8 @@ class EnvironmentParts(Part):
 
   section = "env"
 
-  env: Factory | Missing = ENVIRONMENT.field()
+  env: Factory | Missing = ENVIRONMENT.field()  # A mixture does not read it.
+  mixture: Mixing | None = nested(Mixing)
   block: Factory | None = nested(Blocks, "env.block")
   data: DataFiles | None = nested(DataFiles, "data")  # It is None if `env` reads no files.
   syntax: str = _SYNTAX.when("tools, cold_start.data or prm.data", _has_calls).field()
@@ -112,6 +140,8 @@ class EnvironmentParts(Part):
 
   def __post_init__(self) -> None:
     """This drops the nested parts that have no effect, so that their keys count as unread."""
+    if self.mixture:  # Its members read these keys, unless they have their own.
+      vars(self).update(block=None, data=None, levels={})
     block = self.block and self.block.options
     if block and block["episodes"] == 1 and block["context"] != "window":
       object.__setattr__(self, "block", None)
@@ -126,6 +156,8 @@ class EnvironmentParts(Part):
     return self.env if isinstance(self.env, Factory) and self.env.key != ENVIRONMENT.key else None
 
   def conflicts(self, parts: Any) -> Iterator[str]:
+    if self.mixture:
+      return
     env, files = self._built_in, vars(self.data) if self.data else {}
     reason = f"env.name={env.key.removeprefix('env.')}" if env else "the other split"
     for split, source in files.items():
@@ -164,6 +196,8 @@ class EnvironmentParts(Part):
       return self.block.create(env=env) if self.block else env
 
     env = wrapped({})
+    if self.levels and mixture_in(env):
+      raise InputError("curriculum.levels cannot vary a Mixture. Give them in mixture.members.")
     if self.levels:
       names = [_field_names(self.env).get(name, name) for name in self.levels]
       levels = zip(*self.levels.values(), strict=True)

@@ -1,16 +1,18 @@
 """This module declares what a run does between its steps: evaluation, checkpoints and logs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.analysis import metrics
-from agentrl_jax.core.parts import Needs, Part, nested
+from agentrl_jax.core.parts import Needs, Part, Slot, nested
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.settings import (
   FLAG,
   NON_NEGATIVE,
+  OPTIONS,
   POSITIVE_FRACTION,
   TEXT,
+  VARIANTS,
   Rule,
   Scope,
   integer,
@@ -66,6 +68,9 @@ class Evaluation(Part):
   temperature: float = setting(1.0, NON_NEGATIVE, "The temperature of evaluation. 0 is greedy.")
   top_k: int = setting(0, integer(0), "Top-k sampling in evaluation. 0 is off.")
   top_p: float = setting(1.0, POSITIVE_FRACTION, "Nucleus sampling in evaluation. 1 is off.")
+  sets: Mapping[str, Mapping[str, Any]] = setting(
+    {}, VARIANTS, "More [evaluation sets](mixtures.md#evaluation-sets) by name, each with its keys."
+  )
   search: Search | None = nested(Search)
 
   @property
@@ -88,14 +93,15 @@ class Checkpointing(Part):
   )
 
   def conflicts(self, parts: Any) -> Iterator[str]:
-    if self.best not in ("", *(known := metrics.names())) and not self.best.startswith("reward/"):
+    metric, known = metrics.split_name(self.best).metric, [*metrics.names(), "custom/NAME"]
+    if self.best and metric not in known and not metric.startswith(("reward/", "custom/")):
       yield f"checkpoint.best={self.best} is not reward/PART or among {', '.join(known)}."
-    if self.best == metrics.GREEDY and parts.eval.temperature:
+    if metric == metrics.GREEDY and parts.eval.temperature:
       yield f"checkpoint.best={self.best} needs it from every evaluation. Set eval.temperature=0."
 
 
 class Logging(Part):
-  """These settings say what a run prints and which transcripts it keeps."""
+  """These settings say what a run prints and what it logs."""
 
   section, resumable = "log", True
   episodes_every: int = setting(10, integer(0), "Steps between saved transcripts. 0 saves none.")
@@ -104,7 +110,12 @@ class Logging(Part):
   progress: bool = setting(True, FLAG, "The run prints progress bars and its final result.")
   wandb: str = setting("", TEXT, "A Weights & Biases `PROJECT` or `ENTITY/PROJECT` to log to.")
   profile_steps: list[int] = setting([], _STEPS, "RL steps to write a JAX trace of, in `profile/`.")
+  metrics: Mapping[str, Part] = Slot(
+    {}, OPTIONS, "Your functions of an `Episode`, whose means are only logged.", takes=("episode",)
+  ).field()
 
   def conflicts(self, parts: Any) -> Iterator[str]:
+    for name in (name for name in self.metrics if not isinstance(name, str) or not name):
+      yield f"log.metrics: name each metric with text, not {name!r}."
     if (last := max(self.profile_steps, default=0)) > parts.steps:
       yield f"log.profile_steps has step {last}, but steps={parts.steps}. Choose an earlier one."

@@ -86,7 +86,7 @@ class Optimizer(Part):
   schedule: Part = SCHEDULES.field()
   warmup_steps: int = setting(0, integer(0), "RL steps of linear warm-up.", scope=Scope.RL)
   decay_steps: int = setting(
-    0, integer(0), "The step at which every schedule ends. 0 stands for `steps`.", scope=Scope.RL
+    0, integer(0), "The steps that every schedule lasts. 0 is the run or the phase.", scope=Scope.RL
   )
   max_grad_norm: float = setting(1.0, NON_NEGATIVE, "Gradients are clipped to this. 0 is off.")
 

@@ -1,17 +1,21 @@
 """This module checks, before anything is trained, that a run can meet the needs of its parts."""
 
+import dataclasses
 import functools
+import itertools
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.analysis import metrics
 from agentrl_jax.core import plugins
-from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.faults import FailureFilter, attempt
 from agentrl_jax.core.parts import Part
 from agentrl_jax.core.records import Task
 from agentrl_jax.envs import Criterion, Environment, checked
+from agentrl_jax.envs.mixture import members_of, name_without
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.text.chat import ChatFormat
 
@@ -24,6 +28,81 @@ def conflicts(parts: Parts) -> Iterator[str]:
     yield from part.conflicts(parts)
     if parts.rollout.group_size < (size := part.needs.group_size):
       yield f"rollout.group_size must be {size} or more: {choice} compares a group's episodes."
+
+
+def conflicts_of_variants(parts: Parts) -> Iterator[str]:
+  """This yields the reasons why a config's phases cannot follow one another."""
+  if parts.phases and parts.eval.search:
+    yield "eval.search cannot end a run with phases. Search afterwards with `agentrl eval`."
+  pairs = itertools.pairwise(zip((parts, *parts.phases), parts.spans, strict=True))
+  for index, ((last, before), (phase, span)) in enumerate(pairs):
+    is_new = not phase.has_prm_of(last) or span.reference != before.reference
+    if is_new and (own := phase.prm and phase.prm.learning) and (own.data or own.source):
+      yield (
+        f"phases.{index} starts a new PRM from the reference model, so it would not have what "
+        "prm.data or prm.source gave. Keep prm.name and the reference, or use two runs."
+      )
+
+
+@dataclasses.dataclass(frozen=True)
+class Environments:
+  """These are all the environments of a run."""
+
+  own: Environment[Any]  # The cold start and evaluation use this, and RL does without phases.
+  phases: Sequence[Environment[Any]]
+  eval_sets: Mapping[str, Environment[Any]]
+
+  @classmethod
+  def checked(cls, parts: Parts) -> "Environments":
+    """This builds them, and raises `InputError` if one lacks what the run needs of it."""
+    built: list[Any] = []
+
+    def build(place: str, own: Parts, *, trains: bool) -> Environment[Any]:
+      with naming(place):
+        env = own.build_environment(built=built)
+        if trains:
+          check_environment(own, env)
+        if own.eval.tasks < (count := len(members_of(env))) and not place.startswith("phases"):
+          raise InputError(f"eval.tasks is shared by {count} members. Raise it to {count} or more.")
+        return env
+
+    found = cls(
+      build("", parts, trains=True),
+      [build(f"phases.{index}", x, trains=True) for index, x in enumerate(parts.phases)],
+      {name: build(f"eval.sets.{name}", x, trains=False) for name, x in parts.eval_sets.items()},
+    )
+    if problem := found.why_not_reported(parts, parts.checkpoint.best):
+      raise InputError(f"checkpoint.best={parts.checkpoint.best}, but {problem}")
+    return found
+
+  def check_prompts_fit(self, parts: Parts, chat: ChatFormat) -> None:
+    """This raises `InputError` if a typical prompt of any of them leaves no room to reply."""
+    each = [("", parts, self.own)]
+    each += [(f"phases.{i}", parts.phases[i], env) for i, env in enumerate(self.phases)]
+    each += [(f"eval.sets.{n}", parts.eval_sets[n], env) for n, env in self.eval_sets.items()]
+    done = set()
+    for place, own, env in each:
+      for name, member in members_of(env).items():
+        if (key := (id(member), own.rollout.max_tokens)) not in done:
+          done.add(key)
+          with naming(place), naming(name and f"the mixture's member {name}"):
+            check_prompts_fit(member, chat, own.rollout.max_tokens)
+
+  def why_not_reported(self, parts: Parts, name: str) -> str | None:
+    """This says if a metric names a set, a member or a function that evaluation does not have."""
+    eval_set, member, metric = metrics.split_name(name)
+    members = members_of(self.eval_sets.get(eval_set, self.own))
+    custom = metric.removeprefix("custom/") * metric.startswith("custom/")
+    for kind, wanted, known in (
+      ("evaluation set", eval_set, self.eval_sets),
+      ("member", member, members),
+      ("function in log.metrics", custom, parts.log.metrics),
+    ):
+      if wanted and wanted not in known:
+        return f"there is no {kind} called {wanted}. There are: {', '.join(known) or 'none'}."
+    if (eval_set or member) and metric.startswith("prm/"):
+      return "a PRM's metrics are only of the main evaluation as a whole."
+    return None
 
 
 def check_environment(parts: Parts, env: Environment[Any]) -> None:
@@ -56,8 +135,8 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
   for method in part.needs.environment:
     if not (env.supports(method) if hasattr(Environment, method) else hasattr(env, method)):
       raise InputError(
-        f"{choice} needs the environment's `{method}` method, and {plugins.name_of(env)} has "
-        f"none. Write one, or {part.needs.otherwise}."
+        f"{choice} needs the environment's `{method}` method, and {name_without(env, method)} "
+        f"has none. Write one, or {part.needs.otherwise}."
       )
   if "rubric" in part.needs.environment:
     with checked.stopping_on_faults():

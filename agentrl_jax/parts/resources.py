@@ -11,7 +11,7 @@ from agentrl_jax.text.chat import ChatFormat
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
-  """A part's `build` method receives these. The run calls it once, before it trains.
+  """A part's `build` method receives these. A run calls it for each phase, before it trains.
 
   `load_model` takes a run, RUN@STEP, or a Hugging Face name or folder, whose tokenizer must be the
   policy's. It returns a `prm.ModelScorer` for that model, and the weights to pass to the scorer.

@@ -1,12 +1,13 @@
 """This module holds the root of the tree of parts, from which all config keys can be reached."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.core.errors import naming
 from agentrl_jax.core.parts import Part, in_order, nested
 from agentrl_jax.core.settings import Scope, integer, setting
-from agentrl_jax.envs import Environment
+from agentrl_jax.envs import Environment, Mixture
 from agentrl_jax.parts.cold_start import ColdStart
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.estimators import ESTIMATORS
@@ -16,6 +17,7 @@ from agentrl_jax.parts.learner import Learner
 from agentrl_jax.parts.losses import Loss
 from agentrl_jax.parts.model import Mesh, Model
 from agentrl_jax.parts.monitoring import Checkpointing, Evaluation, Logging
+from agentrl_jax.parts.phases import PHASES, Span, spans_of
 from agentrl_jax.parts.planning import RolloutPlan
 from agentrl_jax.parts.prms import PRMS, Prm
 from agentrl_jax.parts.refinements import REFINEMENTS
@@ -34,6 +36,7 @@ class Parts(Part):
   steps: int = setting(
     100, integer(0), "RL steps. Each samples one batch and learns from it.", "steps", resumable=True
   )
+  stated_phases: Sequence[Mapping[str, Any]] = PHASES.field()
   model: Model = nested(Model)
   env: EnvironmentParts = nested(EnvironmentParts)
   rollout: Rollout = nested(Rollout)
@@ -58,26 +61,74 @@ class Parts(Part):
 
   # This lists every part of the tree, each with the config choice that turned it on.
   chosen: tuple[tuple[str, Part], ...] = dataclasses.field(default=(), compare=False, repr=False)
+  # These are the parts of the config's variants, each of which overrides some of its keys.
+  members: Mapping[str, "Parts"] = dataclasses.field(default_factory=dict, repr=False)
+  eval_sets: Mapping[str, "Parts"] = dataclasses.field(default_factory=dict, repr=False)
+  phases: tuple["Parts", ...] = dataclasses.field(default=(), repr=False)
 
   @property
-  def last_step(self) -> int:
-    """This is the step at which every schedule ends."""
-    return self.learner.optimizer.decay_steps or max(self.steps, 1)
+  def spans(self) -> list[Span]:
+    """These are the steps of the config's own settings, and then those of each of its phases."""
+    own = Span(0, 0 if self.phases else self.steps, range(self.steps))
+    return [own, *spans_of(self.stated_phases, self.steps)]
+
+  def schedule_steps(self, span: range) -> int:
+    """This returns how many steps every schedule lasts, if it spans these."""
+    return self.learner.optimizer.decay_steps or max(len(span), 1)
 
   @property
   def needs_reference(self) -> bool:
-    """This says whether any part reads the policy's weights from before RL."""
+    """This says whether any part reads the reference model, by default the policy before RL."""
     return any("reference" in part.needs.models for _, part in self.chosen)
+
+  @property
+  def has_any_prm(self) -> bool:
+    """This says whether the config or one of its phases has a PRM."""
+    return any(each.prm for each in (self, *self.phases))
 
   @property
   def learns_prm(self) -> bool:
     """This says whether the run trains a copy of the policy as its PRM."""
     return bool(self.prm and self.prm.learning)
 
-  def build_environment(self, resolve: Callable[[str], str] | None = None) -> Environment[Any]:
+  def has_prm_of(self, other: "Parts") -> bool:
+    """This says whether both choose the same PRM, or none, whatever its settings."""
+    ours, theirs = (getattr(each.prm, "kind", type(each.prm)) for each in (self, other))
+    return ours is theirs
+
+  def has_method_of(self, other: "Parts") -> bool:
+    """This says whether both have the same parts for a method to choose, with the same settings.
+
+    The PRM's settings do not count, since its learning rate follows the policy's.
+    """
+    names = "plan replay reward filters estimator refinements hooks loss".split()
+    return self.has_prm_of(other) and all(getattr(self, x) == getattr(other, x) for x in names)
+
+  def has_tasks_of(self, other: "Parts") -> bool:
+    """This says whether both have the same environment, apart from a mixture's weights."""
+    ours, theirs = (
+      {n: x.env for n, x in each.members.items()} or each.env for each in (self, other)
+    )
+    return ours == theirs
+
+  def build_environment(
+    self, resolve: Callable[[str], str] | None = None, built: list[Any] | None = None
+  ) -> Environment[Any]:
     """This builds the environment, with its tools and its data.
 
-    `resolve` matches a call syntax with a policy that is not the config's model.
+    `resolve` matches a call syntax with a policy that is not the config's model. Calls that are
+    given the same list as `built` build equal environments only once.
     """
-    resolve = resolve or self.model.call_syntax
-    return self.env.build(self.rollout.max_turns, self.rollout.call_seconds, resolve)
+    built, members = [] if built is None else built, {}
+    if self.env.mixture:
+      for name, member in self.members.items():
+        with naming(f"mixture.members.{name}"):
+          members[name] = member.build_environment(resolve, built)
+      return Mixture(members, self.env.mixture.weights)
+    limits = self.rollout.max_turns, self.rollout.call_seconds
+    for key, env in built:
+      if key == (self.env, limits):
+        return env
+    env = self.env.build(*limits, resolve or self.model.call_syntax)
+    built.append(((self.env, limits), env))
+    return env

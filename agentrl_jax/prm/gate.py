@@ -24,7 +24,7 @@ def opening(groups: Sequence[Group], step: Step, *, floor: float, is_reward: boo
   With `is_reward`, the PRM's sum becomes part of the return that the policy maximises. The factor
   is then at most the correlation, so that a weak PRM cannot outweigh the outcome.
   """
-  if step.number > 1 and "_prm_gate" not in step.memory:
+  if step.number > 1 and not step.phase and "_prm_gate" not in step.memory:
     return 1.0  # A run that began without a gate, as in format 1, stays the method that it was.
   correlation, count = _correlation(groups, by_step=True)
   if is_reward:  # The policy can also hack what the PRM pays for length.

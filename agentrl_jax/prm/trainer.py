@@ -69,7 +69,7 @@ class PrmTrainer:
     """This returns an estimator that combines `outcome` with the weighted process rewards."""
     if not self.prm:
       return outcome
-    weight = self.weight(step.number - 1) * (self.gate(scored.groups, step) if self.gate else 1)
+    weight = self.weight(step.elapsed) * (self.gate(scored.groups, step) if self.gate else 1)
     step.metrics["prm/weight"] = weight
     if not weight:
       return outcome

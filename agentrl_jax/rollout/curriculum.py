@@ -1,6 +1,7 @@
 """This module draws the tasks of each RL step, and keeps a record of their success."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -38,6 +39,7 @@ class Curriculum:
   window: int = 1
   priority: Callable[[float], float] | None = None  # It maps a success rate to a value up to 1.
   keeps_records: bool = False
+  member: str = ""  # Each member of a mixture has its own draws, level and metric, by this name.
 
   def draw(self, step: Step, count: int, *attempt: int) -> list[Task]:
     """This returns a step's tasks. A further round in one step passes its number as `attempt`."""
@@ -47,13 +49,20 @@ class Curriculum:
     """This returns the task at a level and an index."""
     return self.levels[place[0]][place[1]]
 
-  def places(self, step: Step, count: int, *attempt: int) -> list[tuple[int, int]]:
-    """This returns the level and the index of each task that `draw` gives."""
-    tasks = self.levels[level := step.memory.get("_level", 0)]
+  def places(
+    self, step: Step, count: int, *attempt: int, start: int | None = None
+  ) -> list[tuple[int, ...]]:
+    """This returns the level and the index of each task that `draw` gives.
+
+    `start` is the number of tasks that earlier steps drew, if that was not `count` in each.
+    """
+    tasks, name = self.levels[level := step.memory.get(self._own("_level"), 0)], self._own("tasks")
     if not self.priority:
-      indices = batch_at(range(len(tasks)), step.number, count, (step.seed, "tasks", *attempt))
-      return [(level, index) for index in indices]
-    rng, drawn = step.rng("tasks", *attempt), list[tuple[int, int]]()
+      batch = functools.partial(batch_at, range(len(tasks)), address=(step.seed, name, *attempt))
+      if start is None:
+        return [(level, index) for index in batch(step.number, count)]
+      return [(level, *batch(start + number, 1)) for number in range(1, count + 1)]
+    rng, drawn = step.rng(name, *attempt), list[tuple[int, ...]]()
     while len(drawn) < count:  # Rejection sampling never has to look at all the tasks.
       index = rng.randrange(len(tasks))
       rate, _ = step.recall("_record", tasks[index], _UNSEEN)
@@ -75,14 +84,20 @@ class Curriculum:
 
     With staleness or partial rollouts, `played` may be an earlier level, which does not count.
     """
-    level, recent = step.memory.get("_level", 0), step.memory.get("_recent", [])
+    level, recent = (
+      step.memory.get(self._own("_level"), 0),
+      step.memory.get(self._own("_recent"), []),
+    )
     if played == level and outcomes:
       recent = [*recent, statistics.fmean(outcomes)][-self.window :]
     mastered = len(recent) == self.window and statistics.fmean(recent) >= self.threshold
     if mastered and level + 1 < len(self.levels):
       level, recent = level + 1, []
-    step.memory.update(_level=level, _recent=recent)
-    step.metrics["curriculum/level"] = played
+    step.memory.update({self._own("_level"): level, self._own("_recent"): recent})
+    step.metrics[f"member/{self.member}/" * bool(self.member) + "curriculum/level"] = played
+
+  def _own(self, name: str) -> str:
+    return f"{name}/{self.member}" if self.member else name
 
 
 def _record(episodes: Sequence[Episode], step: Step) -> None:

@@ -10,6 +10,7 @@ from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Episode, Origin, Segment, StopReason, Task, Turn
 from agentrl_jax.data.conversations import Conversation
 from agentrl_jax.envs import checked
+from agentrl_jax.envs.mixture import member_for, mixture_in
 from agentrl_jax.envs.protocol import Environment, Player, action_for
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
 from agentrl_jax.text.chat import ChatFormat
@@ -27,17 +28,18 @@ def demonstrate(
 ) -> Conversation:
   """This lets a scripted player, such as the environment's oracle, act on a task as text."""
   state, prompt = checked.reset(env, task)
-  exchanges = []
+  exchanges, member = [], member_for(env, task)
   try:
     for _ in range(max_turns):
       action = player(state, rng)
-      state, feedback = checked.step(env, state, action_for(env, prompt, action), rng)
+      state, feedback = checked.step(env, state, action_for(member, prompt, action), rng)
       exchanges.append((action, feedback))
       if feedback.done:
         break
   finally:
     env.close(state)
-  return Conversation(task.id, with_hint(prompt, hint), tuple(exchanges))
+  stops = None if member is env else tuple(member.stop_strings)
+  return Conversation(task.id, with_hint(prompt, hint), tuple(exchanges), stop_strings=stops)
 
 
 def stops_of(env: Environment[Any], conversation: Conversation) -> Sequence[str]:
@@ -45,10 +47,14 @@ def stops_of(env: Environment[Any], conversation: Conversation) -> Sequence[str]
 
   Only an agent's requests name its tools, so their closing tags are read from the replies.
   """
+  if conversation.stop_strings is not None:
+    return conversation.stop_strings
+  if mixture := mixture_in(env):  # A file does not say which member a conversation is of.
+    return [stop for member in mixture.envs.values() for stop in stops_of(member, conversation)]
   calls = (text for text, feedback in conversation.exchanges if feedback.inline)
   tags = {tag for text in calls for tag in _LAST_TAG.findall(text)} - {*env.stop_strings}
-  has_agent = tags and any(map(env.runs_agent, env.tasks("train")[:16]))
-  return (*env.stop_strings, *tags) if has_agent else env.stop_strings
+  has_agent = tags and env.runs_agent(env.tasks("train")[0])
+  return (*env.stop_strings, *sorted(tags)) if has_agent else env.stop_strings
 
 
 def tokenize(

@@ -7,6 +7,7 @@ from agentrl_jax.core.seeding import Address
 from agentrl_jax.core.step import Step
 from agentrl_jax.rollout.context import Strategy
 from agentrl_jax.rollout.curriculum import Curriculum
+from agentrl_jax.rollout.mixing import MixedCurriculum
 from agentrl_jax.rollout.requests import EpisodeRequest, GroupRequest, RequestTransform
 
 
@@ -14,7 +15,7 @@ from agentrl_jax.rollout.requests import EpisodeRequest, GroupRequest, RequestTr
 class RolloutPlan:
   """A rollout plan says which tasks a step draws, and how each task's episodes are sampled."""
 
-  curriculum: Curriculum
+  curriculum: Curriculum | MixedCurriculum
   tasks: int
   episodes: tuple[EpisodeRequest, ...]  # Each group starts with these.
   transforms: Sequence[RequestTransform]  # These then change a group's size, limits or hints.

@@ -56,7 +56,7 @@ def hint_of(criteria: Sequence[Criterion]) -> str:
 
 def growing_horizon(limits: Sequence[int], group: GroupRequest, step: Step) -> GroupRequest:
   """This gives each turn limit an equal share of the run (ScalingInter-RL, Xi et al. 2025)."""
-  stage = min((step.number - 1) * len(limits) // step.total, len(limits) - 1)
+  stage = min(step.elapsed * len(limits) // step.total, len(limits) - 1)
   return group.with_episodes(episode.with_turns(limits[stage]) for episode in group.episodes)
 
 

@@ -19,6 +19,7 @@ from agentrl_jax.core.records import (
 )
 from agentrl_jax.core.seeding import Address, rng_at, seed_at
 from agentrl_jax.envs import checked
+from agentrl_jax.envs.mixture import member_for
 from agentrl_jax.envs.protocol import Environment, SampledAction, TurnLimits, action_for
 from agentrl_jax.inference.engine import Sample
 from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
@@ -93,7 +94,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
       env, chat, task, hint = self.spec.env, self.spec.chat, self.task, self.hint
       self._state, messages = checked.reset(env, task)
       self._is_open = True
-      self._renders = env.supports("render_text")
+      self._member, self._renders = member_for(env, task), env.supports("render_text")
       self._sets_limits = self.runs_agent or env.supports("turn_limits")
       own = None if (chosen := env.context_format(task, chat)) is chat else chosen
       shown = with_hint(messages, hint)
@@ -117,7 +118,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
         raise sample.error
       chat, tokens = self.spec.chat, sample.action.tokens
       text = chat.open_thought(self.builder.context.tokens) + chat.decode(tokens)
-      action = action_for(self.spec.env, self.builder.prompt, text, thinks=chat.thinks)
+      action = action_for(self._member, self.builder.prompt, text, thinks=chat.thinks)
       if self.runs_agent:
         action = sampled = SampledAction(action)
         sampled.chat, sampled.segment, sampled.stopped = chat, sample.action, sample.stopped

@@ -16,7 +16,7 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,19 @@ _SMALL_BYTES = 1 << 22
 class Checkpoints:
   """This manages a folder of checkpoints.
 
-  Each save retires all but the newest `keep` steps, the best step, and step 0, whose weights are
-  the KL reference. `scores` holds a held-out score by step. A run's evaluations.jsonl is their only
-  record, so whoever opens an existing run passes them in again.
+  Each save retires all but the newest `keep` steps, the best step, and those in `pinned`, whose
+  weights may be a KL reference. `scores` holds a held-out score by step. A run's evaluations.jsonl
+  is their only record, so whoever opens an existing run passes them in again.
   """
 
-  def __init__(self, folder: Path, keep: int = 1, scores: Mapping[int, float] = {}) -> None:
+  def __init__(
+    self,
+    folder: Path,
+    keep: int = 1,
+    scores: Mapping[int, float] = {},
+    pinned: Collection[int] = (0,),
+  ) -> None:
+    self._pinned = pinned
     self._folder, self._keep, self.scores = folder.resolve(), keep, dict(scores)
     self._saving: dict[int, ocp.CheckpointManager] = {}  # The save under way, if there is one.
     self._blocks = True
@@ -111,7 +118,7 @@ class Checkpoints:
     content = to_json(manifest | {name: _description(tree) for name, tree in items.items()})
     regular = [each for each in steps if not self._is_best_only(each)]
     regular += [] if metadata.get("best_only") else [step]
-    kept = [0, step, *regular[-self._keep :], best_of(self.scores, [*steps, step]) or 0]
+    kept = [*self._pinned, step, *regular[-self._keep :], best_of(self.scores, [*steps, step]) or 0]
     path = self._folder / f"{step}{_UNFINISHED}" / "manifest.json"
     options = ocp.CheckpointManagerOptions(
       preservation_policy=CustomSteps(kept),
@@ -132,18 +139,20 @@ class Checkpoints:
     if self._blocks:
       self._wait()
 
-  def restore_newest(self, like: States) -> tuple[int, States] | None:
+  def restore_newest(self, like: States | Callable[[int], States]) -> tuple[int, States] | None:
     """This returns the newest undamaged checkpoint and its step, or None if none was saved.
 
-    `like` gives the shapes and shardings as `ShapeDtypeStruct`s. Frozen weights are not saved, so
-    it must hold the real ones. Newer steps that are damaged are renamed, with a warning.
+    `like` gives the shapes and shardings as `ShapeDtypeStruct`s, for all steps or by step. Frozen
+    weights are not saved, so it must hold the real ones. Newer steps that are damaged are renamed,
+    with a warning.
     """
     damaged: dict[int, str] = {}
     for step in reversed(self.steps()):
+      shapes = like(step) if callable(like) else like
       try:
         self.memory(step)
-        self.check_frozen(step, like["policy"].frozen)
-        items = {name: self._restore(step, name, tree) for name, tree in _items(like).items()}
+        self.check_frozen(step, shapes["policy"].frozen)
+        items = {name: self._restore(step, name, tree) for name, tree in _items(shapes).items()}
       except Exception as error:
         if isinstance(error, InputError):
           raise
@@ -159,7 +168,7 @@ class Checkpoints:
         _log.warning(
           f"Checkpoint {bad} is damaged ({reason}). It is now {moved}; using step {step}."
         )
-      return step, _filled(like, items)
+      return step, _filled(shapes, items)
     if damaged:
       raise self._unreadable(*damaged.popitem())
     return None

@@ -12,6 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from agentrl_jax.config import variants
 from agentrl_jax.config.identity import Identity, stored_config
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.core import storage
@@ -25,8 +26,9 @@ _log = logging.getLogger(__name__)
 _FILE_KEYS = "data.train", "data.eval", "cold_start.data", "tools.search.corpus", "env.svamp.file"
 _CHANGEABLE = {  # With checkpoint.allow_changes, a run can be resumed with other values for these.
   *(f"optimizer.{name}" for name in ("learning_rate", "schedule", "warmup_steps", "decay_steps")),
-  *(f"eval.{name}" for name in ("tasks", "temperature", "top_k", "top_p")),
+  *(f"eval.{name}" for name in ("tasks", "temperature", "top_k", "top_p", "sets")),
   "prm.learning_rate",
+  "mixture.weights",
 }
 _PACKAGES = ("agentrl_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -166,11 +168,10 @@ def _input_files(store: RunStore, config: dict[str, Any]) -> dict[str, str]:
   """This returns each input's SHA-256. A change only warns, since a row may be mended."""
   before = read_run_config(store).get("input_files", {}) if _has_checkpoints(store) else {}
   digests: dict[str, str] = {}
-  for key in filter(config.get, _FILE_KEYS):
+  files = {k: x for k, x in variants.leaves(config) if x and variants.innermost(k) in _FILE_KEYS}
+  for key, source in files.items():
     with contextlib.suppress(InputError):  # The run may not read this key.
-      digests |= {key: digest} if (digest := sha256_of(config[key])) else {}
+      digests |= {key: digest} if (digest := sha256_of(source)) else {}
     if key in digests and before.get(key, digests[key]) != digests[key]:
-      _log.warning(
-        f"{key}: {config[key]} has changed, so this run will differ from an unbroken one."
-      )
+      _log.warning(f"{key}: {source} has changed, so this run will differ from an unbroken one.")
   return digests

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from agentrl_jax.config.identity import restored_config, stored_config
+from agentrl_jax.config.identity import recorded_at, restored_config, stored_config
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.config.validation import choose_parts
 from agentrl_jax.core import aliases, storage
@@ -22,6 +22,7 @@ from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.parts.model import Model
+from agentrl_jax.parts.phases import spans_of
 from agentrl_jax.parts.prms import PRMS
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.prm.linear import Linear
@@ -47,17 +48,20 @@ class Scores(NamedTuple):
 class _Source:
   """This is a place that holds a PRM: one step of a run, or an exported folder.
 
-  `recorded` is the run's config.json, and `config` its config, which only describes the user's
-  objects.
+  `recorded` is the run's config.json as of that step's phase, and `config` its config, which only
+  describes the user's objects.
   """
 
   def __init__(self, folder: Path, step: StepChoice = None) -> None:
-    self.folder, self.exported = folder, (folder / _INDEX).exists()
+    self.folder, self.exported, self._reference = folder, (folder / _INDEX).exists(), 0
     if self.exported:
       index = storage.read_versioned(folder / _INDEX, storage.PRM_FORMAT, "an exported PRM's index")
       self.recorded, self.step = index["run"], index["step"]
     elif (folder / "checkpoints").exists():
-      self.recorded, self.step = read_run_config(RunStore(folder)), step_of(folder, step)
+      whole, self.step = read_run_config(RunStore(folder)), step_of(folder, step)
+      self.recorded = recorded_at(whole, self.step)
+      spans = spans_of(whole.get("phases", []), self.step)
+      self._reference = max((x.reference for x in spans if x.start < self.step), default=0)
     else:
       raise InputError(f"There is no PRM in {folder}. Give a run, or an `agentrl export --prm`.")
     self.config = stored_config(self.recorded)
@@ -66,7 +70,7 @@ class _Source:
 
   def weights(self, model: str, like: Params) -> Params:
     """This loads the trained weights, shaped `like` these, of the model that `Models` so names."""
-    in_run = {"policy": (self.step, "params"), "reference": (0, "params")}
+    in_run = {"policy": (self.step, "params"), "reference": (self._reference, "params")}
     step, name = in_run.get(model, (self.step, "prm_params"))
     step, name = (self.step, _ITEMS.get(model, model)) if self.exported else (step, name)
     return self.checkpoints.restore_params(step, like, name)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from agentrl_jax.inference.stop_compiler import StopCompiler
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.parts.filters import OwnFilter
+from agentrl_jax.parts.phases import Span
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.parts.tree import Parts
@@ -30,8 +31,9 @@ from agentrl_jax.runs import saved
 from agentrl_jax.training import cold_start
 from agentrl_jax.training.demonstrators import Demonstrator, expert_episode
 from agentrl_jax.training.loop import Loop
+from agentrl_jax.training.measuring import Measurer
 from agentrl_jax.training.policy import Policy
-from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.rollouts import HeldOut, Rollouts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Assembly:
   scorer: ModelScorer
   demonstrator: Demonstrator
   engine_config: EngineConfig
+  resources: LoopResources
 
 
 def assemble(
@@ -53,12 +56,19 @@ def assemble(
   policy: Policy,
   demonstrator: Demonstrator,
   check_signals: Callable[[], None] = lambda: None,
+  span: Span | None = None,
+  load: Callable[..., saved.SavedPolicy] = saved.load_named,
 ) -> Assembly:
-  """This builds every part. It loads no weights, unless a part asks for a model of its own."""
+  """This builds every part, for the steps of a phase or by default of the config itself.
+
+  It loads no weights, unless a part asks for a model of its own, which `load` then gives.
+  """
   rollout, prm, decoder = parts.rollout, parts.prm, policy.decoders.learning
+  span = span or parts.spans[0]
+  length = parts.schedule_steps(span.schedules)
 
   def load_model(source: str) -> tuple[ModelScorer, Params]:
-    model = saved.load_named(source, decoder.mesh)
+    model = load(source, decoder.mesh)
     if not model.chat.has_tokens_of(policy.chat):
       raise InputError(
         f"{source} has another tokenizer than the policy. Choose a model of the same family, or a "
@@ -83,7 +93,7 @@ def assemble(
   resources = dataclasses.replace(resources, learner=learner, expert=expert, imitation=imitation)
 
   terms = parts.reward.episode_terms(resources)
-  spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, bool(prm))
+  spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, parts.has_any_prm)
   stops = stop_compiler(policy.decoders.sampling, policy.chat.pieces)
   engine = engine_config(rollout, policy.decoders.sampling, stops, jax.process_count())
   rollouts = Rollouts(
@@ -93,7 +103,7 @@ def assemble(
     parts.plan.build(resources),
     prm.labeller(rollout.sampled_group_size) if prm else None,
     staleness=rollout.staleness,
-    last_step=parts.steps,
+    last_step=min(span.end, parts.steps),
     check_signals=check_signals,
   )
 
@@ -106,14 +116,37 @@ def assemble(
     replay=built(parts.replay),
     rewards=built(parts.reward),
     filters=built(*parts.filters) + [_check_own_values] * bool(has_own_stages),
-    prm_trainer=prm.trainer(resources, parts.last_step) if prm else PrmTrainer(None, learner),
+    prm_trainer=prm.trainer(resources, length) if prm else PrmTrainer(None, learner),
     estimator=parts.estimator.build(resources),
     refinements=built(*parts.refinements),
     learner=learner,
     hooks=built(*parts.hooks),
-    schedule=parts.learner.optimizer.learning_rates(resources, parts.last_step),
+    schedule=parts.learner.optimizer.learning_rates(resources, length),
   )
-  return Assembly(loop, rollouts, spec, policy, scorer, demonstrator, engine)
+  return Assembly(loop, rollouts, spec, policy, scorer, demonstrator, engine, resources)
+
+
+def held_out_sets(
+  parts: Parts, envs: Mapping[str, Environment[Any]], built: Assembly
+) -> dict[str, HeldOut]:
+  """This returns the main held-out tasks, whose name is empty, and those of each evaluation set."""
+  worker, tasks = built.rollouts.worker, built.spec.env.tasks("eval")[: parts.eval.tasks]
+  sets, main = {"": HeldOut(tasks, worker, built.rollouts.new_engine)}, built.engine_config
+  for name, own in parts.eval_sets.items():
+    resources = dataclasses.replace(built.resources, env=envs[name], rollout=own.rollout)
+    terms = own.reward.episode_terms(resources)
+    spec = EpisodeSpec(envs[name], built.spec.chat, own.rollout.budgets, terms)
+    engine = engine_config(own.rollout, main.decoder, main.stops, jax.process_count())
+    tasks, own_worker = envs[name].tasks("eval"), dataclasses.replace(worker, spec=spec)
+    sets[name] = HeldOut(
+      tasks[: own.eval.tasks], own_worker, functools.partial(PagedEngine, engine)
+    )
+  return sets
+
+
+def measurer(parts: Parts, resources: LoopResources) -> Measurer:
+  """This builds the user's own metrics, each under the time limit of a call."""
+  return Measurer({n: resources.limited(x.build(resources)) for n, x in parts.log.metrics.items()})
 
 
 def engine_config(

@@ -16,12 +16,13 @@ from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.episode import Budgets
 from agentrl_jax.rollout.runner import EpisodeSpec
+from agentrl_jax.training.context import RunContext
 from agentrl_jax.training.demonstrators import Demonstrator
-from agentrl_jax.training.phases import Phase, RunContext
 from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.preparation import Preparation
 
 _log = logging.getLogger(__name__)
-PHASE = Phase("cold_start", "cold start", "loss")
+PREPARATION = Preparation("cold_start", "cold start", "loss")
 
 
 def supervised(learner: Learner, batch_size: int, budgets: Budgets) -> Learner:
@@ -62,7 +63,7 @@ def train(
       "which can undo what RL taught them. To keep them as they are, set cold_start.steps=0."
     )
   learner, schedule = supervised(learner, size, spec.budgets), settings.schedule()
-  done, states = policy.resume(PHASE.unfinished(context.store), learner.optimizer) or (
+  done, states = policy.resume(PREPARATION.unfinished(context.store), learner.optimizer) or (
     0,
     {"policy": init_state(learner.decoder, learner.optimizer, policy.initial_params())},
   )
@@ -76,7 +77,7 @@ def train(
     counts = {"over_budget": over / size, "failed_episodes": size - len(episodes)}
     return {"policy": state}, statistics | counts
 
-  return PHASE.run(context, done, settings.steps, states, update)["policy"].full_params
+  return PREPARATION.run(context, done, settings.steps, states, update)["policy"].full_params
 
 
 def _is_over_budget(episode: Episode, budgets: Budgets) -> bool:

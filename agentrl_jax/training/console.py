@@ -29,10 +29,7 @@ def closing(
     print(f"The first held-out episode:\n{transcripts.to_text(episode)}\n")
   if count := len(summary["warnings"]):
     print(f"The run drew {count} warning(s), which are at the top of {store.root / 'report.html'}.")
-  before, after, greedy_before, greedy_after = (
-    "unknown" if summary[key] is None else f"{summary[key]:.1%}"
-    for key in ("success_before", "success_after", "greedy_before", "greedy_after")
-  )
+  before, after, greedy_before, greedy_after = _percentages(summary)
   print(
     f"Held-out success on {summary['eval_episodes']} tasks: {before} before RL, "
     f"{after} after {summary['steps']} steps."
@@ -41,6 +38,9 @@ def closing(
     print(f"With greedy decoding: {greedy_before} before RL, {greedy_after} after.")
   else:
     print("That is with greedy decoding, since eval.temperature is 0.")
+  for name, own in summary.get("subsets", {}).items():
+    line = "  {}, {} tasks: {} before RL, {} after. With greedy decoding: {} and {}."
+    print(line.format(name, own["eval_episodes"], *_percentages(own)))
   if failed := summary["eval_failed_episodes"]:
     print(f"{failed} of the last evaluation's episodes failed. evaluations.jsonl has the reasons.")
   last = read_rows(store, "evaluations.jsonl")[-1]
@@ -48,3 +48,8 @@ def closing(
     print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")
   if rows := read_rows(store, "search.jsonl"):
     print(searching.as_text({evaluation.search.method if evaluation.search else "": rows}))
+
+
+def _percentages(scores: dict[str, Any]) -> list[str]:
+  keys = "success_before", "success_after", "greedy_before", "greedy_after"
+  return ["unknown" if scores[key] is None else f"{scores[key]:.1%}" for key in keys]

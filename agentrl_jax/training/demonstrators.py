@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
@@ -14,6 +14,7 @@ from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.core.shuffling import batch_at
 from agentrl_jax.data.conversations import Conversation, read_conversations
 from agentrl_jax.distributed import hosts
+from agentrl_jax.envs.mixture import members_of, name_without
 from agentrl_jax.envs.protocol import Environment, Player, players
 from agentrl_jax.parts.cold_start import ColdStart
 from agentrl_jax.parts.environment import EnvironmentParts
@@ -65,12 +66,13 @@ class Demonstrator:
       self._fixed = batch_at(found, 1, limit, self._address) if limit else found
     for method, needed in (("oracle", sum(self._rates)), ("random_action", sum(self._rates) < 1)):
       if settings.steps and not settings.data and needed and not self.env.supports(method):
-        if self.env.runs_agent(self.env.tasks("train")[0]):
+        if any(x.runs_agent(x.tasks("train")[0]) for x in members_of(self.env).values()):
           raise InputError("An agent has no oracle. Set cold_start.data, or cold_start.steps=0.")
         raise InputError(
           f"The cold start needs the environment's `{method}` method at cold_start.expert_rate="
-          f"{self._rates[0]} (1 takes only `oracle`, and 0 only `random_action`). Write one, give "
-          "cold_start.data, or set cold_start.steps=0."
+          f"{self._rates[0]} (1 takes only `oracle`, and 0 only `random_action`), and "
+          f"{name_without(self.env, method)} has none. Write one, give cold_start.data, or set "
+          "cold_start.steps=0."
         )
 
   def conversations(self, step: int, size: int) -> list[Conversation]:
@@ -85,6 +87,20 @@ class Demonstrator:
     """This returns an update's demonstrations, with the tokens that a rollout would give them."""
     shown = self.conversations(step, self.settings.batch_size)
     return [tokenize(each, spec.chat, spec.budgets, stops_of(self.env, each)) for each in shown]
+
+  def for_rl_on(self, env: Environment[Any]) -> "Demonstrator":
+    """This returns a demonstrator for another environment, which has no cold start."""
+    settings = dataclasses.replace(self.settings, steps=0)
+    return self if env is self.env else dataclasses.replace(self, env=env, settings=settings)
+
+  def text_with(self, others: Sequence[Environment[Any]], *, show: bool) -> Iterator[str]:
+    """This yields `tokenizer_text` for each member of its own environment and of the `others`."""
+    members = {id(x): x for env in (self.env, *others) for x in members_of(env).values()}
+    first, *later = members.values()
+    yield from self.for_rl_on(first).tokenizer_text(show=show)
+    settings = dataclasses.replace(self.settings, steps=0, data="")  # A file counts only once.
+    for env in later:
+      yield from dataclasses.replace(self, env=env, settings=settings).tokenizer_text(show=show)
 
   def tokenizer_text(self, *, show: bool) -> Iterator[str]:
     """This yields text to train a tokenizer on, from training tasks and any demonstrations."""
@@ -152,7 +168,9 @@ def expert_episode(spec: EpisodeSpec, seed: int, task: Task) -> Episode:
   """This returns the oracle's episode of a task, with the user's reward terms."""
   env, budgets, rng = spec.env, spec.budgets, rng_at(seed, "expert", task.id)
   shown = demonstrate(env, task, players(env)["oracle"], rng, budgets.max_turns)
-  episode = dataclasses.replace(tokenize(shown, spec.chat, budgets, env.stop_strings), task=task)
+  episode = dataclasses.replace(
+    tokenize(shown, spec.chat, budgets, stops_of(env, shown)), task=task
+  )
   if episode.policy_tokens > budgets.max_policy_tokens:
     raise InputError(f"The oracle's turns on task {task.id} need a higher rollout.max_turn_tokens.")
   finite(episode.reward_parts)

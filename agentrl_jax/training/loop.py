@@ -54,7 +54,7 @@ class Loop:
   def step(self, step: Step, states: States, reference: Params | None) -> tuple[States, StepResult]:
     """This samples one batch and learns from it. It donates the arrays of `states`.
 
-    `reference` holds the policy's weights before RL, if any part reads them.
+    `reference` holds the reference model's weights, if any part reads them.
     """
     started, params = time.perf_counter(), states["policy"].full_params
     weights = {"policy": params} | ({"reference": reference} if reference else {})
@@ -69,7 +69,7 @@ class Loop:
       estimator = self.prm_trainer.with_process_rewards(self.estimator, kept, step)
       transform = functools.partial(refine, self.refinements, step)
       batch = self.learner.prepare_batch(params, reference, kept.groups, estimator, transform)
-      plan = UpdatePlan(self.learner, batch, float(self.schedule(step.number - 1)))
+      plan = UpdatePlan(self.learner, batch, float(self.schedule(step.elapsed)))
       plan = _through(self.hooks, plan, params, step)
 
       # The updates donate the old weights, so from here the step cannot be interrupted and saved.

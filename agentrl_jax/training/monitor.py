@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,15 @@ from agentrl_jax.core.store import read_rows
 from agentrl_jax.distributed import hosts
 from agentrl_jax.learner.optimizer import States
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.parts.monitoring import Evaluation
 from agentrl_jax.runs import transcripts
 from agentrl_jax.runs.checkpoints import Checkpoints, params_sha256
 from agentrl_jax.runs.logs import EpisodeLog, MetricsLog
 from agentrl_jax.runs.progress import progress_bar
 from agentrl_jax.runs.tracking import tracking
-from agentrl_jax.training.assembly import Assembly
+from agentrl_jax.training.context import RunContext
+from agentrl_jax.training.evaluator import Evaluator, Played, greedy_row, why_failed
 from agentrl_jax.training.loop import StepResult
-from agentrl_jax.training.phases import RunContext
+from agentrl_jax.training.phases import Phase, phase_of
 
 _log = logging.getLogger(__name__)
 _FAILING_STEPS_ALLOWED, _SKIPPING_STEPS_ALLOWED = 3, 10
@@ -45,17 +45,17 @@ class Monitor(contextlib.ExitStack):
 
   def __init__(
     self,
-    built: Assembly,
-    evaluation: Evaluation,
+    phases: Sequence[Phase],
+    evaluator: Evaluator,
     context: RunContext,
     checkpoints: Checkpoints,
     steps: range,
   ) -> None:
     super().__init__()
     store, log = context.store, context.log
-    self._built, self._evaluation, self._checkpoints = built, evaluation, checkpoints
+    self._phases, self._evaluator, self._checkpoints = phases, evaluator, checkpoints
     self._log, self._saving, self._last_step = log, context.checkpoint, steps.stop
-    self._store, self._tasks = store, built.spec.env.tasks("eval")[: evaluation.tasks]
+    self._store, self._evaluation = store, evaluator.settings
     self._keeps_weights = not context.scores_only
     self._track = self.enter_context(tracking(log.wandb, context.identity.recorded, store))
     self._metrics = MetricsLog(store, "metrics", steps.start)
@@ -77,6 +77,8 @@ class Monitor(contextlib.ExitStack):
     """This logs a step. It raises `StoppedError` if several in a row have failed."""
     episodes, number = metrics.episodes_of(result.rewarded), step.number
     row = metrics.of_step(result.rewarded, result.trained, result.batch.trained, step)
+    row |= self._evaluator.measure(result.rewarded)
+    row |= {} if self._phases[-1].index is None else {"phase": step.phase}
     self._metrics.write(number, row)
     self._track("metrics", number, row)
     self._diagnosis.add(self._metrics.last)  # This is the row as a resumed run will read it.
@@ -108,9 +110,10 @@ class Monitor(contextlib.ExitStack):
     step, saving = done.number, self._saving
     at_an_end = step in (0, self._last_step, self._changed_at)
     should_save = self._keeps_weights if at_an_end else _is_due(step, saving.every)
-    if should_save:
+    ends_a_phase = any(step == phase.span.end for phase in self._phases[:-1])
+    if should_save or ends_a_phase:
       self.save(done, states)
-    if not (at_an_end or _is_due(step, self._evaluation.every)):
+    if not (at_an_end or ends_a_phase or _is_due(step, self._evaluation.every)):
       return
     with_greedy = at_an_end or not self._evaluation.temperature
     if self._evals.last.get("step") != step:
@@ -133,14 +136,11 @@ class Monitor(contextlib.ExitStack):
     """This returns the content of summary.json, for a run that has ended with these weights."""
     first, last = self._evals.first, self._evals.last
     before = {} if first["step"] or self._changed_at else first
+    subsets = {name: _scores(before, last, f"{name}/") for name in metrics.subsets(last)}
     return {
       "steps": self._last_step,
-      "success_before": before.get("success"),
-      "success_after": last["success"],
-      "greedy_before": before.get(GREEDY),
-      "greedy_after": last[GREEDY],
-      "eval_episodes": last["episodes"],
-      "eval_failed_episodes": last["failed_episodes"],
+      **_scores(before, last),
+      **({"subsets": subsets} if subsets else {}),
       "params_sha256": params_sha256(params),
       "warnings": self._diagnosis.warnings,
     }
@@ -148,16 +148,17 @@ class Monitor(contextlib.ExitStack):
   def _evaluate(
     self, done: Step, states: States, reference: Params | None, *, with_greedy: bool
   ) -> None:
-    step, groups = done.number, self._play("evaluation", done, states, self._evaluation.sampling)
-    episodes = metrics.episodes_of(groups)
-    if reason := metrics.why_most_failed(episodes):
-      raise (StoppedError if step else InputError)(f"In evaluation, {reason}")
-    self._warn_of_first_error(episodes)
-    scored = self._built.loop.prm_trainer.score(states, reference, groups).groups
-    self._save_transcripts("eval", step, scored)
-    row = metrics.of_groups(scored)
+    step, played = done.number, self._play(done, states, self._evaluation.sampling)
+    if reason := why_failed(played):
+      raise (StoppedError if step else InputError)(reason)
+    if (phase := phase_of(self._phases, step)).can_score(self._phases[0]):
+      scored = phase.built.loop.prm_trainer.score(states, reference, played[""]).groups
+      played = {**played, "": scored}
+    for name, groups in played.items():
+      self._save_transcripts(f"eval-{name}" if name else "eval", step, groups)
+    row = self._evaluator.row(played)
     if with_greedy:
-      row[GREEDY] = self._greedy_success(done, states, row["success"])
+      row |= self._greedy_row(done, states, row)
     self._evals.write(step, row)
     self._track("evaluations", step, row)
     if not step and (best := self._saving.best) and best not in row:
@@ -165,38 +166,34 @@ class Monitor(contextlib.ExitStack):
 
   def _amend(self, done: Step, states: States, *, with_greedy: bool) -> None:
     """This gives the last evaluation the row of an unbroken run, after a change of `steps`."""
-    last = self._evals.last.items()
-    row = {name: math.nan if x is None else x for name, x in last if name not in ("step", GREEDY)}
+    last = {name: math.nan if x is None else x for name, x in self._evals.last.items()}
+    row = {n: x for n, x in last.items() if metrics.split_name(n).metric not in ("step", GREEDY)}
     if with_greedy:
-      row[GREEDY] = self._greedy_success(done, states, row["success"])
+      row |= self._greedy_row(done, states, row)
       self._track("evaluations", done.number, row)
     self._evals = MetricsLog(self._store, "evaluations", done.number - 1)
     self._evals.write(done.number, row)
 
-  def _greedy_success(self, done: Step, states: States, success: float) -> float:
-    """This plays the tasks greedily, unless the evaluation that gave `success` already did."""
+  def _greedy_row(self, done: Step, states: States, row: dict[str, float]) -> dict[str, float]:
+    """This plays the tasks greedily, unless the evaluation that gave `row` already did."""
     if not (sampling := self._evaluation.sampling).temperature:
-      return success
+      prefixes = ["", *(f"{subset}/" for subset in metrics.subsets(row))]
+      return {prefix + GREEDY: row[f"{prefix}success"] for prefix in prefixes}
     # Top-k and top-p cannot change the likeliest token, and other values would compile again.
-    greedy = dataclasses.replace(sampling, temperature=0.0)
-    episodes = metrics.episodes_of(self._play("greedy evaluation", done, states, greedy))
-    if reason := metrics.why_most_failed(episodes):  # Training samples, so it can go on.
-      _log.warning(f"Greedy success at step {done.number} is unknown: {reason}")
-      return math.nan
-    self._warn_of_first_error(episodes)
-    return metrics.episode_metrics(episodes)["success"]
+    played = self._play(done, states, dataclasses.replace(sampling, temperature=0.0))
+    return greedy_row(played, done.number)
 
-  def _play(self, name: str, done: Step, states: States, sampling: Sampling) -> list[Group]:
-    count = len(hosts.own(len(self._tasks)))
-    with progress_bar(name, 0, count, show=self._log.progress, unit="task") as bar:
-      return self._built.rollouts.held_out(
-        states["policy"].full_params, self._tasks, sampling, done, lambda n: bar.update(n - bar.n)
-      )
+  def _play(self, done: Step, states: States, sampling: Sampling) -> Played:
+    rollouts = phase_of(self._phases, done.number).built.rollouts
+    played = self._evaluator.play(rollouts, states["policy"].full_params, done, sampling)
+    if not why_failed(played):
+      self._warn_of_first_error([e for x in played.values() for e in metrics.episodes_of(x)])
+    return played
 
   def _save_transcripts(
     self, split: str, step: int, groups: Sequence[Group], advantages: Iterable[Any] = ()
   ) -> None:
-    tokenizer, limit = self._built.spec.chat.tokenizer, self._log.episodes
+    tokenizer, limit = self._phases[0].built.spec.chat.tokenizer, self._log.episodes
     self.episodes.write(split, step, transcripts.of_groups(groups, tokenizer, limit, advantages))
 
   def _end_diagnosis(self) -> None:
@@ -218,6 +215,19 @@ class Monitor(contextlib.ExitStack):
         f"An episode of task {failed.task.id} failed: {failed.error or failed.stop}. "
         f"The metric stop/{failed.stop} counts these."
       )
+
+
+def _scores(
+  before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = ""
+) -> dict[str, Any]:
+  return {
+    "success_before": before.get(f"{prefix}success"),
+    "success_after": after[f"{prefix}success"],
+    "greedy_before": before.get(prefix + GREEDY),
+    "greedy_after": after[prefix + GREEDY],
+    "eval_episodes": after[f"{prefix}episodes"],
+    "eval_failed_episodes": after[f"{prefix}failed_episodes"],
+  }
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -19,11 +19,12 @@ from agentrl_jax.prm.trainer import PrmTrainer
 from agentrl_jax.rollout.demonstrations import stops_of, tokenize_whole
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.text.native_calls import syntax_named
+from agentrl_jax.training.context import RunContext
 from agentrl_jax.training.loop import EpisodeSource
-from agentrl_jax.training.phases import Phase, RunContext
+from agentrl_jax.training.preparation import Preparation
 
 _log = logging.getLogger(__name__)
-PHASE = Phase("offline_prm", "PRM", "prm/loss")
+PREPARATION = Preparation("offline_prm", "PRM", "prm/loss")
 
 
 def train_prm(
@@ -35,7 +36,9 @@ def train_prm(
   states: States,
 ) -> States:
   """This makes the PRM's offline updates. `steps` runs from the last one made to the final one."""
-  PHASE.unfinished(context.store).save(steps.start, states)  # This keeps the cold start's result.
+  PREPARATION.unfinished(context.store).save(
+    steps.start, states
+  )  # This keeps the cold start's result.
 
   def update(step: int, states: States) -> tuple[States, dict[str, float]]:
     policy = states["policy"].full_params  # Before RL it is also the reference.
@@ -43,7 +46,7 @@ def train_prm(
     states, statistics = trainer.update(states, policy, scored)
     return states, statistics | prm_metrics(scored.groups)
 
-  return PHASE.run(context, steps.start, steps.stop, states, update)
+  return PREPARATION.run(context, steps.start, steps.stop, states, update)
 
 
 def file_source(

@@ -1,71 +1,114 @@
-"""This module runs the phases before RL, which log, save and resume as RL does."""
+"""This module builds the phases of RL, and carries a run's state from each to the next.
+
+The checkpoint of a phase's last step holds that phase's state. The next phase begins from it in the
+same way whether or not the run was resumed in between.
+"""
 
 import dataclasses
-import math
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from agentrl_jax.config.identity import Identity
-from agentrl_jax.core.store import RunStore
-from agentrl_jax.distributed import hosts
-from agentrl_jax.distributed.interrupts import Interrupted
-from agentrl_jax.learner.optimizer import States
-from agentrl_jax.parts.monitoring import Checkpointing, Logging
-from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
-from agentrl_jax.runs.logs import MetricsLog
-from agentrl_jax.runs.progress import progress_bar
-
-Update = Callable[[int, States], tuple[States, dict[str, float]]]  # Steps count from 1.
-
-
-@dataclasses.dataclass(frozen=True)
-class RunContext:
-  """A run context tells every phase where it writes, how often it saves, and when to stop."""
-
-  store: RunStore
-  identity: Identity
-  checkpoint: Checkpointing
-  log: Logging
-  check_signals: Callable[[], None]  # It raises `Interrupted` after Ctrl-C or SIGTERM.
-  scores_only: bool = False  # The run writes no report, and saves only so that it can resume.
+from agentrl_jax.core.errors import naming
+from agentrl_jax.core.step import Step
+from agentrl_jax.envs.mixture import mixture_in
+from agentrl_jax.learner.optimizer import States, abstract_trained, init_state, reset_optimizer
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.parts.phases import Span
+from agentrl_jax.parts.requirements import Environments
+from agentrl_jax.parts.tree import Parts
+from agentrl_jax.prm.linear import Linear
+from agentrl_jax.rollout.mixing import DRAWN
+from agentrl_jax.runs import saved
+from agentrl_jax.runs.checkpoints import Checkpoints
+from agentrl_jax.training.assembly import Assembly, assemble
+from agentrl_jax.training.demonstrators import Demonstrator
+from agentrl_jax.training.policy import Policy
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Phase:
-  """A phase is a series of updates before RL: the cold start, or a PRM's offline training."""
+  """A phase is a span of RL steps, with the loop that makes them.
 
-  name: str  # Its log and its folder of checkpoints have this name.
-  label: str  # Its progress bar shows this,
-  loss: str  # and this metric.
+  The config's own settings are a phase too, with no `index`. If the config lists phases, that one
+  holds only step 0.
+  """
 
-  def unfinished(self, store: RunStore) -> Checkpoints:
-    """This returns the checkpoints from which the phase resumes if it is interrupted."""
-    return Checkpoints(store.root / "checkpoints" / self.name, keep=1)
+  parts: Parts
+  built: Assembly
+  span: Span
+  index: int | None = None
 
-  def run(
-    self, context: RunContext, done: int, last: int, states: States, update: Update
-  ) -> States:
-    """This makes the updates that follow the step `done`, up to and including `last`."""
-    checkpoints, every = self.unfinished(context.store), context.checkpoint.every
-    log = MetricsLog(context.store, self.name, done)
+  def step(self, number: int, memory: Mapping[str, Any]) -> Step:
+    """This returns one of the phase's steps."""
+    parts, schedules = self.parts, self.span.schedules
+    recur = parts.plan.curriculum.tasks_recur(self.built.spec.env)
+    total, place = parts.schedule_steps(schedules), (self.index or 0, schedules.start)
+    return Step(number, total, parts.seed, dict(memory), {}, recur, *place)
 
-    def save() -> None:
-      log.make_durable()
-      checkpoints.save(done, states)
+  def reference(self, checkpoints: Checkpoints, states: States) -> Params | None:
+    """This loads the reference model, if a part reads it."""
+    if not self.parts.needs_reference:
+      return None
+    return lora.join(self._reference_weights(checkpoints), states["policy"].frozen)
 
-    bar = progress_bar(self.label, done, last, show=context.log.progress)
-    with checkpoints.in_background(), bar:
-      try:
-        for step in range(done + 1, last + 1):
-          (states, statistics), done = update(step, states), step
-          log.write(step, statistics)
-          bar.set_postfix(loss=f"{statistics.get(self.loss, math.nan):.3f}", refresh=False)
-          bar.update()
-          hosts.each(context.check_signals)
-          if every and step % every == 0 and step < last:
-            save()
-      except (Exception, Interrupted) as error:
-        if log.last.get("step") == done and can_save_after(error, states):
-          save()
-        raise
-    log.make_durable()
-    return states
+  def begin(
+    self, last: "Phase", first: Step, states: States, checkpoints: Checkpoints
+  ) -> tuple[Step, States]:
+    """This turns the step and the states that follow the `last` phase into this one's.
+
+    It donates the arrays of `states`.
+    """
+    last.built.rollouts.close()
+    learner, trainer = self.built.loop.learner, self.built.loop.prm_trainer
+    decoder, optimizer = learner.decoder, learner.optimizer
+    keeps_prm = self.parts.has_prm_of(last.parts) and self.span.reference == last.span.reference
+    states = {name: state for name, state in states.items() if keeps_prm or name != "prm"}
+    if self.span.resets_optimizer:
+      learned = ["policy"] + ["prm"] * (keeps_prm and self.parts.learns_prm)
+      states |= {name: reset_optimizer(decoder, optimizer, states[name]) for name in learned}
+    if not keeps_prm and self.parts.learns_prm:
+      states["prm"] = init_state(decoder, optimizer, self._reference_weights(checkpoints))
+    elif not keeps_prm and isinstance(trainer.prm, Linear):
+      states["prm"] = trainer.prm.first_state()
+
+    # Records by task, levels and adapted coefficients would mislead other parts or other tasks.
+    is_alike = self.parts.has_method_of(last.parts) and self.parts.has_tasks_of(last.parts)
+    is_alike &= self.span.reference == last.span.reference
+    kept = first.memory.keys() - {"_partial"} if is_alike else set()
+    kept |= {DRAWN} if mixture_in(self.built.spec.env) else set()
+    memory = {name: value for name, value in first.memory.items() if name in kept}
+    return self.step(first.number, memory), states
+
+  def can_score(self, other: "Phase") -> bool:
+    """This says whether its PRM can read the episodes of another phase's environment."""
+    has_room = self.parts.rollout.budgets == other.parts.rollout.budgets
+    return has_room and self.parts.has_tasks_of(other.parts)
+
+  def _reference_weights(self, checkpoints: Checkpoints) -> Params:
+    like = abstract_trained(self.built.loop.learner.decoder)
+    return checkpoints.restore_params(self.span.reference, like)
+
+
+def build_phases(
+  parts: Parts,
+  envs: Environments,
+  policy: Policy,
+  demonstrator: Demonstrator,
+  check_signals: Callable[[], None],
+) -> list[Phase]:
+  """This builds the config's own loop and then that of each phase, so mistakes are found early."""
+  load, phases = functools.cache(saved.load_named), []  # Phases share a teacher's weights.
+  indices = None, *range(len(parts.phases))
+  each = zip((parts, *parts.phases), (envs.own, *envs.phases), parts.spans, indices, strict=True)
+  for own, env, span, index in each:
+    with naming("" if index is None else f"phases.{index}"):
+      built = assemble(own, env, policy, demonstrator.for_rl_on(env), check_signals, span, load)
+    phases.append(Phase(own, built, span, index))
+  return phases
+
+
+def phase_of(phases: Sequence[Phase], step: int) -> Phase:
+  """This returns the phase that makes a step."""
+  return next((phase for phase in phases if step <= phase.span.end), phases[-1])

@@ -48,18 +48,21 @@ class Policy:
     return lora.join(lora.init_adapters(decoder, key), params) if decoder.lora_rank else params
 
   def resume(
-    self, checkpoints: Checkpoints, optimizer: Optimizer, prm: TrainState | None = None
+    self,
+    checkpoints: Checkpoints,
+    optimizer: Optimizer,
+    prm: Callable[[int], TrainState | None] = lambda step: None,
   ) -> tuple[int, States] | None:
     """This returns the newest step that was saved and its train states, or None.
 
-    `prm` has the shapes of the PRM's train state, if the run has one.
+    `prm` gives the shapes of the PRM's train state at a step, if the run has one there.
     """
     if not checkpoints.steps():
       return None
     decoder = self.decoders.learning
     like, frozen = abstract_state(decoder, optimizer), self.model.frozen_params(decoder)
-    others = {"prm": prm} if prm else {}
-    return checkpoints.restore_newest({"policy": dataclasses.replace(like, frozen=frozen)} | others)
+    policy = {"policy": dataclasses.replace(like, frozen=frozen)}
+    return checkpoints.restore_newest(lambda n: policy | ({"prm": x} if (x := prm(n)) else {}))
 
 
 def choose_policy(

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 
@@ -28,6 +28,14 @@ from agentrl_jax.rollout.worker import RolloutWorker
 
 Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
+
+
+class HeldOut(NamedTuple):
+  """These are some held-out tasks, with the worker and the engines that play them."""
+
+  tasks: Sequence[Task]
+  worker: RolloutWorker
+  new_engine: Callable[[], Engine]
 
 
 class _AbandonedError(Exception):
@@ -70,6 +78,10 @@ class Rollouts:
     return self
 
   def __exit__(self, *exception: object) -> None:
+    self.close()
+
+  def close(self) -> None:
+    """This abandons any sampling that is under way, and closes the environments that are open."""
     self._closed = True
     self._thread.shutdown(cancel_futures=True)
     self._partial.close()
@@ -126,7 +138,7 @@ class Rollouts:
   def held_out(
     self,
     params: Params,
-    tasks: Sequence[Task],
+    held_out: HeldOut,
     sampling: Sampling,
     step: Step,
     progress: Callable[[int], None],
@@ -137,9 +149,10 @@ class Rollouts:
       self._on_progress(finished)
       progress(finished)
 
+    tasks, worker, new_engine = held_out
     own: dict[Address, Task] = {(step.seed, "eval", i): tasks[i] for i in hosts.own(len(tasks))}
-    engine = self.load(params, step.number)
-    sample = functools.partial(self.worker.roll_out, engine, own, 1, sampling, on_progress)
+    (engine := new_engine()).load(params, step.number)
+    sample = functools.partial(worker.roll_out, engine, own, 1, sampling, on_progress)
     return hosts.joined(lambda: self.call(sample))
 
   def _sample(

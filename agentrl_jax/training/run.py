@@ -1,6 +1,8 @@
 """This module takes a run from its config to its summary."""
 
 import contextlib
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,12 @@ from agentrl_jax.config import validation
 from agentrl_jax.config.identity import Identity
 from agentrl_jax.core import garbage, storage
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.step import Step, next_step
+from agentrl_jax.core.step import next_step
 from agentrl_jax.core.store import RunStore
 from agentrl_jax.distributed import hosts
 from agentrl_jax.distributed.interrupts import Interrupted, deferred_signals
 from agentrl_jax.envs.tool_use import call_format
-from agentrl_jax.learner.optimizer import States, abstract_trained
-from agentrl_jax.models import lora
+from agentrl_jax.learner.optimizer import States
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.trainer import models_of
@@ -26,13 +27,16 @@ from agentrl_jax.runs import compilation_cache, directory, profiling
 from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import console, searching
-from agentrl_jax.training.assembly import Assembly, assemble
+from agentrl_jax.training.assembly import held_out_sets, measurer
+from agentrl_jax.training.context import RunContext
 from agentrl_jax.training.demonstrators import Demonstrator
+from agentrl_jax.training.evaluator import Evaluator
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.phases import RunContext
+from agentrl_jax.training.phases import Phase, build_phases, phase_of
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.start import delete_unfinished, first_states
 
+_log = logging.getLogger(__name__)
 # Runs that share a cold start have the same tokenizer, so a process trains that only once.
 _TOKENIZERS: dict[Path | None, bytes | None] = {}
 
@@ -66,6 +70,8 @@ def run(
   with identity.ignoring_changes(), garbage.rare_collections():
     parts, store = validation.choose_parts(config), RunStore(workdir)
     validation.warn_of_unread(validation.unread_keys(config))
+    if parts.phases and 0 < parts.steps <= (start := parts.spans[-1].start):
+      _log.warning(f"steps={parts.steps} ends the run before its last phase, at step {start + 1}.")
     if parts.eval.search and jax.process_count() > 1:
       raise InputError("eval.search takes one host. Leave it out, and search with `agentrl eval`.")
     return _run(parts, identity, store, cold_starts, scores_only and not store.list("report.html"))
@@ -76,29 +82,37 @@ def _run(
 ) -> dict[str, Any]:
   """This checks what it can, locks the directory, restores or makes step 0, and goes on to RL."""
   hosts.on_first(lambda: directory.check_belongs(store, identity))
-  env = parts.build_environment()
-  requirements.check_environment(parts, env)
+  env = (envs := requirements.Environments.checked(parts)).own
   demonstrator = Demonstrator(env, parts.cold_start, parts.env, parts.rollout, parts.seed)
   tokenizer = hosts.on_first(lambda: directory.saved_tokenizer(store))
   shared = cold_starts / identity.cold_start_name(None) if cold_starts and not tokenizer else None
-  text = demonstrator.tokenizer_text(show=parts.log.progress)
+  text = demonstrator.text_with(envs.phases, show=parts.log.progress)
   tokenizer = tokenizer or _TOKENIZERS.get(shared)
   policy = choose_policy(parts.model, parts.mesh, parts.seed, tokenizer, text)
   if shared:
     _TOKENIZERS[shared] = policy.sentencepiece_model
-  requirements.check_prompts_fit(env, policy.chat, parts.rollout.max_tokens)
+  envs.check_prompts_fit(parts, policy.chat)
 
   with deferred_signals() as check_signals:
-    built = assemble(parts, env, policy, demonstrator, check_signals)
+    phases = build_phases(parts, envs, policy, demonstrator, check_signals)
+    built = phases[0].built
+    sets = held_out_sets(parts, envs.eval_sets, built)
+    evaluator = Evaluator(parts.eval, sets, measurer(parts, built.resources), parts.log.progress)
     context = RunContext(store, identity, parts.checkpoint, parts.log, check_signals, scores_only)
-    with locked(store), built.rollouts:
+    with locked(store), contextlib.ExitStack() as stack:
+      for phase in phases:
+        stack.enter_context(phase.built.rollouts)
       hosts.on_first(lambda: directory.check_belongs(store, identity))  # One may have ended since.
-      checkpoints = Checkpoints(store.root / "checkpoints", parts.checkpoint.keep)
+      starts = [span.start for span in parts.spans]
+      checkpoints = Checkpoints(store.root / "checkpoints", parts.checkpoint.keep, pinned=starts)
       if (newest := max(checkpoints.steps(), default=0)) > parts.steps:
         raise InputError(f"steps={parts.steps}, but {store.root} is already at step {newest}.")
       hosts.on_first(lambda: directory.check_tokens(store, policy.chat))
-      optimizer = built.loop.learner.optimizer
-      resumed = policy.resume(checkpoints, optimizer, built.loop.prm_trainer.abstract_state())
+      resumed = policy.resume(
+        checkpoints,
+        built.loop.learner.optimizer,
+        lambda step: phase_of(phases, step).built.loop.prm_trainer.abstract_state(),
+      )
       tokenizer, step = policy.sentencepiece_model, resumed[0] if resumed else 0
       if resumed is None:  # A run that kept no weights starts again.
         hosts.on_first(lambda: store.delete("summary.json", "evaluations.jsonl"))
@@ -110,36 +124,36 @@ def _run(
         )
       if resumed is None:
         resumed = 0, first_states(built, parts.prm, context, cold_starts)
-        if parts.needs_reference or not scores_only:
+        if parts.needs_reference or parts.phases or not scores_only:
           checkpoints.save(*resumed)
       delete_unfinished(store)
-      return _rl_steps(parts, built, context, checkpoints, *resumed)
+      return _rl_steps(phases, evaluator, context, checkpoints, *resumed)
 
 
 def _rl_steps(
-  parts: Parts,
-  built: Assembly,
+  phases: Sequence[Phase],
+  evaluator: Evaluator,
   context: RunContext,
   checkpoints: Checkpoints,
   step: int,
   states: States,
 ) -> dict[str, Any]:
   """This makes the RL steps that are left after `step`, and then any search and the report."""
-  store, loop, reference = context.store, built.loop, None
-  if parts.needs_reference:
-    trained = checkpoints.restore_params(0, abstract_trained(loop.learner.decoder))
-    reference = lora.join(trained, states["policy"].frozen)  # LoRA's base weights are shared.
+  store, parts, phase = context.store, phases[0].parts, phase_of(phases, step)
+  reference = phase.reference(checkpoints, states)
   hosts.on_first(lambda: store.delete("summary.json", "search.jsonl"))  # These mark a finished run.
-  recur = parts.plan.curriculum.tasks_recur(built.spec.env)
-  memory = checkpoints.memory(step) if step in checkpoints.steps() else {}
-  finished = Step(step, parts.last_step, parts.seed, memory, tasks_recur=recur)
-  with Monitor(built, parts.eval, context, checkpoints, range(step, parts.steps)) as monitor:
+  finished = phase.step(step, checkpoints.memory(step) if step in checkpoints.steps() else {})
+  with Monitor(phases, evaluator, context, checkpoints, range(step, parts.steps)) as monitor:
     try:
       monitor.save_and_evaluate(finished, states, reference)
       while finished.number < parts.steps:
         current = next_step(finished)
+        if current.number > phase.span.end:  # The monitor has saved the step that it ended at.
+          last, phase, reference = phase, phase_of(phases, current.number), None
+          current, states = phase.begin(last, current, states, checkpoints)
+          reference = phase.reference(checkpoints, states)
         with profiling.tracing(store.root, current.number, parts.log.profile_steps):
-          states, outcome = loop.step(current, states, reference)
+          states, outcome = phase.built.loop.step(current, states, reference)
           finished = current  # If the step fails, the last finished one is what gets saved.
         monitor.record(finished, outcome)
         monitor.save_and_evaluate(finished, states, reference)
@@ -151,7 +165,7 @@ def _rl_steps(
       raise
   if parts.eval.search:
     models = models_of(states, reference)
-    rows = searching.after_training(built, parts.eval, parts.seed, models, context)
+    rows = searching.after_training(phase.built, parts.eval, parts.seed, models, context)
     store.write_atomic("search.jsonl", b"".join(map(storage.json_line, rows)))
   summary = monitor.summary(states["policy"].params)
   hosts.on_first(lambda: store.write_atomic("summary.json", storage.json_file(summary)))

@@ -19,7 +19,7 @@ from agentrl_jax.rollout.context import RolloutContext
 from agentrl_jax.rollout.worker import FORKS_PER_SEQUENCE, RolloutWorker
 from agentrl_jax.runs.progress import progress_bar
 from agentrl_jax.training.assembly import Assembly
-from agentrl_jax.training.phases import RunContext
+from agentrl_jax.training.context import RunContext
 
 _VOTES = ("majority", "weighted")
 

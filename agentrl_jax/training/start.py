@@ -17,7 +17,7 @@ from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import cold_start, offline
 from agentrl_jax.training.assembly import Assembly
-from agentrl_jax.training.phases import RunContext
+from agentrl_jax.training.context import RunContext
 
 
 def first_states(
@@ -49,17 +49,17 @@ def first_states(
   source = offline.file_source(
     learning.data, built.spec, demonstrator.formats, demonstrator.rollout, needs_pairs=pairs
   )
-  unfinished = offline.PHASE.unfinished(context.store)
-  resumed = policy.resume(unfinished, optimizer, trainer.abstract_state())
+  unfinished = offline.PREPARATION.unfinished(context.store)
+  resumed = policy.resume(unfinished, optimizer, lambda step: trainer.abstract_state())
   done, states = resumed or (0, new_states())
   steps = range(done, learning.offline_steps)
   return offline.train_prm(trainer, source, context, policy.seed, steps, states)
 
 
 def delete_unfinished(store: RunStore) -> None:
-  """This deletes the checkpoints of the phases before RL, which are of no use after step 0's."""
-  for phase in (cold_start.PHASE, offline.PHASE):
-    phase.unfinished(store).delete()
+  """This deletes the checkpoints of the updates before RL, which are of no use after step 0's."""
+  for each in (cold_start.PREPARATION, offline.PREPARATION):
+    each.unfinished(store).delete()
 
 
 def _cold_start(built: Assembly, context: RunContext, shared: Path | None) -> Params:
@@ -78,7 +78,7 @@ def _cold_start(built: Assembly, context: RunContext, shared: Path | None) -> Pa
       finished.save(
         0, {"policy": (state := init_state(learner.decoder, learner.optimizer, params))}
       )
-      cold_start.PHASE.unfinished(common).delete()
-  log = f"{cold_start.PHASE.name}.jsonl"
+      cold_start.PREPARATION.unfinished(common).delete()
+  log = f"{cold_start.PREPARATION.name}.jsonl"
   hosts.on_first(lambda: context.store.write_atomic(log, common.read(log) or b""))
   return state.full_params

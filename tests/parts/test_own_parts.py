@@ -118,6 +118,7 @@ def test_these_tests_cover_every_slot():
     "env.name",
     "env.qa.tools",
     "env.open_ended.tools",
+    "log.metrics",
   }
   others |= {"env.qa.checker", "env.qa.checkers", "env.agent.run", "env.textarena.opponent"}
   slots = {key for key, each in SETTINGS.items() if isinstance(each, Slot)}

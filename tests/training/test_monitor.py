@@ -17,9 +17,13 @@ from agentrl_jax.learner.gradients import LossInputs
 from agentrl_jax.learner.update import Batch
 from agentrl_jax.prm.trainer import PrmTrainer
 from agentrl_jax.training import console
+from agentrl_jax.training.context import RunContext
+from agentrl_jax.training.evaluator import Evaluator
 from agentrl_jax.training.loop import StepResult
+from agentrl_jax.training.measuring import Measurer
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.phases import RunContext
+from agentrl_jax.training.phases import Phase
+from agentrl_jax.training.rollouts import HeldOut
 from tests import support
 from tests.memory_store import MemoryStore
 from tests.scripted import ScriptedEngine
@@ -53,9 +57,13 @@ def open_monitor(chatml, store):
     rollouts = scripted_rollouts(chatml, env or Lottery())
     loop = SimpleNamespace(prm_trainer=PrmTrainer(None, None))
     built = SimpleNamespace(loop=loop, rollouts=rollouts, spec=rollouts.worker.spec)
+    phase = Phase(parts, built, parts.spans[0])
+    tasks = rollouts.worker.spec.env.tasks("eval")[: parts.eval.tasks]
+    sets = {"": HeldOut(tasks, rollouts.worker, rollouts.new_engine)}
+    evaluator = Evaluator(parts.eval, sets, Measurer(), shows_progress=False)
     context = RunContext(store, SimpleNamespace(recorded={}), parts.checkpoint, parts.log, None)
     checkpoints, steps = NotedCheckpoints(store), range(first, parts.steps)
-    return Monitor(built, parts.eval, context, checkpoints, steps), checkpoints.saves
+    return Monitor([phase], evaluator, context, checkpoints, steps), checkpoints.saves
 
   return open_monitor
 

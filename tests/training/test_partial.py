@@ -26,7 +26,7 @@ from agentrl_jax.rollout.requests import EpisodeRequest, half_closed_book
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.rollout.worker import RolloutWorker
 from agentrl_jax.training.monitor import Monitor
-from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.rollouts import HeldOut, Rollouts
 from tests import support
 from tests.scripted import ScriptedEngine, random_tokens, versions_of
 
@@ -199,7 +199,8 @@ def test_dynamic_sampling_takes_further_batches_from_the_groups_in_flight(make):
 
 def test_evaluation_neither_changes_nor_is_changed(make):
   def held_out(rollouts):
-    return list(map(played, rollouts.held_out({}, TASKS[:6], Sampling(), Step(), lambda n: None)))
+    tasks = HeldOut(TASKS[:6], rollouts.worker, rollouts.new_engine)
+    return list(map(played, rollouts.held_out({}, tasks, Sampling(), Step(), lambda n: None)))
 
   history = run(rollouts := make(Dice()), 2)
   assert held_out(rollouts) == held_out(make(Dice(), 0))

@@ -16,7 +16,7 @@ from agentrl_jax.rollout.planning import RolloutPlan
 from agentrl_jax.rollout.requests import EpisodeRequest
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.rollout.worker import RolloutWorker
-from agentrl_jax.training.rollouts import Rollouts
+from agentrl_jax.training.rollouts import HeldOut, Rollouts
 from tests.scripted import ScriptedEngine, random_tokens
 
 BUDGETS = Budgets(max_turns=1, max_tokens=320, max_turn_tokens=8, max_observation_tokens=32)
@@ -37,6 +37,10 @@ class Lottery(Environment):
     self.on_step()
     won = rng.random() < self.chance
     return state, Feedback(reward=float(won), done=True, success=won)
+
+
+def first_tasks(rollouts, count):
+  return HeldOut(TASKS[:count], rollouts.worker, rollouts.new_engine)
 
 
 def scripted_rollouts(chat, env, rounds=0, staleness=0, check_signals=lambda: None):
@@ -129,7 +133,7 @@ def test_further_rounds_of_a_stale_step_take_the_newest_weights(make):
 def test_one_thread_makes_every_call_to_the_environment(make, staleness):
   with make(env := Lottery(chance=0), rounds=2, staleness=staleness) as rollouts:
     sample(rollouts, 1)
-    rollouts.held_out({}, TASKS[:2], Sampling(), Step(), lambda finished: None)
+    rollouts.held_out({}, first_tasks(rollouts, 2), Sampling(), Step(), lambda finished: None)
     thread = rollouts.call(threading.current_thread)
   assert set(env.threads) == {thread}
   assert (thread is threading.current_thread()) == thread.is_alive() == (staleness == 0)
@@ -162,7 +166,7 @@ def test_a_signal_stops_a_step_in_the_middle(make):
 def test_every_evaluation_plays_each_task_once_with_the_same_luck(make):
   rollouts, progress = make(Lottery()), []
   first, later, reseeded = (
-    rollouts.held_out({}, TASKS[:10], Sampling(), step, progress.append)
+    rollouts.held_out({}, first_tasks(rollouts, 10), Sampling(), step, progress.append)
     for step in (Step(0), Step(7), Step(0, seed=1))
   )
   assert [episode.task for episode in episodes_of(first)] == TASKS[:10] and progress[-1] == 10

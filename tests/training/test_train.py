@@ -311,5 +311,5 @@ def test_schedules_by_hand():
     "optimizer.learning_rate=1 optimizer.schedule=linear optimizer.warmup_steps=2 steps=4"
   )
   parts = support.parts_of(config)
-  schedule = parts.learner.optimizer.learning_rates(None, parts.last_step)
+  schedule = parts.learner.optimizer.learning_rates(None, parts.schedule_steps(range(parts.steps)))
   assert [float(schedule(step)) for step in range(4)] == [0.5, 0.75, 0.5, 0.25]

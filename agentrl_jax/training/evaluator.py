@@ -1,0 +1,85 @@
+"""This module plays a run's held-out tasks and its evaluation sets, and names their metrics."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+from agentrl_jax.analysis import metrics
+from agentrl_jax.core.records import Group
+from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.core.step import Step
+from agentrl_jax.distributed import hosts
+from agentrl_jax.envs.mixture import by_member
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.parts.monitoring import Evaluation
+from agentrl_jax.runs.progress import progress_bar
+from agentrl_jax.training.measuring import Measurer
+from agentrl_jax.training.rollouts import HeldOut, Rollouts
+
+Played = Mapping[str, Sequence[Group]]  # The groups of each set. The main one has an empty name.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+  """An evaluator plays the same held-out tasks in every phase of a run."""
+
+  settings: Evaluation
+  sets: Mapping[str, HeldOut]
+  measure: Measurer
+  shows_progress: bool
+
+  def play(self, rollouts: Rollouts, params: Params, done: Step, sampling: Sampling) -> Played:
+    """This plays each task of each set once, on the sampling thread of `rollouts`."""
+
+    def play_set(name: str, held_out: HeldOut) -> list[Group]:
+      is_extra = sampling != self.settings.sampling
+      label = "greedy " * is_extra + "evaluation" + f" on {name}" * bool(name)
+      count = len(hosts.own(len(held_out.tasks)))
+      with progress_bar(label, 0, count, show=self.shows_progress, unit="task") as bar:
+        return rollouts.held_out(params, held_out, sampling, done, lambda n: bar.update(n - bar.n))
+
+    return {name: play_set(name, held_out) for name, held_out in self.sets.items()}
+
+  def row(self, played: Played) -> dict[str, float]:
+    """This returns an evaluation's row of metrics, apart from those of greedy decoding."""
+    return {
+      f"set/{name}/" * bool(name) + metric: value
+      for name, groups in played.items()
+      for metric, value in (metrics.of_groups(groups) | self.measure(groups)).items()
+    }
+
+
+def greedy_row(played: Played, step: int) -> dict[str, float]:
+  """This returns each subset's success under greedy decoding, or NaN if most of it failed."""
+  row = {}
+  for prefix, groups in subsets_of(played).items():
+    episodes = metrics.episodes_of(groups)
+    if reason := metrics.why_most_failed(episodes):  # Training samples, so it can go on.
+      _log.warning(f"Greedy success{_of(prefix)} at step {step} is unknown: {reason}")
+    success = math.nan if reason else metrics.episode_metrics(episodes)["success"]
+    row[prefix + metrics.GREEDY] = success
+  return row
+
+
+def why_failed(played: Played) -> str | None:
+  """This returns a message if most episodes of any set or member failed, or else None."""
+  for prefix, groups in reversed(subsets_of(played).items()):  # A member comes before its mixture.
+    if reason := metrics.why_most_failed(metrics.episodes_of(groups)):
+      return f"In evaluation{_of(prefix)}, {reason}"
+  return None
+
+
+def subsets_of(played: Played) -> dict[str, Sequence[Group]]:
+  """This returns the groups of each set and of each of its members, by their metrics' prefix."""
+  found = {}
+  for name, groups in played.items():
+    found[prefix := f"set/{name}/" * bool(name)] = groups
+    found |= {f"{prefix}member/{member}/": own for member, own in by_member(groups).items()}
+  return found
+
+
+def _of(prefix: str) -> str:
+  return f" of {prefix.replace('/', ' ').strip()}" * bool(prefix)
