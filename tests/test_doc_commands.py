@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.ci]
 LEFT_OUT = {
   r"pip install|gsm8k|svamp|SmolLM2": "needs a download",
   r"env\.openenv\.url": "needs a server, and tests/envs runs one",
+  r"env\.verifiers\.taskset": "needs a taskset, and tests/envs has one",
   r"qwen3": "needs an accelerator, or its compiler",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
   r"agentrl serve": "runs until it is stopped, and tests/serving runs it",

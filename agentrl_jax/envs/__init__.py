@@ -10,6 +10,7 @@ from agentrl_jax.envs.adapters.openenv import OpenEnv
 from agentrl_jax.envs.adapters.reasoning_gym import ReasoningGym
 from agentrl_jax.envs.adapters.textarena import TextArena
 from agentrl_jax.envs.adapters.textworld import TextWorld
+from agentrl_jax.envs.adapters.verifiers import Verifiers
 from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.bandit import Bandit
@@ -71,6 +72,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "textworld": TextWorld,
   "tool_chain": ToolChain,
   "trivia": Trivia,
+  "verifiers": Verifiers,
   "verl_tool": VerlTool,
   "word_problems": WordProblems,
 }

@@ -62,8 +62,9 @@ def _has_calls(values: Mapping[str, Any]) -> bool:
 
 
 def _default_instructions(values: Mapping[str, Any]) -> bool | None:
-  is_built_in = isinstance(name := values["env.name"], str) and name in ENVIRONMENTS
-  return name == "agent" or values["model.source"] != "scratch" if is_built_in else None
+  if not (isinstance(name := values["env.name"], str) and name in ENVIRONMENTS):
+    return None
+  return issubclass(ENVIRONMENTS[name], Agent) or values["model.source"] != "scratch"
 
 
 class DataFiles(Part):
