@@ -74,7 +74,8 @@ def measure(workload: Workload, model: str, steps: int) -> dict[str, Any]:
   """The two take turns to update one policy, after a step each to warm up. Times are medians."""
   direct = Direct(workload)
   splits = dict.fromkeys(("train", "eval"), direct.tasks("train"))
-  envs = {"environment": direct, "agent": Agent(splits, functools.partial(converse, workload))}
+  agent = Agent(splits, functools.partial(converse, workload))
+  envs: dict[str, Environment[Any]] = {"environment": direct, "agent": agent}
   chosen, loops = {name: _parts(workload, model, env) for name, env in envs.items()}, {}
   policy = choose_policy(chosen["agent"].model, chosen["agent"].mesh, 0, None, ())
   policy.chat.end_tokens = frozenset()  # Every turn runs to its full length.
