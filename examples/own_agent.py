@@ -35,5 +35,8 @@ def get_config() -> ConfigDict:
   config.env.instructions = False  # The demonstrations teach a small policy its tools.
   config.data.train, config.data.eval = str(folder / "train.csv"), str(folder / "eval.csv")
   config.cold_start.data, config.cold_start.steps = str(folder / "demonstrations.jsonl"), 150
-  config.steps, config.rollout.tasks, config.rollout.max_turns = 30, 16, 2
+  config.steps, config.model.layers, config.cold_start.batch_size = 20, 2, 16
+  config.rollout.update(tasks=32, group_size=4, max_turns=2, max_tokens=48)
+  config.learner.update(epochs=4, micro_batch_tokens=256)
+  config.optimizer.learning_rate = 1e-3
   return config

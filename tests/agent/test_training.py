@@ -228,9 +228,9 @@ def test_an_agent_has_the_gradient_of_the_same_environment_and_resumes(start, tm
 def test_each_example_trains_as_the_plain_agent_does(start, tmp_path, example, library):
   pytest.importorskip(library, reason="needs the agents extra")
   overrides = f"model.source={start} steps=1 cold_start.steps=0 cold_start.data="
-  config = configured(overrides, agentrl_jax.load_config(EXAMPLES / example))
-  plain = trained(configured(overrides), tmp_path / "plain")[0]
-  assert trained(config, tmp_path / "example")[0] == plain
+  config, plain = (configured(overrides, agentrl_jax.load_config(EXAMPLES / example)) for _ in "ab")
+  plain.env.agent.run = clerk
+  assert trained(config, tmp_path / "example")[0] == trained(plain, tmp_path / "plain")[0]
 
 
 def two_opinions(task, url, key):
