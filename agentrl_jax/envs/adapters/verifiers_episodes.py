@@ -41,6 +41,7 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
     mcp_urls: dict[str, str],
     data: Any,
   ) -> Any:
+    """This plays an episode against verifiers' proxy at `endpoint`, until the model stops."""
     system, prompt = self.resolve_prompt(data)
     opening = [vf.UserMessage(content=prompt)] if isinstance(prompt, str) else prompt or []
     messages = [{"role": "system", "content": system}] * bool(system)
