@@ -84,9 +84,8 @@ class Curriculum(Part):
   levels: LevelSchedule | None = when(_has_levels, "curriculum.levels", LevelSchedule).field()
 
   def tasks_recur(self, env: Environment[Any]) -> bool:
-    """This returns whether RL can draw a task more than once."""
-    counts = (len(member.tasks("train")) for member in members_of(env).values())
-    return bool(self.pool) or max(counts) <= MAX_SHUFFLED
+    """This returns whether RL can draw a task of one environment or member more than once."""
+    return bool(self.pool) or len(env.tasks("train")) <= MAX_SHUFFLED
 
   def build(self, resources: LoopResources) -> curriculum.Curriculum | MixedCurriculum:
     members = {name: self._of(name, x, resources) for name, x in members_of(resources.env).items()}

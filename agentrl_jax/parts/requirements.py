@@ -109,11 +109,12 @@ def check_environment(parts: Parts, env: Environment[Any]) -> None:
   """This raises `InputError` if the environment lacks what a part needs, or a search its guide."""
   for choice, part in parts.chosen:
     check_methods(choice, part, env)
-    if part.needs.recurring_tasks and not parts.plan.curriculum.tasks_recur(env):
-      raise InputError(
-        f"{choice} learns from a task's earlier groups, and those of {plugins.name_of(env)} never "
-        "recur. Set curriculum.pool, to 256 say."
-      )
+    for member in members_of(env).values() if part.needs.recurring_tasks else ():
+      if not parts.plan.curriculum.tasks_recur(member):
+        raise InputError(
+          f"{choice} learns from a task's earlier groups, and those of {plugins.name_of(member)} "
+          "never recur. Set curriculum.pool, to 256 say."
+        )
   if parts.eval.search:
     check_samples_differ(parts.eval.temperature)
   if (search := parts.eval.search) and search.method != "majority":

@@ -11,6 +11,8 @@ from agentrl_jax.core.step import Step
 from agentrl_jax.envs.levels import LEVEL
 from agentrl_jax.rollout.requests import GroupRequest
 
+PROGRESS = "_level", "_recent", "_record"  # The memory holds what it has learnt under these names,
+OFFSET = "_offset"  # and here how many more tasks earlier phases drew than this one's count gives.
 _LEAST_PRIORITY = 0.05  # Every task keeps some chance of being drawn.
 _UNSEEN = 0.5, 0  # A record holds a task's success rate, and the turns of its longest success.
 _EASY = 0.6  # DART counts a task as easy above this success rate.
@@ -59,6 +61,8 @@ class Curriculum:
     tasks, name = self.levels[level := step.memory.get(self._own("_level"), 0)], self._own("tasks")
     if not self.priority:
       batch = functools.partial(batch_at, range(len(tasks)), address=(step.seed, name, *attempt))
+      if start is None and not attempt and (offset := step.memory.get(OFFSET)):
+        start = (step.number - 1) * count + offset
       if start is None:
         return [(level, index) for index in batch(step.number, count)]
       return [(level, *batch(start + number, 1)) for number in range(1, count + 1)]
@@ -84,10 +88,8 @@ class Curriculum:
 
     With staleness or partial rollouts, `played` may be an earlier level, which does not count.
     """
-    level, recent = (
-      step.memory.get(self._own("_level"), 0),
-      step.memory.get(self._own("_recent"), []),
-    )
+    level = step.memory.get(self._own("_level"), 0)
+    recent = step.memory.get(self._own("_recent"), [])
     if played == level and outcomes:
       recent = [*recent, statistics.fmean(outcomes)][-self.window :]
     mastered = len(recent) == self.window and statistics.fmean(recent) >= self.threshold

@@ -43,6 +43,11 @@ class Budgets:
     """This is the most tokens that the policy can sample under all the limits together."""
     return min(self.sampled_limit, self.max_turns * self.max_turn_tokens)
 
+  def hold(self, other: "Budgets") -> bool:
+    """This says whether the learner has room for every episode that the `other` budgets allow."""
+    sizes = "max_turns", "max_tokens", "max_policy_tokens"
+    return all(getattr(self, size) >= getattr(other, size) for size in sizes)
+
 
 def prompt_segment(chat: ContextFormat, messages: Sequence[Message]) -> Segment:
   """This applies the chat template to messages, and returns the root segment of a context."""

@@ -81,7 +81,7 @@ def assemble(
     return hosts.on_first(lambda: rollouts.call(lambda: expert_episode(spec, parts.seed, task)))
 
   def imitation() -> tuple[Learner, Callable[[int], Batch]]:
-    experts = dataclasses.replace(demonstrator, experts_only=True)
+    experts = dataclasses.replace(demonstrator, rollout=rollout, experts_only=True)
     supervised = cold_start.supervised(learner, parts.cold_start.batch_size, spec.budgets)
     return supervised, lambda number: cold_start.as_batch(
       rollouts.call(lambda: experts.episodes(number, spec)), supervised

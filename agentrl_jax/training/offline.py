@@ -36,9 +36,8 @@ def train_prm(
   states: States,
 ) -> States:
   """This makes the PRM's offline updates. `steps` runs from the last one made to the final one."""
-  PREPARATION.unfinished(context.store).save(
-    steps.start, states
-  )  # This keeps the cold start's result.
+  # This keeps the cold start's result.
+  PREPARATION.unfinished(context.store).save(steps.start, states)
 
   def update(step: int, states: States) -> tuple[States, dict[str, float]]:
     policy = states["policy"].full_params  # Before RL it is also the reference.

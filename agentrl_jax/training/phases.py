@@ -11,7 +11,7 @@ from typing import Any
 
 from agentrl_jax.core.errors import naming
 from agentrl_jax.core.step import Step
-from agentrl_jax.envs.mixture import mixture_in
+from agentrl_jax.envs.mixture import members_of
 from agentrl_jax.learner.optimizer import States, abstract_trained, init_state, reset_optimizer
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
@@ -19,12 +19,15 @@ from agentrl_jax.parts.phases import Span
 from agentrl_jax.parts.requirements import Environments
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.linear import Linear
+from agentrl_jax.rollout import curriculum
 from agentrl_jax.rollout.mixing import DRAWN
 from agentrl_jax.runs import saved
 from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.training.assembly import Assembly, assemble
 from agentrl_jax.training.demonstrators import Demonstrator
 from agentrl_jax.training.policy import Policy
+
+_STORED_EPISODES = "_replay", "_wins"  # The memory's replay buffers have these names.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +46,7 @@ class Phase:
   def step(self, number: int, memory: Mapping[str, Any]) -> Step:
     """This returns one of the phase's steps."""
     parts, schedules = self.parts, self.span.schedules
-    recur = parts.plan.curriculum.tasks_recur(self.built.spec.env)
+    recur = any(map(parts.plan.curriculum.tasks_recur, members_of(self.built.spec.env).values()))
     total, place = parts.schedule_steps(schedules), (self.index or 0, schedules.start)
     return Step(number, total, parts.seed, dict(memory), {}, recur, *place)
 
@@ -72,14 +75,27 @@ class Phase:
       states["prm"] = init_state(decoder, optimizer, self._reference_weights(checkpoints))
     elif not keeps_prm and isinstance(trainer.prm, Linear):
       states["prm"] = trainer.prm.first_state()
+    return self.step(first.number, self.memory_from(last, first.memory)), states
 
-    # Records by task, levels and adapted coefficients would mislead other parts or other tasks.
-    is_alike = self.parts.has_method_of(last.parts) and self.parts.has_tasks_of(last.parts)
-    is_alike &= self.span.reference == last.span.reference
-    kept = first.memory.keys() - {"_partial"} if is_alike else set()
-    kept |= {DRAWN} if mixture_in(self.built.spec.env) else set()
-    memory = {name: value for name, value in first.memory.items() if name in kept}
-    return self.step(first.number, memory), states
+  def memory_from(self, last: "Phase", memory: Mapping[str, Any]) -> dict[str, Any]:
+    """This returns the part of the `last` phase's memory that still holds in this one."""
+    ours, theirs = self.parts, last.parts
+    has_tasks = ours.has_tasks_of(theirs)
+    has_curriculum = has_tasks and ours.plan.curriculum == theirs.plan.curriculum
+    has_method = ours.has_method_of(theirs) and self.span.reference == last.span.reference
+
+    def holds(name: str) -> bool:
+      if name.partition("/")[0] in curriculum.PROGRESS:
+        return has_curriculum
+      if name in _STORED_EPISODES and not ours.rollout.budgets.hold(theirs.rollout.budgets):
+        return False
+      return has_tasks and has_method and name != "_partial"
+
+    kept = {name: value for name, value in memory.items() if holds(name)}
+    # The draws go on from where they stopped, so that no task is repeated early.
+    change = self.span.start * (theirs.rollout.tasks - ours.rollout.tasks)
+    kept[curriculum.OFFSET] = memory.get(curriculum.OFFSET, 0) + change
+    return kept | ({DRAWN: [self.span.start + 1, memory[DRAWN][1]]} if DRAWN in memory else {})
 
   def can_score(self, other: "Phase") -> bool:
     """This says whether its PRM can read the episodes of another phase's environment."""
