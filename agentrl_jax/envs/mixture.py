@@ -78,6 +78,12 @@ class Mixture(Wrapper[State]):
       raise AttributeError("syntax")
     return known.pop()
 
+  @property
+  def instructions(self) -> bool:
+    """This says whether any member that calls tools has prompts with rules."""
+    calling = (env for env in self.envs.values() if getattr(env, "syntax", ""))
+    return any(getattr(env, "instructions", True) for env in calling)
+
   def shares(self, steps: int) -> dict[str, float]:
     """This returns the share of RL's tasks that each member gets after so many steps."""
     weights = {name: _weight_at(self.weights.get(name, 1), steps) for name in self.envs}

@@ -21,7 +21,7 @@ from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.checkers import gold_of
 from agentrl_jax.envs.levels import Levels
-from agentrl_jax.envs.mixture import check_weights, mixture_in
+from agentrl_jax.envs.mixture import Mixture, check_weights, mixture_in
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.text.calls import SYNTAXES
@@ -186,19 +186,28 @@ class EnvironmentParts(Part):
     (resolve := functools.cache(resolve))(self.syntax)  # This fails before any data is read.
     create = self._built_in_creator(self.env) if self._built_in else self._own_creator(self.env)
 
+    def prepared(env: Environment[Any]) -> Environment[Any]:
+      if isinstance(env, Mixture):  # Each member is treated as if it were the only environment.
+        members = {name: prepared(member) for name, member in env.envs.items()}
+        object.__setattr__(env := copy.copy(env), "envs", members)
+        return env
+      name = getattr(env, "syntax", self.syntax)  # Files of conversations are written in it too.
+      if name in (*SYNTAXES, "auto") and resolve(name) != name:
+        object.__setattr__(env := copy.copy(env), "syntax", resolve(name))  # It may be frozen.
+      checked.check_attributes(env, call_seconds)
+      return TimeLimited(env, call_seconds)
+
     def wrapped(changes: Mapping[str, Any]) -> Environment[Any]:
       with checked.stopping_on_faults():
-        env = create(**changes)
-        name = getattr(env, "syntax", self.syntax)  # Files of conversations are written in it too.
-        if name in (*SYNTAXES, "auto") and resolve(name) != name:
-          object.__setattr__(env := copy.copy(env), "syntax", resolve(name))  # It may be frozen.
-        checked.check_attributes(env, call_seconds)
-      env = TimeLimited(env, call_seconds)
+        env = prepared(create(**changes))
       return self.block.create(env=env) if self.block else env
 
     env = wrapped({})
-    if self.levels and mixture_in(env):
-      raise InputError("curriculum.levels cannot vary a Mixture. Give them in mixture.members.")
+    if (self.levels or self.block) and mixture_in(env):
+      raise InputError(
+        "curriculum.levels and env.block do not apply to a Mixture as a whole. List its members in "
+        "mixture.members, which each take those keys."
+      )
     if self.levels:
       names = [_field_names(self.env).get(name, name) for name in self.levels]
       levels = zip(*self.levels.values(), strict=True)

@@ -6,9 +6,10 @@ import pytest
 from agentrl_jax import InputError, Step
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.step import next_step
-from agentrl_jax.envs import Environment, Feedback, Mixture, Task, check_environment
+from agentrl_jax.envs import ENVIRONMENTS, Environment, Feedback, Mixture, Task, check_environment
 from agentrl_jax.envs.diagnostics.lookup import Lookup
 from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
+from agentrl_jax.envs.tool_use import call_format
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.records import Group
@@ -180,3 +181,23 @@ def test_members_inherit_the_configs_keys_and_read_their_own_files(tmp_path):
     ({"correct": 0.5}, False),
     ({"correct": 1.0}, True),
   ]
+
+
+def test_the_members_of_a_mixture_that_you_built_are_prepared_as_single_environments_are():
+  def build(*members, overrides=""):
+    config = support.smoke(f"env.search.hops=2 {overrides}")
+    config.env.name = Mixture(dict(zip("ab", members, strict=False)))
+    return support.parts_of(config).build_environment({"auto": "hermes", "tags": "tags"}.get)
+
+  assert build(ENVIRONMENTS["search"](syntax="auto"), Lookup()).envs["a"].syntax == "hermes"
+  with pytest.raises(InputError, match="`stop_strings` must be a tuple"):
+    build(Lookup(), Listed(1, "</answer>"))
+  with pytest.raises(InputError, match="List its members"):  # A block would mix the members.
+    build(Lookup(), Lookup(), overrides="env.block.episodes=2 env.block.same_task=false")
+
+
+@pytest.mark.parametrize("instructions", [False, True])
+def test_a_served_policy_gets_the_prompt_form_that_the_members_had(instructions):
+  config = mixed(f"mixture.members.a.env.instructions={instructions}", a="search", b="lookup")
+  found = call_format(support.parts_of(config).build_environment())
+  assert found == {"syntax": "tags", "instructions": instructions}
