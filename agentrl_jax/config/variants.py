@@ -66,6 +66,7 @@ def applied(values: Values, outer: str, overrides: Values) -> dict[str, Any]:
   dropped: dict[str, Any] = {SETS: {}, PHASES: [], "checkpoint.best": ""}
   dropped |= {} if outer == PHASES else {WEIGHTS: {}}
   dropped |= {MEMBERS: {}} if outer == MEMBERS else {}
+  dropped |= {"curriculum.levels": {}} if outer == SETS else {}  # Only training has levels.
   return {**values, **dropped, **settings_in(outer, overrides)}
 
 

@@ -154,3 +154,9 @@ def test_spans_share_schedules_and_a_reference_until_a_phase_resets_them():
 def test_equal_environments_are_built_once():
   envs = Environments.checked(parts_of(f"{TWO} phases.0.steps=1 phases.1.mixture.weights.a=3"))
   assert envs.own.envs["a"] is envs.phases[1].envs["a"] and envs.phases[1].shares(0)["a"] == 0.75
+
+
+def test_an_evaluation_set_needs_none_of_the_levels_that_training_has():
+  levels = "env.name=lookup curriculum.levels.keys=[2,4]"
+  envs = Environments.checked(parts_of(f"{levels} eval.sets.other.env.name=gridworld"))
+  assert len(envs.own.levels) == 2 and isinstance(envs.eval_sets["other"].env, Gridworld)
