@@ -110,7 +110,7 @@ class Environment(abc.ABC, Generic[State]):
   def score_truncated(self, state: State) -> Feedback | None:
     """This may score an episode that ran out of turns or tokens before it was done.
 
-    The last turn gains the result's reward, and takes its `success` and `answer`.
+    The last turn gains the result's reward, and takes its `done`, `success` and `answer`.
     """
     return None
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.algos.experience import Experience
+from agentrl_jax.core import trees
 from agentrl_jax.core.records import Episode, StopReason, Turn
 
 
@@ -92,10 +93,34 @@ def _states(episodes: Sequence[Episode], groups: Sequence[int], turn: np.ndarray
   numbers: dict[tuple[int, str | None], int] = {}
   by_turn = np.zeros_like(turn)
   for row, episode, group in zip(by_turn, episodes, groups, strict=True):
-    given = [turn.feedback for turn in episode.turns]
-    seen = [None, *(given[n - (x.follows or 0)].observation for n, x in enumerate(given))][:-1]
+    seen = _seen_before_turns(episode)
     row[: len(seen)] = [numbers.setdefault((group, text), len(numbers)) for text in seen]
   return np.take_along_axis(by_turn, turn, 1)
+
+
+def _seen_before_turns(episode: Episode) -> list[str | None]:
+  """This returns the observation that each turn starts from, or None for the prompt.
+
+  In a tree, that may not be the observation of the turn before, which answers that turn's action.
+  """
+  seen: list[str | None] = [None] * bool(episode.turns)
+  after = trees.successors(episode)
+  for n, turn in enumerate(episode.turns[:-1]):
+    feedback = turn.feedback
+    if not feedback.context or (feedback.rewrites_context and after.get(n) == n + 1):
+      seen.append(feedback.observation)
+    elif feedback.rewrites_context and feedback.context == episode.prompt:
+      seen.append(None)
+    else:
+      seen.append("\n".join(each.content for each in trees.last_observations(feedback.context)))
+  return seen
+
+
+def _is_truncated(episode: Episode) -> bool:
+  """An agent that was refused its next call has still returned its final reward."""
+  if any(turn.feedback.done and turn.feedback.context for turn in episode.turns[-1:]):
+    return episode.turns[-1].feedback.truncated
+  return episode.stop not in (StopReason.DONE, StopReason.VOID_TURN)
 
 
 def experience(
@@ -109,7 +134,6 @@ def experience(
     boundary = per_token(episodes, length, lambda _, turn: _on_last(turn, turn.feedback.boundary))
   if any(each.process_rewards for each in turns):
     process_rewards = per_token(episodes, length, lambda _, turn: turn.process_rewards)
-  decided = StopReason.DONE, StopReason.VOID_TURN
   arrays: dict[str, Any] = {
     "mask": policy_mask(episodes, turn.shape),
     "rewards": token_rewards(episodes, length),
@@ -119,7 +143,7 @@ def experience(
     "boundary": boundary > 0,
     "state": _states(episodes, groups, turn),
     "tool_calls": np.array([episode.tool_calls for episode in episodes], np.int32),
-    "truncated": np.array([episode.stop not in decided for episode in episodes], bool),
+    "truncated": np.array(list(map(_is_truncated, episodes)), bool),
     "logprobs": as_sampled(episodes, length, "logprobs"),
     "entropies": as_sampled(episodes, length, "entropies"),
     "process_rewards": process_rewards,

@@ -12,6 +12,7 @@ import numpy as np
 from agentrl_jax.algos import prm_losses
 from agentrl_jax.core import aliases
 from agentrl_jax.core.records import Episode, Feedback, Group, Origin, Segment, Task, Turn
+from agentrl_jax.core.trees import successors
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm import Assessment, Learned, Models, ProcessReward, on_turn_ends
 from agentrl_jax.prm.protocol import sigmoid
@@ -33,7 +34,7 @@ class InformationGain(ProcessReward):
   """IGPO rewards a turn by how much it and its observation raise the policy's belief in the answer.
 
   The belief is the geometric mean of the probabilities of the right answer's tokens. The last turn
-  gains nothing.
+  of a branch gains nothing.
   """
 
   chat: ChatFormat
@@ -59,8 +60,9 @@ class InformationGain(ProcessReward):
     return beliefs
 
   def assess(self, outputs: np.ndarray, episode: Episode) -> Assessment:
-    beliefs = outputs[: len(episode.turns)]
-    return Assessment(on_turn_ends(episode, [*np.diff(beliefs), 0]), beliefs[-1])
+    beliefs, later = outputs[: len(episode.turns)], successors(episode)
+    gains = [beliefs[later.get(n, n)] - belief for n, belief in enumerate(beliefs)]
+    return Assessment(on_turn_ends(episode, gains), beliefs[-1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,11 @@ import numpy as np
 
 from agentrl_jax.algos import prm_losses
 from agentrl_jax.core.records import Episode
+from agentrl_jax.core.trees import successors
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm import Assessment, Learned, Models, ProcessReward, on_turn_ends
 from agentrl_jax.prm.protocol import sigmoid, turn_ends, turn_starts
-from agentrl_jax.prm.scorer import observations_as_actions
+from agentrl_jax.prm.scorer import has_result, observations_as_actions
 
 _AGGREGATES: Mapping[str, Callable[[np.ndarray], float]] = {
   "last": lambda values: values[-1],
@@ -61,7 +62,9 @@ class StepValues(_Head):
     before = sigmoid(outputs[turn_starts(episode), 0])
     after = sigmoid(outputs[turn_ends(episode), 1])
     # A step ends with its observation, but the last one's could give the outcome away.
-    gains = -np.diff((1 - np.append(before, after[-1])) ** self.best_of)
+    later, ends = successors(episode), after.copy()
+    ends[list(later)] = before[list(later.values())]
+    gains = (1 - before) ** self.best_of - (1 - ends) ** self.best_of
     return Assessment(on_turn_ends(episode, gains), _AGGREGATES[self.aggregate](after))
 
 
@@ -86,7 +89,7 @@ class Redistribution(Learned):
     for row, own, episode in zip(shares, values, observed, strict=True):
       turns, weights = _turn_means(episode)
       np.add.at(row, turns, own[: len(turns)] * weights)
-    counted = np.arange(shares.shape[1]) < np.array([[len(e.turns)] for e in observed])
+    counted = has_result(episodes, shares.shape[1])
     means = shares.sum(0) / np.maximum(counted.sum(0), 1) * (len(episodes) > 1)
     return np.stack([shares, (shares - means) * counted], -1, dtype=np.float32)
 

@@ -21,6 +21,7 @@ from agentrl_jax.core.records import Episode
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.models.sharding import constrain, sharding_for
 from agentrl_jax.prm.protocol import Assessment, Models, ProcessReward, on_turn_ends
+from agentrl_jax.prm.scorer import has_result
 
 _BUCKETS = 1024  # Words are hashed into this many features.
 _WORD = re.compile(r"\w+|[^\w\s]")
@@ -95,8 +96,7 @@ def _fitted(
 
 def _observed(episodes: Sequence[Episode]) -> np.ndarray:
   """This marks the turns whose results are read, [E, T] float32."""
-  turns = np.array([len(episode.turns) for episode in episodes])
-  return (np.arange(turns.max()) < turns[:, None] - 1).astype(np.float32)
+  return has_result(episodes, max(len(episode.turns) for episode in episodes)).astype(np.float32)
 
 
 class WordCounts(Linear):

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from agentrl_jax.algos.losses import ClippedSurrogate
 from agentrl_jax.core import aliases
 from agentrl_jax.core.records import Episode, Feedback, Origin, Segment, Turn
+from agentrl_jax.core.trees import successors
 from agentrl_jax.learner import scoring
 from agentrl_jax.learner.gradients import Loss, LossInputs, add_gradient, head_loss, zero_gradient
 from agentrl_jax.learner.packing import MicroBatch
@@ -124,16 +125,20 @@ class ModelScorer:
 def observations_as_actions(episode: Episode) -> Episode:
   """Packing finds the tokens of actions, so this puts what the policy saw next in their place.
 
-  In a tree, that is the first context that continues the action. An action may have none.
+  The last turn is left out, and in a tree any other whose result was never seen has no tokens.
   """
-  contexts = [turn.action.parent for turn in episode.turns[1:] if turn.action.parent]
-  after = {context.parent: context for context in reversed(contexts)}
+  turns = episode.turns
+  after = {n: turns[later].action.parent for n, later in successors(episode).items()}
+  seen = (after.get(n) or Segment((), Origin.OBSERVATION, x.action) for n, x in enumerate(turns))
+  return dataclasses.replace(episode, turns=tuple(Turn(x, "", Feedback()) for x in seen)[:-1])
 
-  def seen(turn: Turn, following: Segment) -> Turn:
-    other = Segment((), Origin.OBSERVATION, turn.action) if following.parent else following
-    return Turn(after.get(turn.action, other), "", Feedback())
 
-  return dataclasses.replace(episode, turns=tuple(map(seen, episode.turns, contexts)))
+def has_result(episodes: Sequence[Episode], length: int) -> np.ndarray:
+  """This marks the turns whose results the policy saw, [E, length] bool. The last is never one."""
+  marks = np.zeros((len(episodes), length), bool)
+  for row, episode in zip(marks, episodes, strict=True):
+    row[list(successors(episode))] = True
+  return marks
 
 
 def _without_slots(batch: MicroBatch) -> MicroBatch:

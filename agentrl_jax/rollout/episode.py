@@ -145,8 +145,8 @@ class EpisodeBuilder:
     last = self.turns[-1]
     reward = dict(last.feedback.reward_parts)
     reward |= {name: reward.get(name, 0) + x for name, x in ending.reward_parts.items()}
-    feedback = replaced(last.feedback, reward=reward, success=ending.success, answer=ending.answer)
-    self.turns[-1] = replaced(last, feedback=feedback)
+    outcome = {"done": ending.done, "success": ending.success, "answer": ending.answer}
+    self.turns[-1] = replaced(last, feedback=replaced(last.feedback, reward=reward, **outcome))
 
   def _observe(self, turn: Turn, *, closed: bool) -> None:
     """This makes the next context, from the turn's observation or its messages."""

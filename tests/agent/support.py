@@ -1,5 +1,6 @@
 """This module runs agents against the scripted engine, over HTTP on loopback."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -39,6 +40,17 @@ def post(url, key, messages, headers=(), timeout=60, **fields):
 
 def ask(url, key, messages, **options):
   return post(url, key, messages, **options)["choices"][0]["message"]
+
+
+@contextlib.contextmanager
+def leaving(url, key, messages):
+  """This sends a request, and on exit leaves without the answer."""
+  connection = urllib3.connection.HTTPConnection(*url.split("/")[2].split(":"))
+  body, headers = json.dumps({"messages": messages}), {"Authorization": f"Bearer {key}"}
+  connection.request("POST", "/v1/chat/completions", body, headers)
+  yield
+  connection.close()
+  urllib3.request("GET", f"{url}/models", headers=headers)  # The server has seen it leave.
 
 
 def user(text):

@@ -9,13 +9,16 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from agentrl_jax.core import deadlines
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.envs.agent import session
+from agentrl_jax.learner import batches
 from agentrl_jax.tools import ToolUnavailableError
-from tests.agent.support import RefusedError, ask, letters, roll, user
+from tests.agent.support import RefusedError, ask, leaving, letters, roll, user
 from tests.scripted import ScriptedEngine, random_tokens
 
 HELLO = [user("hello")]
@@ -118,6 +121,8 @@ def test_at_a_limit_calls_are_refused_and_the_episode_is_still_scored(chatml, st
   episodes = roll(chatml, talkative, data=data, budgets=budgets)
   assert {(e.stop, len(e.turns)) for e in episodes} == {(stop, turns)}
   assert [(e.reward, e.success) for e in episodes] == [(0.5, True), (0, False), (0, False)]
+  if stop != "max_turn_tokens":  # A critic must add no value to the final reward.
+    assert not batches.experience(episodes, [0] * 3, 32).truncated.any()
 
 
 def test_an_agent_that_raises_on_a_cut_reply_is_scored(chatml):
@@ -142,7 +147,7 @@ def test_a_key_serves_only_its_episode(chatml):
 
 
 def test_agents_work_at_the_same_time_and_their_speed_decides_no_batch(chatml):
-  def batches(delays):
+  def decoded_with(delays):
     together, decoded = threading.Barrier(len(delays)), []
     engine = ScriptedEngine(random_tokens(1, 40), capacity=len(delays))
     step = engine.step
@@ -160,7 +165,7 @@ def test_agents_work_at_the_same_time_and_their_speed_decides_no_batch(chatml):
     return decoded
 
   delays = [n / 400 for n in range(12)]
-  assert batches(delays) == batches(delays[::-1])
+  assert decoded_with(delays) == decoded_with(delays[::-1])
 
 
 def test_the_engine_decodes_while_an_agent_works(chatml):
@@ -271,3 +276,90 @@ def test_an_abandoned_rollout_ends_its_agents_and_nothing_piles_up(chatml):
   while (left := max(now - then for now, then in zip(held(), before, strict=True))) > 32:
     assert time.monotonic() < deadline, left  # The server keeps up to 32 threads of its own.
     time.sleep(0.05)
+
+
+def test_an_agent_that_hangs_before_its_first_call_is_found_and_ended(chatml):
+  ended, released = threading.Event(), threading.Event()
+
+  def agent(task, url, key):
+    try:
+      while not released.is_set():
+        time.sleep(0.01)
+    finally:
+      ended.set()
+
+  [episode] = roll(chatml, agent, seconds=0.8)
+  has_ended = ended.wait(5)
+  released.set()
+  assert episode.stop == "timeout" and has_ended
+
+
+@pytest.mark.parametrize("catches", [False, True])
+def test_the_policy_does_not_answer_for_a_client_that_stopped_waiting(chatml, catches):
+  sampling, gave_up = threading.Event(), threading.Event()
+
+  def slow(context, rng):
+    sampling.set()
+    assert gave_up.wait(30)
+    return letters(chatml)(context, rng)
+
+  def agent(task, url, key):
+    with leaving(url, key, HELLO):
+      assert sampling.wait(30)
+    gave_up.set()
+    if not catches:
+      raise TimeoutError
+    return 0
+
+  [episode] = roll(chatml, agent, slow, error_reward=-1.0)
+  assert episode.stop == "unavailable" and "Raise its timeout" in episode.error
+
+
+def test_an_agent_may_take_the_first_of_two_replies(chatml):
+  events = {name: threading.Event() for name in ("first", "sent", "second", "left")}
+
+  def script(context, rng):
+    begun, awaited = ("second", "left") if events["first"].is_set() else ("first", "sent")
+    events[begun].set()
+    assert events[awaited].wait(30)
+    return letters(chatml)(context, rng)
+
+  def agent(task, url, key):
+    with ThreadPoolExecutor(1) as pool:
+      first = pool.submit(ask, url, key, HELLO)
+      assert events["first"].wait(30)
+      with leaving(url, key, [user("another")]):
+        time.sleep(0.2)  # The request reaches the queue.
+        events["sent"].set()
+        assert first.result() and events["second"].wait(30)
+    events["left"].set()
+    return 1
+
+  [episode] = roll(chatml, agent, script)
+  assert episode.success and len(episode.turns) == 2
+
+
+def test_an_async_agent_is_not_punished_when_another_blocks_the_loop(chatml, out_of_time):
+  answered, blocks, released = asyncio.Event(), threading.Event(), threading.Event()
+  out_of_time(blocks.is_set)
+
+  async def agent(task, url, key):
+    await asyncio.to_thread(ask, url, key, HELLO)
+    if task.seed:
+      answered.set()
+      await asyncio.sleep(600)
+    await answered.wait()
+    blocks.set()
+    released.wait(30)
+
+  episodes = roll(chatml, agent, data=[{}] * 2, error_reward=-1.0)
+  released.set()
+  assert [episode.stop for episode in episodes] == ["timeout"] * 2
+
+
+@pytest.mark.parametrize(("exempt", "warns"), [("", True), ("127.0.0.1", False)])
+def test_a_proxy_that_would_get_the_calls_draws_a_warning(monkeypatch, caplog, exempt, warns):
+  monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")  # Nothing is sent.
+  monkeypatch.setenv("no_proxy", exempt)
+  session._shared_server.__wrapped__().close()
+  assert ("Add 127.0.0.1 to no_proxy" in caplog.text) == warns

@@ -2,17 +2,30 @@
 
 import json
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import urllib3
 
 from agentrl_jax.core.serialization import episode_from_json, episode_to_json
 from agentrl_jax.learner import batches, packing
+from agentrl_jax.prm import gold, heads, linear
+from agentrl_jax.prm.protocol import turn_ends, turn_starts
 from agentrl_jax.prm.scorer import observations_as_actions
 from agentrl_jax.runs import transcripts
-from tests.agent.support import TOOLS, ask, letters, parents, post, result, roll, saying, user
+from tests.agent.support import (
+  TOOLS,
+  ask,
+  leaving,
+  letters,
+  parents,
+  post,
+  result,
+  roll,
+  saying,
+  user,
+)
 from tests.scripted import ScriptedEngine
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"b": 2.0, "a": 1}}\n</tool_call>'
@@ -111,13 +124,41 @@ def test_a_result_belongs_to_the_turn_that_it_answers(chatml):
   read = [chatml.decode(turn.action.tokens) for turn in observations_as_actions(episode).turns]
   assert read == [text and f"\nuser\n{text}\nassistant\n" for text in expected[:-1]]
   experience = batches.experience([episode], [0], episode.policy_tokens)
-  states = np.asarray(experience.state[0, ::9])  # Each action has 9 tokens.
-  assert len(set(states[3:])) == 4
+  assert experience.state[0, ::9].tolist() == [0, 0, 0, 1, 2, 3, 4]  # Each action has 9 tokens.
 
   restored = episode_from_json(episode_to_json(episode), episode.task)
   assert parents(restored) == parents(episode)
   transcript = json.loads(json.dumps(transcripts.to_json(episode, chatml.tokenizer)))
   assert transcripts.to_text(transcript).count("the next turn goes on from turn") == 4
+
+
+def test_a_prm_compares_a_turn_with_the_one_that_goes_on_from_it(chatml):
+  [episode] = roll(chatml, branching)
+  before, ends = np.array([0.1, 0.1, 0.1, 0.2, 0.4, 0.8, 0.7]), turn_ends(episode)
+  gains = gold.InformationGain(None, chatml, str).assess(before, episode)[0]
+  np.testing.assert_allclose(np.array(gains)[ends], [0.1, 0.3, 0.7, 0.5, 0, 0, 0])
+
+  logits = np.zeros((episode.policy_tokens, 2))  # The chance after each action is a half.
+  logits[turn_starts(episode), 0] = np.log(before / (1 - before))
+  gains = heads.StepValues(None, 1, "min").assess(logits, episode)[0]
+  np.testing.assert_allclose(np.array(gains)[ends], [0.1, 0.3, 0.7, 0.5, 0.1, -0.3, -0.2])
+
+
+def test_a_turn_without_a_result_gets_no_share_of_the_return(chatml):
+  def agent(task, url, key):
+    history = [user("go")]
+    choices = post(url, key, history, n=2)["choices"]
+    ask(url, key, [*history, choices[task.seed]["message"], user("result")])
+    return 1
+
+  episodes = roll(chatml, agent, data=[{}] * 2)
+  scorer = types.SimpleNamespace(head=lambda *_: np.ones((2, 99, 2)), length_for=lambda _: 3)
+  models = types.SimpleNamespace(prm={"weights": 2.0, "offset": 1.0})
+  shares = heads.Redistribution(scorer).read(models, episodes)
+  np.testing.assert_allclose(shares[..., 0], [[1, 0, 0], [0, 1, 0]], atol=1e-6)
+  np.testing.assert_allclose(shares[..., 1], 0, atol=1e-6)
+  scores = linear.WordCounts(None, 1.0).read(models, episodes)[..., -1]
+  assert scores.tolist() == [[1, 0, 0], [0, 1, 0]]
 
 
 def test_the_order_of_parallel_calls_changes_no_sample(chatml):
@@ -161,12 +202,8 @@ def test_a_client_that_gave_up_and_asks_again_is_trained_once(chatml):
     return letters(chatml)(context, rng)
 
   def agent(task, url, key):
-    connection = urllib3.connection.HTTPConnection(*url.split("/")[2].split(":"))
-    body, headers = json.dumps({"messages": [user("?")]}), {"Authorization": f"Bearer {key}"}
-    connection.request("POST", "/v1/chat/completions", body, headers)
-    assert sampling.wait(30)
-    connection.close()
-    urllib3.request("GET", f"{url}/models", headers=headers)  # The server has seen it leave.
+    with leaving(url, key, [user("?")]):
+      assert sampling.wait(30)
     gave_up.set()
     return {"success": True, "answer": ask(url, key, [user("?")])["content"]}
 

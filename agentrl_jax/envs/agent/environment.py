@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import itertools
 import logging
 import math
 import random
@@ -15,10 +14,11 @@ from agentrl_jax.core.faults import finite, verdict
 from agentrl_jax.core.parts import Slot
 from agentrl_jax.core.records import CallStatus, Feedback, Message, Task, ToolCall, replaced
 from agentrl_jax.core.settings import NUMBER, PART, TEXT, setting
+from agentrl_jax.core.trees import last_observations
 from agentrl_jax.data.questions import ROW
 from agentrl_jax.endpoint import ChatRequest, Completion, Renderer, Reply, parsing
 from agentrl_jax.envs.agent.history import AsServed, History, Placement
-from agentrl_jax.envs.agent.programs import Command, Function, Program
+from agentrl_jax.envs.agent.programs import Command, Function, LoopBlockedError, Program
 from agentrl_jax.envs.agent.session import Exchange, Session
 from agentrl_jax.envs.protocol import (
   ContextFormat,
@@ -39,6 +39,7 @@ _RUN = Slot(
   takes=("task", "base_url", "api_key"),
   parts={"": None},
 )
+_NOT_THE_POLICYS = ToolUnavailableError, LoopBlockedError  # These never get `error_reward`.
 _log = logging.getLogger(__name__)
 
 
@@ -158,7 +159,7 @@ class Agent(Environment[AgentState]):
         state.pending = following
         return state, _leading_to(feedback, following.placement, history, is_new=True)
       return state, replaced(self._outcome(_result(session)), calls=feedback.calls)
-    except ToolUnavailableError:
+    except _NOT_THE_POLICYS:
       raise
     except Exception as error:
       was_cut = any(each.finish_reason == "length" for each in pending.replies)
@@ -175,7 +176,7 @@ class Agent(Environment[AgentState]):
     try:
       state.session.refuse_until_done()
       return self._outcome(_result(state.session))
-    except ToolUnavailableError:
+    except _NOT_THE_POLICYS:
       raise
     except Exception as error:
       return self._scored(error)
@@ -231,6 +232,11 @@ def _next_pending(session: Session, history: History) -> _Pending | None:
 
 def _result(session: Session) -> Any:
   """This returns the ended agent's result. Nothing that it raised may stop the whole run."""
+  if session.has_stopped_waiting:
+    raise ToolUnavailableError(
+      "the agent's client stopped waiting for a reply, so its result does not judge the policy. "
+      "Raise its timeout, since a reply may wait for compilation and for other episodes"
+    )
   error = session.program.result.exception()
   if error and (isinstance(error, InputError) or not isinstance(error, Exception)):
     raise RuntimeError(repr(error)).with_traceback(error.__traceback__)
@@ -256,8 +262,7 @@ def _leading_to(
   follows = None if parent is None else len(history.replies) - 1 - parent
   shown: Sequence[Message] = messages if is_new else ()
   if parent is None:
-    latest = itertools.takewhile(lambda x: x.role in ("tool", "user"), reversed(shown))
-    shown = list(latest)[::-1]
+    shown = last_observations(shown)
   calls = feedback.calls if follows else with_results(feedback.calls, shown)
   observation = "\n".join(message.content for message in shown)
   return replaced(feedback, observation=observation, calls=calls, context=messages, follows=follows)

@@ -18,8 +18,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent import futures
 from typing import Any, Protocol
 
-from agentrl_jax.core.deadlines import CallThread
-from agentrl_jax.core.errors import place_of
+from agentrl_jax.core import deadlines
+from agentrl_jax.core.errors import OverdueError, place_of
 from agentrl_jax.text import nesting
 
 _GRACE_SECONDS = 1  # A function has this long to end by itself, once its key is revoked.
@@ -30,13 +30,17 @@ _MAX_THREADS = 4096
 _LOCK = threading.Lock()
 
 
+class LoopBlockedError(OverdueError):
+  """This error means that an async agent timed out while any one of them blocked their loop."""
+
+
 class Program(Protocol):
   """A program is an agent that has been started."""
 
   result: futures.Future[Any]  # It gets what the agent returns or raises.
 
-  def place(self) -> str:
-    """This says where the agent is, for the message of a time-out."""
+  def overdue(self, message: str) -> OverdueError:
+    """This returns the error of a time-out, and adds to its message where the agent is."""
 
   def stop(self) -> None:
     """This ends the agent if it is still running, and releases what it holds."""
@@ -49,7 +53,7 @@ class Function(Program):
   """
 
   def __init__(self, function: Callable[[], Any]) -> None:
-    self._thread, self._is_stopped = CallThread(), False
+    self._thread, self._is_stopped = deadlines.CallThread(), False
     self._awaited: tuple[Awaitable[Any], futures.Future[Any]] | None = None
     self.result = self._thread.submit(functools.partial(self._run, function), math.inf)
 
@@ -63,21 +67,24 @@ class Function(Program):
       task.cancel()
     return task.result()
 
-  def place(self) -> str:
+  def overdue(self, message: str) -> OverdueError:
     if not self._awaited:
-      return place_of(self._thread.stack())
+      return OverdueError(message + place_of(self._thread.stack()))
     loop, thread = _event_loop()
     if not futures.wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], 0.1).done:
       frames = traceback.extract_stack(sys._current_frames()[thread.ident or 0])
-      return f", and the event loop of all async agents is blocked{place_of(frames)}"
+      blocked = f", and the event loop of all async agents is blocked{place_of(frames)}"
+      return LoopBlockedError(message + blocked)
     frame = getattr(self._awaited[0], "cr_frame", None)
-    return place_of(traceback.extract_stack(frame, 1)) if frame else ""
+    return OverdueError(message + place_of(traceback.extract_stack(frame, 1) if frame else ()))
 
   def stop(self) -> None:
     self._is_stopped = True
     if self._awaited:
       self._awaited[1].cancel()
-    if futures.wait([self.result], _GRACE_SECONDS).done:
+    # The caller is itself abandoned at its deadline, and would then leave the agent running.
+    grace = min(_GRACE_SECONDS, deadlines.seconds_left() / 4)
+    if futures.wait([self.result], grace).done:
       self._thread.close()
     else:
       self._thread.abandon()
@@ -158,7 +165,7 @@ class Command(Program):
 
   def _last_line(self) -> Any:
     if status := self._process.returncode:
-      raise RuntimeError(f"the command exited with status {status}{self.place()}")
+      raise RuntimeError(f"the command exited with status {status}{self._last_errors()}")
     line = self._output.decode(errors="replace").strip().rpartition("\n")[2]
     with contextlib.suppress(ValueError):
       return nesting.loads(line)
@@ -166,7 +173,10 @@ class Command(Program):
       return nesting.python_literal(line)
     return line
 
-  def place(self) -> str:
+  def overdue(self, message: str) -> OverdueError:
+    return OverdueError(message + self._last_errors())
+
+  def _last_errors(self) -> str:
     errors = self._errors.decode(errors="replace").strip()
     return f", after writing {errors[-_SHOWN_CHARACTERS:]!r}" * bool(errors)
 

@@ -4,19 +4,21 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
 from collections.abc import Callable
 
 from agentrl_jax.core import deadlines
-from agentrl_jax.core.errors import OverdueError
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.endpoint import ApiError, Backend, Call, ChatRequest, Completion, Server
 from agentrl_jax.envs.agent.programs import Program
+from agentrl_jax.tools.http import proxy_for
 
 _MAX_REFUSALS = 64  # An agent that goes on calling after so many is stopped.
 _OPEN_FILES = 10_240  # This is the most that macOS allows.
 _POLL_SECONDS = 0.2
 _LOCK = threading.Lock()
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +28,7 @@ class Exchange:
   digest: int  # Equal requests have the same one.
   calls: list[Call]  # These wait for the answer.
   retry: int  # The latest call had this count of retries.
+  is_alone: bool  # No other request of the agent's was open when this one came.
   completion: Completion | None = None
   is_unheard: bool = False  # The client had left when the answer came.
 
@@ -58,6 +61,12 @@ class Session(Backend):
       raise
     self.program.result.add_done_callback(self._wake)
 
+  @property
+  def has_stopped_waiting(self) -> bool:
+    """This is true if the agent gave up on a reply for good, and not because it had another."""
+    with self._changed:
+      return any(each.is_unheard and each.is_alone for each in self._exchanges)
+
   def submit(self, call: Call) -> None:
     if call.request.continue_final_message:
       raise ApiError("continue_final_message is not supported in an episode. Leave it out.")
@@ -74,7 +83,8 @@ class Session(Backend):
         exchange.retry = call.retry
         exchange.calls.append(call)
       else:
-        self._exchanges.append(exchange := Exchange(digest, [call], call.retry))
+        is_alone = all(each.completion or each.is_abandoned for each in self._exchanges)
+        self._exchanges.append(exchange := Exchange(digest, [call], call.retry, is_alone))
         self._queue.append(exchange)
       self._changed.notify_all()
 
@@ -124,7 +134,7 @@ class Session(Backend):
       check()
     if deadlines.seconds_left() < 2 * _POLL_SECONDS:
       what = "the agent neither called the model nor ended within rollout.call_seconds"
-      raise OverdueError(what + self.program.place())
+      raise self.program.overdue(what)
     self._changed.wait(_POLL_SECONDS)
 
   def _wake(self, result: object) -> None:
@@ -147,4 +157,9 @@ def _shared_server() -> Server:
     with contextlib.suppress(ValueError, OSError):
       most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
       resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-  return Server()
+  if proxy_for((server := Server()).url):
+    _log.warning(
+      "An agent's client may send its calls to the proxy in http_proxy, which cannot reach the "
+      "policy. Add 127.0.0.1 to no_proxy."
+    )
+  return server
