@@ -15,7 +15,7 @@ from agentrl_jax.text.calls import SYNTAXES, Schema
 from agentrl_jax.text.tokenizer import well_formed
 
 _LEAST_TEMPERATURE = 1e-5  # Below this, sampling is greedy. Dividing by less could overflow.
-# These fields do not change a reply, so they are accepted and not read.
+# These fields do not change a reply, so they are accepted with any value.
 _IGNORED = "model user metadata store service_tier safety_identifier prediction".split()
 _IGNORED += ["prompt_cache_key", "prompt_cache_retention"]
 # These are not implemented, so they are accepted only with the value that has no effect.
@@ -50,6 +50,7 @@ class ChatRequest:
   stream: bool = False
   include_usage: bool = False  # A stream ends with a chunk that counts the tokens.
   continue_final_message: bool = False  # The reply goes on from the assistant's last message.
+  model: str = dataclasses.field(default="", repr=False, compare=False)  # It changes no reply.
 
 
 def _joined(content: Any) -> Any:
@@ -206,6 +207,7 @@ def parse_request(raw: Any) -> ChatRequest:
     stream=body.stream,
     include_usage=body.stream_options.include_usage,
     continue_final_message=body.continue_final_message,
+    model=str(raw.get("model") or ""),
   )
 
 

@@ -121,8 +121,8 @@ def test_at_a_limit_calls_are_refused_and_the_episode_is_still_scored(chatml, st
   episodes = roll(chatml, talkative, data=data, budgets=budgets)
   assert {(e.stop, len(e.turns)) for e in episodes} == {(stop, turns)}
   assert [(e.reward, e.success) for e in episodes] == [(0.5, True), (0, False), (0, False)]
-  if stop != "max_turn_tokens":  # A critic must add no value to the final reward.
-    assert not batches.experience(episodes, [0] * 3, 32).truncated.any()
+  # A critic must add no value to the final reward.
+  assert not batches.experience(episodes, [0] * 3, 32).truncated.any()
 
 
 def test_an_agent_that_raises_on_a_cut_reply_is_scored(chatml):
@@ -363,3 +363,12 @@ def test_a_proxy_that_would_get_the_calls_draws_a_warning(monkeypatch, caplog, e
   monkeypatch.setenv("no_proxy", exempt)
   session._shared_server.__wrapped__().close()
   assert ("Add 127.0.0.1 to no_proxy" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("second", ["small", "judge"])
+def test_an_agent_that_names_two_models_draws_a_warning(chatml, caplog, second):
+  def agent(task, url, key):
+    return len([ask(url, key, HELLO, model=name) for name in ("small", second)])
+
+  assert roll(chatml, agent)[0].success
+  assert ("names two models: 'small' and 'judge'" in caplog.text) == (second == "judge")

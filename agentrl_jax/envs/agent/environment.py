@@ -157,6 +157,12 @@ class Agent(Environment[AgentState]):
     try:
       if following := _next_pending(session, history):
         state.pending = following
+        if following.request.model != pending.request.model:
+          self._warn_once(
+            "The policy answers all of an agent's calls and is trained on them, so a judge or a "
+            "simulated user needs another address. This agent names two models:",
+            f"{pending.request.model!r:.80} and {following.request.model!r:.80}",
+          )
         return state, _leading_to(feedback, following.placement, history, is_new=True)
       return state, replaced(self._outcome(_result(session)), calls=feedback.calls)
     except _NOT_THE_POLICYS:
