@@ -5,11 +5,11 @@ import sys
 from typing import Any
 
 from agentrl_jax.core.faults import finite
-from agentrl_jax.core.records import Task
+from agentrl_jax.core.records import Task, replaced
 from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.envs import Environment, checked
 from agentrl_jax.envs.mixture import member_for
-from agentrl_jax.envs.protocol import Player, action_for
+from agentrl_jax.envs.protocol import Player, action_for, with_ending
 from agentrl_jax.text.terminal import format_message, message_text, outcome_line
 
 
@@ -39,7 +39,12 @@ def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed
         if text:
           print(format_message(speaker, text))
       if feedback.done:
+        stop = "max_turns" if feedback.truncated else "done"
         break
+    else:
+      stop, ending = "max_turns", checked.score_truncated(env, state)
+      feedback = with_ending(replaced(feedback, reward=0.0), ending)
+      total += sum(feedback.reward_parts.values())
   except EOFError:
     print()
     return False
@@ -48,6 +53,5 @@ def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed
     return False
   finally:
     env.close(state)
-  stop = "done" if feedback.done and not feedback.truncated else "max_turns"
   print(outcome_line(feedback.success, total, stop))
   return True

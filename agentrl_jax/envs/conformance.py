@@ -14,7 +14,7 @@ from agentrl_jax.core.faults import Fault, attempt, finite
 from agentrl_jax.core.records import Feedback, Task
 from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.envs import checked
-from agentrl_jax.envs.protocol import SHAPING, Environment, Player, players
+from agentrl_jax.envs.protocol import SHAPING, Environment, Player, players, with_ending
 
 _GARBAGE = (
   *"< > </ <answer> </answer> <think> <tool_call> </tool_call> \\boxed{".split(),
@@ -76,7 +76,7 @@ def score(env: Environment[Any], player: Player, max_turns: int, tasks: int) -> 
   harness = _Harness(env, max_turns, env.tasks("eval")[:tasks])
   successes, returns = [], []
   for task in harness.tasks:
-    turns = harness.episode(task, player)[1]
+    turns = harness.scored(task, player)
     successes.append(turns[-1].success)
     returns.append(sum(sum(feedback.reward_parts.values()) for feedback in turns))
   return Score(statistics.fmean(successes), statistics.fmean(returns))
@@ -87,8 +87,8 @@ def reward_names(env: Environment[Any], max_turns: int) -> set[str]:
   harness = _Harness(env, max_turns, env.tasks("eval")[:_STRICT_TASKS])
   names: set[str] = set()
   for task, player in itertools.product(harness.playable, [*players(env).values(), _garbage]):
-    if not isinstance(outcome := attempt(functools.partial(harness.episode, task, player)), Fault):
-      names.update(name for feedback in outcome[1] for name in feedback.reward_parts)
+    if not isinstance(outcome := attempt(functools.partial(harness.scored, task, player)), Fault):
+      names.update(name for feedback in outcome for name in feedback.reward_parts)
   return names
 
 
@@ -116,6 +116,13 @@ class _Harness:
     """This runs a whole episode, and returns its prompt and each turn's feedback."""
     with self.started(task) as episode:
       return episode.prompt, episode.run(player, self.max_turns)
+
+  def scored(self, task: Task, player: Player) -> list[Feedback]:
+    """This returns an episode's feedback as training has it, with any score for a truncated one."""
+    with self.started(task) as episode:
+      *turns, last = episode.run(player, self.max_turns)
+      ending = None if last.done else checked.score_truncated(self.env, episode.state)
+      return [*turns, with_ending(last, ending)]
 
   def cases(self) -> list[tuple[Task, Player]]:
     """This pairs a few tasks with each scripted policy, or with garbage if there is none."""

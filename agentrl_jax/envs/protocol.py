@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from agentrl_jax.core import aliases
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.faults import finite
 from agentrl_jax.core.records import Criterion, Feedback, Message, Segment, Task, ToolCall, replaced
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.rewards.answers import unmarked
@@ -268,6 +269,17 @@ def with_results(calls: Sequence[ToolCall], messages: Sequence[Message]) -> tupl
   if len(results) != len(calls):
     return tuple(calls)
   return tuple(replaced(call, result=text) for call, text in zip(calls, results, strict=True))
+
+
+def with_ending(last: Feedback, ending: Feedback | None) -> Feedback:
+  """This adds any result of `score_truncated` to the last turn's feedback."""
+  if not ending:
+    return last
+  reward, added = dict(last.reward_parts), finite(ending.reward_parts)
+  reward |= {name: reward.get(name, 0) + x for name, x in added.items()}
+  return replaced(
+    last, reward=reward, done=ending.done, success=ending.success, answer=ending.answer
+  )
 
 
 def reply_of(action: str) -> str:

@@ -15,7 +15,7 @@ from agentrl_jax.core.records import (
   Turn,
   replaced,
 )
-from agentrl_jax.envs.protocol import ContextFormat, with_results
+from agentrl_jax.envs.protocol import ContextFormat, with_ending, with_results
 from agentrl_jax.text import shorten
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
@@ -143,10 +143,7 @@ class EpisodeBuilder:
   def add_ending(self, ending: Feedback) -> None:
     """This adds to the last turn what the environment made of an episode that a limit ended."""
     last = self.turns[-1]
-    reward = dict(last.feedback.reward_parts)
-    reward |= {name: reward.get(name, 0) + x for name, x in ending.reward_parts.items()}
-    outcome = {"done": ending.done, "success": ending.success, "answer": ending.answer}
-    self.turns[-1] = replaced(last, feedback=replaced(last.feedback, reward=reward, **outcome))
+    self.turns[-1] = replaced(last, feedback=with_ending(last.feedback, ending))
 
   def _observe(self, turn: Turn, *, closed: bool) -> None:
     """This makes the next context, from the turn's observation or its messages."""

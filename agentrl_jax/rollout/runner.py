@@ -181,7 +181,7 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
   def _score_truncated(self) -> None:
     may_score = self.runs_agent or self.spec.env.supports("score_truncated")
     if may_score and (ending := checked.score_truncated(self.spec.env, self._state)):
-      self.builder.add_ending(replaced(ending, reward=finite(ending.reward_parts)))
+      self.builder.add_ending(ending)
 
   def _progress(self) -> Any:
     known = self.spec.records_progress and self.spec.env.supports("progress")

@@ -6,7 +6,9 @@ import random
 import pytest
 
 from agentrl_jax import InputError
-from agentrl_jax.envs import Environment, Feedback, Task, check_environment
+from agentrl_jax.cli import playing
+from agentrl_jax.envs import Environment, Feedback, Task, check_environment, conformance
+from agentrl_jax.text.terminal import outcome_line
 from tests import support
 
 SIMULATORS = [
@@ -118,3 +120,21 @@ def test_each_of_the_oracles_steps_makes_progress_and_nonsense_makes_none(name):
         break
       assert env.progress(state) > before
     assert feedback.success
+
+
+def test_a_truncated_episode_is_scored_in_baselines_and_in_play(capsys):
+  class Endless(Environment):
+    def reset(self, task):
+      return 0, "go"
+
+    def step(self, state, action, rng):
+      return state + 1, Feedback("on", 0.5)
+
+    def score_truncated(self, state):
+      return Feedback(reward={"env": 1, "turns": state}, success=True)
+
+  env, player = Endless(), lambda state, rng: "x"
+  assert conformance.score(env, player, max_turns=2, tasks=1) == conformance.Score(1, 4)
+  assert conformance.reward_names(env, max_turns=2) == {"env", "turns"}
+  playing.play(env, Task("t"), player, max_turns=2, seed=0)
+  assert capsys.readouterr().out.splitlines()[-1] == outcome_line(True, 4, "max_turns")
