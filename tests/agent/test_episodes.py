@@ -278,7 +278,7 @@ def test_an_abandoned_rollout_ends_its_agents_and_nothing_piles_up(chatml):
     time.sleep(0.05)
 
 
-def test_an_agent_that_hangs_before_its_first_call_is_found_and_ended(chatml):
+def test_an_agent_that_hangs_before_its_first_call_is_ended(chatml):
   ended, released = threading.Event(), threading.Event()
 
   def agent(task, url, key):
@@ -288,7 +288,8 @@ def test_an_agent_that_hangs_before_its_first_call_is_found_and_ended(chatml):
     finally:
       ended.set()
 
-  [episode] = roll(chatml, agent, seconds=0.8)
+  session._shared_server()  # Its start must not use up the time.
+  [episode] = roll(chatml, agent, seconds=1)
   has_ended = ended.wait(5)
   released.set()
   assert episode.stop == "timeout" and has_ended
@@ -315,8 +316,16 @@ def test_the_policy_does_not_answer_for_a_client_that_stopped_waiting(chatml, ca
   assert episode.stop == "unavailable" and "Raise its timeout" in episode.error
 
 
-def test_an_agent_may_take_the_first_of_two_replies(chatml):
+def test_an_agent_may_take_the_first_of_two_replies(chatml, monkeypatch):
   events = {name: threading.Event() for name in ("first", "sent", "second", "left")}
+  submit = session.Session.submit
+
+  def noting(self, call):
+    submit(self, call)
+    if call.request.messages[0].content == "another":
+      events["sent"].set()
+
+  monkeypatch.setattr(session.Session, "submit", noting)
 
   def script(context, rng):
     begun, awaited = ("second", "left") if events["first"].is_set() else ("first", "sent")
@@ -329,8 +338,6 @@ def test_an_agent_may_take_the_first_of_two_replies(chatml):
       first = pool.submit(ask, url, key, HELLO)
       assert events["first"].wait(30)
       with leaving(url, key, [user("another")]):
-        time.sleep(0.2)  # The request reaches the queue.
-        events["sent"].set()
         assert first.result() and events["second"].wait(30)
     events["left"].set()
     return 1

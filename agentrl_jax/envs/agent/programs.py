@@ -82,12 +82,13 @@ class Function(Program):
     self._is_stopped = True
     if self._awaited:
       self._awaited[1].cancel()
-    # The caller is itself abandoned at its deadline, and would then leave the agent running.
-    grace = min(_GRACE_SECONDS, deadlines.seconds_left() / 4)
-    if futures.wait([self.result], grace).done:
-      self._thread.close()
-    else:
-      self._thread.abandon()
+    try:
+      futures.wait([self.result], min(_GRACE_SECONDS, deadlines.seconds_left() / 4))
+    finally:  # At its deadline, an exception is raised in the caller too.
+      if self.result.done():
+        self._thread.close()
+      else:
+        self._thread.abandon()
 
 
 @functools.cache
