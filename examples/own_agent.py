@@ -16,11 +16,10 @@ TOOLS: Any = [{"type": "function", "function": {"name": x, "parameters": ITEM}} 
 
 
 def run(task: dict[str, Any], base_url: str, api_key: str) -> float:
-  client = OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
+  ask = OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP).chat.completions.create
   messages: list[Any] = [{"role": "user", "content": task["question"]}]
   while True:
-    response = client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
-    messages.append(reply := response.choices[0].message)
+    messages.append(reply := ask(model="policy", messages=messages, tools=TOOLS).choices[0].message)
     if not reply.tool_calls:
       return float(reply.content == task["answer"])
     for call in reply.model_dump()["tool_calls"]:
@@ -31,12 +30,10 @@ def run(task: dict[str, Any], base_url: str, api_key: str) -> float:
 
 def get_config() -> ConfigDict:
   config, folder = default_config(), Path(__file__).with_name("agents")
-  config.env.name, config.env.agent.run = "agent", run
-  config.env.instructions = False  # The demonstrations teach a small policy its tools.
+  config.env.name, config.env.agent.run, config.env.instructions = "agent", run, False
   config.data.train, config.data.eval = str(folder / "train.csv"), str(folder / "eval.csv")
-  config.cold_start.data, config.cold_start.steps = str(folder / "demonstrations.jsonl"), 150
-  config.steps, config.model.layers, config.cold_start.batch_size = 20, 2, 16
+  config.cold_start.update(data=str(folder / "demonstrations.jsonl"), steps=150, batch_size=16)
+  config.steps, config.model.layers, config.optimizer.learning_rate = 20, 2, 1e-3
   config.rollout.update(tasks=32, group_size=4, max_turns=2, max_tokens=48)
   config.learner.update(epochs=4, micro_batch_tokens=256)
-  config.optimizer.learning_rate = 1e-3
   return config
