@@ -34,10 +34,11 @@ from agentrl_jax.core.records import (
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.models import transformer
-from agentrl_jax.models.architecture import Architecture, Rotary
+from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.attention.choice import has_triton
 from agentrl_jax.models.decoder import Decoder
 from agentrl_jax.models.distribution import log_distribution
+from agentrl_jax.models.rotary import Rotary
 from agentrl_jax.models.sharding import make_mesh
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.parts import Resources, losses, prms

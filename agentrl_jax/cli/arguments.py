@@ -71,8 +71,10 @@ def _parser() -> argparse.ArgumentParser:
   export = subparsers.add_parser("export", help="write a run's policy as a Hugging Face folder")
   export.add_argument("run", type=_path, help="the run directory")
   export.add_argument("--out", type=_path, help="a new folder (default: export/ in the run's)")
-  export.add_argument(
-    "--prm", action="store_true", help="write its PRM instead, by default to prm/"
+  part = export.add_mutually_exclusive_group()
+  part.add_argument("--prm", action="store_true", help="write its PRM instead, by default to prm/")
+  part.add_argument(
+    "--adapter", action="store_true", help="write only its LoRA adapter, for PEFT, to adapter/"
   )
   export.add_argument("--step", type=_step, help=_STEP_HELP)
   export.add_argument("--dtype", **_DTYPE)

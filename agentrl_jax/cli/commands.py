@@ -76,7 +76,7 @@ def fit(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> None:
-  """This writes a run's policy as a Hugging Face folder, or its PRM as a folder of its own."""
+  """This writes a run's policy as a Hugging Face folder, or its PRM or its adapter alone."""
   os.environ["JAX_PLATFORMS"] = "cpu"  # The run may still hold the accelerator.
 
   from agentrl_jax.runs import compilation_cache, exporting
@@ -84,8 +84,8 @@ def export(args: Namespace) -> None:
   compilation_cache.enable()
   if args.prm and args.dtype != "float32":
     raise InputError("A PRM is exported in float32. Leave out --dtype.")
-  out = args.out or args.run / ("prm" if args.prm else "export")
-  step = exporting.export(args.run, out, args.step, args.dtype, prm=args.prm)
+  out = args.out or args.run / ("prm" if args.prm else "adapter" if args.adapter else "export")
+  step = exporting.export(args.run, out, args.step, args.dtype, prm=args.prm, adapter=args.adapter)
   print(f"Wrote step {step} to {out}.")
 
 

@@ -13,7 +13,7 @@ from agentrl_jax.envs import ENVIRONMENTS
 from agentrl_jax.parts.model import Scratch
 
 _MODEL = "model.source", *(f"model.{name}" for name in declared(Scratch))
-_PROMPT_FORM = "env.syntax", "env.instructions", "model.template_variables"
+_KEPT_BY_DEFAULT = "env.syntax", "env.instructions", "model.template_variables", "model.long_rope"
 
 
 def inherited(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,6 +40,6 @@ def inherited(values: Mapping[str, Any]) -> dict[str, Any]:
       "`agentrl export` writes."
     )
   is_built_in = isinstance(env := values["env.name"], str) and env in ENVIRONMENTS
-  form = (key for key in _PROMPT_FORM if key in theirs and (is_built_in or key[:4] != "env."))
+  form = (k for k in _KEPT_BY_DEFAULT if k in theirs and (is_built_in or k[:4] != "env."))
   kept = [k for k in form if values[k] == SETTINGS[k].default and SETTINGS[k].is_on(values)]
   return {key: theirs[key] for key in (*_MODEL, *kept)} | {"model.checkpoint": f"{workdir}@{step}"}

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference.decoding import Cache
 from agentrl_jax.inference.stop_compiler import StopCompiler
@@ -32,6 +33,11 @@ class EngineConfig:
   cache_tokens: int = 0  # The cache grows to at most this many. 0 leaves it to `usable_pages`.
 
   def __post_init__(self) -> None:
+    if 0 < (short := self.decoder.architecture.short_context) < self.max_tokens:
+      raise InputError(
+        f"LongRoPE's short factors are for up to {short} tokens, and a context may have "
+        f"{self.max_tokens}. Train with model.long_rope=true, or lower that limit."
+      )
     platform, small = sharding.platform_of(self.decoder.mesh), is_small(self.decoder)
     self.page_size = 16 if platform == "cpu" else 64
     # The host calls each layer, which compiles so quickly that batches can have many shapes.

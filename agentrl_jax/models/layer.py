@@ -54,7 +54,7 @@ class Module(nn.Module):
 
 
 class Layer(Module):
-  """A layer applies pre-norm attention and then a gated MLP, each with a residual connection."""
+  """A layer applies attention and then a gated MLP, each with a residual connection."""
 
   @nn.compact
   def __call__(
@@ -62,16 +62,17 @@ class Layer(Module):
   ) -> tuple[jax.Array, Any]:
     """This returns the next residual stream and the updated cache.
 
-    `x` is [B, T, width]. `rotation` holds RoPE's cosines and sines, [2, B, T, 1, D/2].
+    `x` is [B, T, width]. `rotation` holds RoPE's cosines and sines, [2, B, T, 1, R/2], where
+    R of a head's features rotate.
     """
     a, mesh = self.decoder.architecture, self.decoder.mesh
-    h = self._norm("attention_norm", x)
+    h = self._norm("attention_norm", x) if a.input_norms else x
     q, k, v = (
       self._heads(name, h, count)
       for name, count in (("query", a.heads), ("key", a.kv_heads), ("value", a.kv_heads))
     )
     if a.query_key_norms:
-      q, k = self._norm("query_norm", q), self._norm("key_norm", k)
+      q, k = self._head_norm("query_norm", q), self._head_norm("key_norm", k)
     q, k = _rotate(q, rotation) * (a.score_size or a.head_dim) ** -0.5, _rotate(k, rotation)
     q = q.reshape(*x.shape[:2], a.kv_heads, -1, a.head_dim)
     q, k, v = (
@@ -82,7 +83,7 @@ class Layer(Module):
     h = self._linear("output", h, width=a.width, heads=a.heads * a.head_dim)
     x += self._norm("attention_output_norm", h) if a.output_norms else h
 
-    h = self._norm("mlp_norm", x)
+    h = self._norm("mlp_norm", x) if a.input_norms else x
     gate, up = (self._linear(name, h, mlp=a.mlp_width, width=a.width) for name in ("gate", "up"))
     h = self._linear("down", _ACTIVATIONS[a.activation](gate) * up, width=a.width, mlp=a.mlp_width)
     x += self._norm("mlp_output_norm", h) if a.output_norms else h
@@ -90,6 +91,11 @@ class Layer(Module):
 
   def _norm(self, name: str, x: jax.Array) -> jax.Array:
     return self.normalized(x, self.norm_weight(name, x.shape[-1]))
+
+  def _head_norm(self, name: str, x: jax.Array) -> jax.Array:
+    if self.decoder.architecture.norms_span_heads:
+      return self._norm(name, x.reshape(*x.shape[:2], -1)).reshape(x.shape)
+    return self._norm(name, x)
 
   def _heads(self, name: str, x: jax.Array, count: int) -> jax.Array:
     a = self.decoder.architecture
@@ -120,6 +126,7 @@ class Layer(Module):
 
 
 def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
-  """This applies RoPE to x [B, T, heads, D], pairing (i, i + D/2) as Hugging Face's Llama does."""
-  (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
-  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+  """This applies RoPE to x [B, T, heads, D], pairing (i, i + R/2) as Hugging Face's Llama does."""
+  (cos, sin), half = rotation, rotation.shape[-1]
+  first, second, *rest = jnp.split(x, [n for n in (half, 2 * half) if n < x.shape[-1]], axis=-1)
+  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1)

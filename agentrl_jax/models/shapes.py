@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from agentrl_jax.models.architecture import Architecture, Rotary
+from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.models.rotary import Rotary
 
 
 def _qwen3(layers: int, width: int, heads: int, mlp_width: int, *, tied: bool) -> Architecture:

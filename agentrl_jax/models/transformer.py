@@ -47,14 +47,19 @@ def embed(
 ) -> tuple[jax.Array, jax.Array]:
   """This returns the first layer's input [B, T, width] and RoPE's cosines and sines.
 
-  `tokens` and `positions` are [B, T]. The cosines and sines are [kinds, 2, B, T, 1, D/2], with a
+  `tokens` and `positions` are [B, T]. The cosines and sines are [kinds, 2, B, T, 1, R/2], with a
   second kind if the local layers have their own RoPE settings.
   """
   a = decoder.architecture
   x: Any = _NonLayer(decoder).apply({"params": params}, tokens, method="embed")
   kinds = (a.rotary, a.local_rotary) if a.local_rotary else (a.rotary,)
   angles = jnp.stack([positions[..., None, None] * kind.frequencies(a.head_dim) for kind in kinds])
-  return x, jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+  rotations = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+  if any(kind.amplitude != 1 for kind in kinds):
+    rotations = jnp.stack(
+      [own * kind.amplitude for own, kind in zip(rotations, kinds, strict=True)]
+    )
+  return x, rotations
 
 
 def apply_layer(
@@ -79,7 +84,7 @@ def apply_layer(
 
 
 def local_layers(decoder: Decoder) -> np.ndarray:
-  """This returns a [layers] bool array that is true for the layers with a sliding window."""
+  """This returns a [layers] bool array that is true for the architecture's local layers."""
   return np.isin(np.arange(decoder.architecture.layers), decoder.architecture.local_layers)
 
 

@@ -1,5 +1,6 @@
 """This module declares the policy's model, and the devices that it runs on."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,6 +34,8 @@ class Scratch(Part):
       yield "lora.rank adapts a pretrained model. Set model.source, or leave lora.rank at 0."
     if parts.model.template_variables:
       yield "model.template_variables are for a pretrained model. Set model.source."
+    if parts.model.long_rope:
+      yield "model.long_rope is for a pretrained model. Set model.source."
 
   def architecture(self, token_count: int) -> Any:
     """This returns the `Architecture` for a tokenizer with so many pieces."""
@@ -66,6 +69,9 @@ class Model(Part):
   template_variables: Mapping[str, Any] = setting(
     {}, OPTIONS, "Variables for a pretrained model's chat template, such as `enable_thinking`."
   )
+  long_rope: bool = setting(
+    False, FLAG, "A LongRoPE model, such as Phi-4-mini, uses its factors for long contexts."
+  )
   attention: str = setting(
     "auto",
     one_of("auto", "xla", "pallas", "cudnn"),
@@ -92,7 +98,10 @@ class Model(Part):
     from agentrl_jax.models.huggingface import reading
 
     if not self.scratch:
-      return reading.describe(self.source, dict(self.template_variables))
+      architecture, chat = reading.describe(self.source, dict(self.template_variables))
+      if self.long_rope and not architecture.long_rotary:
+        raise InputError(f"model.long_rope is set, but {self.source} has no LongRoPE. Unset it.")
+      return architecture.for_context(math.inf if self.long_rope else 0), chat
     if tokenizer is None:
       raise InputError(
         "The run has no tokenizer.model. Put back a copy, or launch it to train one."

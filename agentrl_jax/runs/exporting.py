@@ -10,12 +10,21 @@ import jax
 from agentrl_jax.core import storage
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.saved_steps import StepChoice, step_of
+from agentrl_jax.models.huggingface.adapter import write_adapter
 from agentrl_jax.models.huggingface.writing import write_model
 from agentrl_jax.runs import saved, saved_prms
 
 
-def export(workdir: Path, out: Path, step: StepChoice, dtype: str, *, prm: bool = False) -> int:
-  """This writes a run's policy, or with `prm` its PRM, to `out`. It returns the step's number.
+def export(
+  workdir: Path,
+  out: Path,
+  step: StepChoice,
+  dtype: str,
+  *,
+  prm: bool = False,
+  adapter: bool = False,
+) -> int:
+  """This writes a run's policy, its PRM or its LoRA adapter to `out`, and returns the step.
 
   The policy is loaded into the host's memory, so no accelerator is needed.
   """
@@ -23,6 +32,9 @@ def export(workdir: Path, out: Path, step: StepChoice, dtype: str, *, prm: bool 
   with new_folder(out) as folder:
     if prm:
       saved_prms.write(workdir, step, folder)
+    elif adapter:
+      source, decoder, params, _ = saved.load_policy(workdir, step, saved.host_mesh())
+      write_adapter(folder, decoder, jax.device_get(params), source, dtype)
     else:
       write_policy(folder, saved.load_policy(workdir, step, saved.host_mesh()), dtype)
   return step

@@ -9,7 +9,7 @@ from flax.traverse_util import unflatten_dict
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models import lora, merging
-from agentrl_jax.models.huggingface import families
+from agentrl_jax.models.huggingface.names import tensor_names
 from agentrl_jax.runs import directory, exporting, saved
 
 
@@ -58,7 +58,7 @@ def _dense(policy: saved.SavedPolicy) -> merging.Flat:
     layers, own = range(decoder.architecture.layers), name.removeprefix("layers/")
     return np.stack([lora.merged(decoder, params["layers"], own, index) for index in layers])
 
-  return {name: weight(name) for name in families.tensor_names(decoder.architecture)}
+  return {name: weight(name) for name in tensor_names(decoder.architecture)}
 
 
 def _load_matching(first: saved.SavedPolicy, name: str) -> merging.Flat:

@@ -47,9 +47,12 @@ def load_backend(
   recorded = read_run_config(RunStore(run[0])) if run else {}
   values = flatten(stored_config(recorded))  # A model that is no run gets the defaults.
   trained_tokens = values["rollout.max_tokens"] if run else 0
-  context_tokens = context_tokens or max(_context_of(policy.source), trained_tokens)
+  a = policy.decoder.architecture
+  own_tokens = a.short_context or _context_of(policy.source)
+  context_tokens = context_tokens or max(own_tokens, trained_tokens)
 
-  decoder = dataclasses.replace(policy.decoder, dtype=dtype or policy.decoder.dtype)
+  a = a if run else a.for_context(context_tokens)  # A run keeps the RoPE that it was trained with.
+  decoder = dataclasses.replace(policy.decoder, architecture=a, dtype=dtype or policy.decoder.dtype)
   decoder = dataclasses.replace(decoder, attention=choose_paged_kernel(decoder, "auto"))
   stops = stop_compiler(decoder, policy.chat.pieces)
   config = EngineConfig(decoder, stops, context_tokens, slots, _cache_tokens(decoder))

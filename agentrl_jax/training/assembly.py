@@ -74,7 +74,9 @@ def assemble(
         f"{source} has another tokenizer than the policy. Choose a model of the same family, or a "
         "run with the same environment and cold start text."
       )
-    other = dataclasses.replace(model.decoder, dtype=decoder.dtype, attention=decoder.attention)
+    shared: Any = {"dtype": decoder.dtype, "attention": decoder.attention}
+    architecture = model.decoder.architecture.for_context(rollout.max_tokens)
+    other = dataclasses.replace(model.decoder, architecture=architecture, **shared)
     return parts.learner.scorer(other, rollout), model.params
 
   def expert(task: Task) -> Episode:

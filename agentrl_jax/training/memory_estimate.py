@@ -1,6 +1,7 @@
 """This module compiles a run's sampler and update from shapes alone, to estimate its memory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,7 +124,8 @@ def fit(parts: Parts, devices: Sequence[jax.Device], capacity: int) -> Fit:
 def _architecture(model: Model) -> Architecture:
   if model.scratch:
     return model.scratch.architecture(model.scratch.vocab_size)
-  return SHAPES.get(model.source) or reading.shape_of(model.source)
+  shape = SHAPES.get(model.source) or reading.shape_of(model.source)
+  return shape.for_context(math.inf if model.long_rope else 0)
 
 
 def update_bytes(learner: Learner, max_tokens: int) -> int:

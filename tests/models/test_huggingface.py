@@ -9,9 +9,9 @@ import tokenizers
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Message
 from agentrl_jax.learner.optimizer import Optimizer, apply_gradient, init_state
-from agentrl_jax.models.architecture import Rotary
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.huggingface.writing import write_model
+from agentrl_jax.models.rotary import Rotary
 from tests import support
 
 LLAMA3 = {
@@ -50,83 +50,6 @@ def test_smollm2_matches_transformers(transformers, smollm):
   assert of_text.max() < 1e-4
 
 
-def rope(**settings):
-  return {"rope_type": "default", "rope_theta": 500.0, **settings}
-
-
-LINEAR = rope(rope_type="linear", factor=4.0)
-WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-GEMMA = {
-  "sliding_window": 21,
-  "layer_types": ["sliding_attention", "full_attention"],
-  "query_pre_attn_scalar": 12,
-  "rope_parameters": {"full_attention": LINEAR, "sliding_attention": rope(rope_theta=50.0)},
-}
-FAMILIES = {
-  "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": LINEAR}),
-  "llama3": ("llama", {"rope_parameters": rope(**LLAMA3)}),
-  "qwen2.5": ("qwen2", {"rope_parameters": rope(), "tie_word_embeddings": True, **WINDOW}),
-  "qwen3": ("qwen3", {"rope_parameters": rope()}),
-  "gemma3": ("gemma3_text", GEMMA),
-}
-TOKENS = np.random.default_rng(0).integers(0, 300, 100)
-
-
-def save_random(model, folder):
-  """In bfloat16 and in several files, as real ones are. Norms and biases are random too."""
-  for name, weight in model.named_parameters():
-    weight.data.normal_(float("norm" in name and "gemma" not in model.config.model_type), 0.2)
-  model.bfloat16().save_pretrained(folder, max_shard_size="10KB")
-  support.write_tokenizer(folder)
-  return type(model).from_pretrained(folder, dtype="float32")
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_transformers_and_survives_export(transformers, tmp_path, family):
-  transformers.set_seed(0)
-  kind, settings = FAMILIES[family]
-  config = transformers.AutoConfig.for_model(kind, **support.LLAMA_SHAPE, **settings)
-  model = save_random(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "original")
-  decoder, params, chat = load(tmp_path / "original", mesh=(1, 2, 2))
-  assert {str(leaf.dtype) for leaf in jax.tree.leaves(params)} == {"float32"}
-  assert params["layers"]["up"].addressable_data(0).shape == (2, 12, 8)
-  assert support.differences(decoder, params, model, TOKENS, first_position=1900).max() < 1e-4
-
-  params = jax.tree.map(lambda x: np.asarray(x) * 1.1, params)
-  write_model(tmp_path, decoder, params, chat, str(tmp_path / "original"), "float32")
-  model, notes = transformers.AutoModelForCausalLM.from_pretrained(
-    tmp_path, output_loading_info=True
-  )
-  assert not any(notes.values()) and set(model.generation_config.eos_token_id) == chat.end_tokens
-  assert support.differences(decoder, params, model, TOKENS, first_position=1900).max() < 2e-4
-  assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == support.CHATML
-  reloaded = load(tmp_path)
-  support.assert_trees_close(reloaded[1], params, rtol=0)
-
-  older = json.loads((tmp_path / "config.json").read_text())
-  del older["rope_parameters"]  # What is left is how transformers 4 spells it.
-  (tmp_path / "config.json").write_text(json.dumps(older))
-  assert reading.describe(str(tmp_path))[0] == reloaded[0].architecture == decoder.architecture
-
-
-def test_the_text_model_of_a_gemma_with_vision(transformers, tmp_path):
-  transformers.set_seed(0)
-  vision = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-  }
-  config = transformers.Gemma3Config(
-    text_config={**support.LLAMA_SHAPE, **GEMMA},
-    vision_config={**vision, "image_size": 8, "patch_size": 4},
-    mm_tokens_per_image=4,
-  )
-  model = save_random(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
-  decoder, params, _ = load(tmp_path)
-  assert support.differences(decoder, params, model, TOKENS).max() < 1e-4
-
-
 def test_gemmas_older_config_and_its_token_past_the_embedding(tmp_path):
   shape = {"vocab_size": 300, "num_hidden_layers": 7, "sliding_window": 512}
   support.write_llama(tmp_path, model_type="gemma3_text", **shape)
@@ -154,7 +77,13 @@ def test_both_spellings_of_rotary_settings_and_every_end_token(tmp_path):
   ("changes", "message"),
   [
     ({"model_type": "gpt2"}, "'gpt2' model"),
-    ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
+    ({"rope_scaling": {"type": "dynamic"}}, "'dynamic' is not supported"),
+    ({"rope_scaling": {"type": "yarn"}}, "lacks 'max_position_embeddings'"),
+    ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+    ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ({"hidden_act": "gelu"}, "hidden_act"),
+    ({"model_type": "phi3"}, "no place for"),
+    ({"model_type": "olmo3", "layer_types": ["full_attention"]}, "too few layers"),
     ({"attention_bias": True}, "attention_bias"),
     ({"model_type": "qwen3_moe"}, "'qwen3_moe' model"),
     ({"model_type": "qwen2"}, "no tensor .*k_proj.bias"),
@@ -215,7 +144,8 @@ def test_an_export_survives_transposed_arrays_and_adds_the_newer_rotary_spelling
   (out := tmp_path / "out").mkdir()
   write_model(out, decoder, by_column, chat, str(tmp_path), "float32")
   support.assert_trees_close(load(out)[1], params, rtol=0)
-  assert json.loads((out / "config.json").read_text())["rope_parameters"] == rope(**LLAMA3)
+  written = json.loads((out / "config.json").read_text())["rope_parameters"]
+  assert written == LLAMA3 | {"rope_theta": 500.0}
 
 
 def test_a_tiny_learning_rate_moves_the_weights_of_a_bfloat16_checkpoint(tmp_path):

@@ -76,6 +76,17 @@ def test_an_export_has_lora_merged(adapted, tmp_path, monkeypatch):
   assert all(safetensors.safe_open(f, "numpy").metadata() == {"format": "pt"} for f in files)
 
 
+def test_an_adapter_is_exported_alone(adapted, tmp_path):
+  source, workdir, _ = adapted
+  assert cli.main(["export", str(workdir), "--adapter", f"--out={tmp_path}"]) == 0
+  config = json.loads((tmp_path / "adapter_config.json").read_text())
+  assert (config["r"], config["lora_alpha"]) == (2, 6)
+  assert config["base_model_name_or_path"] == str(source)
+  file = safetensors.safe_open(tmp_path / "adapter_model.safetensors", "numpy")
+  b = file.get_tensor("base_model.model.model.layers.1.mlp.up_proj.lora_B.weight")
+  assert len(file.keys()) == 2 * 7 * 2 and b.shape == (24, 2) and b.any()
+
+
 def test_an_export_overwrites_nothing_and_names_the_steps(adapted, tmp_path, capsys):
   source, workdir, _ = adapted
   for arguments, message in [

@@ -13,12 +13,14 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.decoder import Decoder, Params
-from agentrl_jax.models.huggingface import families
-from agentrl_jax.models.huggingface.families import Json
+from agentrl_jax.models.families.family import Json
+from agentrl_jax.models.huggingface import configs
+from agentrl_jax.models.huggingface.names import tensor_names, weights_by_tensor
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.text.chat import ChatFormat, with_variables
 from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
@@ -38,12 +40,12 @@ def description_folder(source: str) -> Path:
 
 def read_config(folder: Path) -> Json:
   """This returns the language model's settings from the folder's config.json, with defaults."""
-  return families.text_config(read_json(folder / "config.json"))
+  return configs.text_config(read_json(folder / "config.json"))
 
 
 def shape_of(source: str) -> Architecture:
   """This returns the architecture from config.json alone, without loading the tokenizer."""
-  return families.architecture_of(read_config(_folder(source, ["config.json"])))
+  return configs.architecture_of(read_config(_folder(source, ["config.json"])))
 
 
 def describe(source: str, variables: Json | None = None) -> tuple[Architecture, ChatFormat]:
@@ -54,7 +56,7 @@ def describe(source: str, variables: Json | None = None) -> tuple[Architecture, 
   folder = description_folder(source)
   config = read_config(folder)
   architecture, chat = (
-    families.architecture_of(config),
+    configs.architecture_of(config),
     _chat_format(folder, config, variables or {}),
   )
   pieces = chat.tokenizer.pieces
@@ -73,7 +75,8 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True) -> Params:
   folder = _folder(source, ("model*.safetensors", INDEX))
   if (folder / "adapter_config.json").exists():
     _log.warning(f"model.source: the adapter in {source} is left out. Merge it in with PEFT first.")
-  names = families.tensor_names(decoder.architecture)
+  names, stacks = tensor_names(decoder.architecture), weights_by_tensor(decoder.architecture)
+  abstract = flatten_dict(abstract_params(decoder), sep="/")
   with contextlib.ExitStack() as stack:
     tensors: dict[str, Any] = {}
     for path in _weight_files(folder):
@@ -93,26 +96,31 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True) -> Params:
         raise InputError(f"model.source: {name} is {found}, but config.json says {shape}.")
       return tensors[name][index]
 
-    def load(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
-      name = names.get(jax.tree_util.keystr(path, simple=True, separator="/"), "")
+    def read_layer(ours: str, layer: int, index: tuple[slice, ...]) -> np.ndarray:
+      rows = [abstract[each].shape[1] for each in stacks[names[ours]]]
+      place = stacks[names[ours]].index(ours)
+      start, stop = (sum(rows[:place]) + row for row in index[0].indices(rows[place])[:2])
+      shape = (sum(rows), *abstract[ours].shape[2:])
+      return read(names[ours].format(layer), shape, (slice(start, stop), *index[1:]))
 
+    def load(ours: str, like: jax.ShapeDtypeStruct) -> jax.Array:
       def shard(index: Any) -> np.ndarray:
         array = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
-        if "{}" in name:
+        if "{}" in names.get(ours, ""):
           for layer in range(len(array)):
-            array[layer] = read(name.format(layer), like.shape[1:], index[1:])
-        elif name:
-          array[...] = read(name, like.shape, index)
+            array[layer] = read_layer(ours, layer, index[1:])
+        elif ours in names:
+          array[...] = read(names[ours], like.shape, index)
         return array
 
       return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
-    return jax.tree.map_with_path(load, abstract_params(decoder))
+    return unflatten_dict({ours: load(ours, like) for ours, like in abstract.items()}, sep="/")
 
 
 def _check_unread(tensors: dict[str, Any], a: Architecture) -> None:
   """This refuses an unread tensor that would change the model's output, and warns of any other."""
-  names = families.tensor_names(a)
+  names = tensor_names(a)
   read = {name.format(layer) for name in names.values() for layer in range(a.layers)}
   unread = sorted(name for name in tensors.keys() - read if not _NEVER_READ.search(name))
   if _HEAD in unread and (embedding := tensors.get(names["embedding"])) is not None:

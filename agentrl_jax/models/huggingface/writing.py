@@ -12,12 +12,13 @@ import safetensors.numpy
 
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
-from agentrl_jax.models.huggingface import families, reading
-from agentrl_jax.models.huggingface.families import Json
+from agentrl_jax.models.families import FAMILIES
+from agentrl_jax.models.families.family import Json
+from agentrl_jax.models.huggingface import configs, reading, rope
+from agentrl_jax.models.huggingface.names import weights_by_tensor
 from agentrl_jax.text.chat import ChatFormat
 
 SHARD_BYTES = 4 << 30
-_CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gemma3_text": "Gemma3"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -32,11 +33,11 @@ def write_model(
   if source is None:
     a = dataclasses.replace(a, vocab_size=a.token_count)  # Spare rows were only for sharding.
     params = params | {"embedding": params["embedding"][: a.token_count]}
-    config, generation = families.llama_config(a), {}
+    config, generation = configs.llama_config(a), {}
     (folder / "tokenizer.json").write_text(chat.tokenizer.to_json(), "utf-8")
     end = next(name for name, token in chat.tokenizer.specials.items() if token == chat.end_token)
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
-    _write_json(folder / "tokenizer_config.json", tokenizer)
+    write_json(folder / "tokenizer_config.json", tokenizer)
   else:
     original = reading.description_folder(source)
     config = reading.read_config(original)
@@ -44,43 +45,31 @@ def write_model(
     for name in _TOKENIZER_FILES:
       if (original / name).exists():
         shutil.copyfile(original / name, folder / name)
-  config |= _rope_keys(config)
-  config |= {"architectures": [f"{_CLASSES[config['model_type']]}ForCausalLM"]}
+  config |= rope.keys_for(config, a)
+  config |= {"architectures": [f"{FAMILIES[config['model_type']].class_name}ForCausalLM"]}
   config |= {"dtype": dtype, "torch_dtype": dtype, "eos_token_id": end_tokens}
-  _write_json(folder / "config.json", config)
+  write_json(folder / "config.json", config)
   spare = {"suppress_tokens": list(range(a.token_count, a.vocab_size))}  # We never trained these.
   generation |= {"eos_token_id": end_tokens, **(spare if a.token_count < a.vocab_size else {})}
-  _write_json(folder / "generation_config.json", generation)
+  write_json(folder / "generation_config.json", generation)
   (folder / "chat_template.jinja").write_text(chat.template, "utf-8")
   _write_tensors(folder, _tensors(decoder, params, dtype))
 
 
-def _rope_keys(config: Json) -> Json:
-  """This returns the RoPE settings under the keys of both transformers 4 and 5.
-
-  Version 4 reads `rope_theta` and `rope_scaling`, and version 5 reads `rope_parameters`.
-  """
-  by_kind = families.rotaries(config)
-  full, local = by_kind["full_attention"], by_kind.get("sliding_attention")
-  return {
-    "rope_parameters": by_kind if local else full,
-    "rope_theta": full["rope_theta"],
-    "rope_scaling": None if full["rope_type"] == "default" else full,
-    **({"rope_local_base_freq": local["rope_theta"]} if local else {}),
-  }
+def stored(array: np.ndarray, dtype: str) -> np.ndarray:
+  """This converts an array to the type and the memory layout in which it is written."""
+  return np.ascontiguousarray(array, jnp.dtype(dtype))  # safetensors scrambles other layouts.
 
 
 def _tensors(decoder: Decoder, params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-  def stored(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array, jnp.dtype(dtype))  # safetensors scrambles other layouts.
-
-  for ours, theirs in families.tensor_names(decoder.architecture).items():
-    if ours in params:
-      yield theirs, stored(params[ours])
+  for theirs, ours in weights_by_tensor(decoder.architecture).items():
+    if ours[0] in params:
+      yield theirs, stored(params[ours[0]], dtype)
       continue
+    names = [name.removeprefix("layers/") for name in ours]
     for index in range(decoder.architecture.layers):
-      weight = lora.merged(decoder, params["layers"], ours.removeprefix("layers/"), index)
-      yield theirs.format(index), stored(weight)
+      weights = [lora.merged(decoder, params["layers"], name, index) for name in names]
+      yield theirs.format(index), stored(np.concatenate(weights), dtype)
 
 
 def _write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> None:
@@ -104,8 +93,9 @@ def _write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> N
     paths[0].rename(folder / "model.safetensors")
   else:
     metadata = {"total_size": sum(path.stat().st_size for path in paths)}
-    _write_json(folder / reading.INDEX, {"metadata": metadata, "weight_map": files})
+    write_json(folder / reading.INDEX, {"metadata": metadata, "weight_map": files})
 
 
-def _write_json(path: Path, value: Json) -> None:
+def write_json(path: Path, value: Json) -> None:
+  """This writes one of a model's JSON files."""
   path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,48 @@
+"""This module exports LoRA's adapters alone, as a folder that PEFT can load."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import scipy.linalg
+
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.models.decoder import Decoder, Params
+from agentrl_jax.models.huggingface import reading
+from agentrl_jax.models.huggingface.names import weights_by_tensor
+from agentrl_jax.models.huggingface.writing import stored, write_json
+
+
+def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, dtype: str) -> None:
+  """This writes the adapters of the base model `source` into an existing folder.
+
+  Where a checkpoint stacks several matrices, their adapters become one whose rank is their sum.
+  """
+  if not decoder.lora_rank:
+    raise InputError("The run has no adapters, since its lora.rank is 0. Leave out --adapter.")
+  if "text_config" in reading.read_json(reading.description_folder(source) / "config.json"):
+    raise InputError(f"PEFT would load {source} with its vision encoder. Leave out --adapter.")
+  tensors, ranks = {}, {}
+  for theirs, ours in weights_by_tensor(decoder.architecture).items():
+    names, module = [name.removeprefix("layers/") for name in ours], theirs.removesuffix(".weight")
+    if f"{names[0]}_lora_a" not in params["layers"]:
+      continue
+    ranks[module.rpartition(".")[2]] = decoder.lora_rank * len(names)
+    for index in range(decoder.architecture.layers):
+      a, b = ([params["layers"][f"{name}_lora_{side}"][index] for name in names] for side in "ab")
+      prefix = f"base_model.model.{module.format(index)}"
+      tensors[f"{prefix}.lora_A.weight"] = stored(np.concatenate(a), dtype)
+      tensors[f"{prefix}.lora_B.weight"] = stored(scipy.linalg.block_diag(*b), dtype)
+  safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+  stacked = {module: rank for module, rank in ranks.items() if rank != decoder.lora_rank}
+  config = {
+    "peft_type": "LORA",
+    "task_type": "CAUSAL_LM",
+    "base_model_name_or_path": source,
+    "target_modules": list(ranks),
+    "r": decoder.lora_rank,
+    "lora_alpha": decoder.lora_scale * decoder.lora_rank,
+    "rank_pattern": stacked,
+    "alpha_pattern": {module: decoder.lora_scale * rank for module, rank in stacked.items()},
+  }
+  write_json(folder / "adapter_config.json", config)

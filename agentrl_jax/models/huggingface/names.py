@@ -1,0 +1,43 @@
+"""This module says where a Hugging Face checkpoint keeps each of our weights."""
+
+from agentrl_jax.models.architecture import Architecture
+
+
+def tensor_names(a: Architecture) -> dict[str, str]:
+  """This maps our weights' names to Hugging Face's, in which {} stands for the layer's index.
+
+  Weights that map to the same tensor are stacked in it by rows, in this order.
+  """
+  in_layer = {
+    "attention_norm": "input_layernorm.weight",
+    "mlp_norm": "post_attention_layernorm.weight",
+    **{name: f"self_attn.{name[0]}_proj.weight" for name in ("query", "key", "value", "output")},
+    **{name: f"mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
+  }
+  if a.query_key_value_bias:
+    in_layer |= {f"{x}_bias": f"self_attn.{x[0]}_proj.bias" for x in ("query", "key", "value")}
+  if a.query_key_norms:
+    in_layer |= {f"{name}_norm": f"self_attn.{name[0]}_norm.weight" for name in ("query", "key")}
+  if a.output_norms:
+    in_layer |= {
+      "attention_output_norm": "post_attention_layernorm.weight",
+      "mlp_norm": "pre_feedforward_layernorm.weight",
+      "mlp_output_norm": "post_feedforward_layernorm.weight",
+    }
+  if not a.input_norms:
+    del in_layer["attention_norm"], in_layer["mlp_norm"]
+  if a.fused_tensors:
+    in_layer |= dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj.weight")
+    in_layer |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj.weight")
+  return {
+    "embedding": "model.embed_tokens.weight",
+    "final_norm": "model.norm.weight",
+    **({} if a.tied_embeddings else {"unembedding": "lm_head.weight"}),
+    **{f"layers/{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in in_layer.items()},
+  }
+
+
+def weights_by_tensor(a: Architecture) -> dict[str, list[str]]:
+  """This inverts `tensor_names`, and lists the weights that each tensor stacks."""
+  names = tensor_names(a)
+  return {theirs: [ours for ours in names if names[ours] == theirs] for theirs in names.values()}
