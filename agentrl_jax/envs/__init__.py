@@ -15,6 +15,7 @@ from agentrl_jax.envs.adapters.verl_tool import VerlTool
 from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
+from agentrl_jax.envs.diagnostics.corridor import Corridor
 from agentrl_jax.envs.diagnostics.filler import Filler
 from agentrl_jax.envs.diagnostics.locks import Locks
 from agentrl_jax.envs.diagnostics.lookup import Lookup
@@ -71,6 +72,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "textarena": TextArena,
   "textworld": TextWorld,
   "tool_chain": ToolChain,
+  "corridor": Corridor,
   "trivia": Trivia,
   "verifiers": Verifiers,
   "verl_tool": VerlTool,
