@@ -14,7 +14,7 @@ DOORS = ("A", "B", "C", "D")
 
 
 class CorridorState(NamedTuple):
-  """This state holds the rooms that are still to be crossed, of which the policy is in the first."""
+  """This state holds the rooms that are still to be crossed, from the current one on."""
 
   rooms: tuple[int, ...]
 
@@ -29,8 +29,8 @@ class Corridor(Simulator[CorridorState]):
   """
 
   length: int = setting(4, integer(1, 1000), "Rooms to cross.")
-  names: int = setting(16, integer(1, len(NAMES)), "Names of rooms, each with its own right door.")
-  traps: float = setting(0.25, FRACTION, "The chance that a wrong door is a trap.")
+  names: int = setting(8, integer(1, len(NAMES)), "Names of rooms, each with its own right door.")
+  traps: float = setting(0.15, FRACTION, "The chance that a wrong door is a trap.")
   reward: str = REWARD.field()
   stop_strings = DOORS
 
