@@ -27,6 +27,7 @@ LINKS = [
   ("long_horizon", "SPEAR", "GRPO", "spear"),
   ("noisy_tools", "SimpleTIR", "GRPO", "simpletir"),
   ("noisy_tools", "GRPO-RoC", "GRPO", "grpo_roc"),
+  ("noisy_tools", "GRPO", "GRPO-RoC", "grpo_roc"),
   ("noisy_verifier", "backward", "uncorrected", "backward_correction"),
   ("noisy_verifier", "forward", "uncorrected", "forward_correction"),
   ("process_rewards", "OPRL", "outcome only", "oprl"),
