@@ -14,7 +14,7 @@ def get_study() -> Study:
   base.eval.every = 3
   variants: dict[str, dict[str, object]] = {
     "Dr. GRPO": {"method": "dr_grpo"},
-    "DAPO": {"method": "dapo", "steps": 8, "eval.every": 1},  # It samples more in a step.
+    "DAPO": {"method": "dapo", "eval.every": 1},  # It samples more in a step.
     "Lite PPO": {"method": "lite_ppo"},
     "GSPO": {"method": "gspo"},
     "CISPO": {"method": "cispo"},
@@ -26,7 +26,7 @@ def get_study() -> Study:
     claim="For the same episodes, each of the five learns faster than GRPO.",
     base=base,
     arms={"GRPO": {"method": "grpo"}, **variants, "one update": one_update},
-    seeds=range(2000, 2014),
+    seeds=range(3000, 3024),
     tune=Tune({_RATE: [1.5e-3, 3e-3, 6e-3]}, by_arm={"one update": {_RATE: [3e-3, 6e-3, 1.2e-2]}}),
     score="area",
     budget=("episodes", 12 * 64),
@@ -39,6 +39,9 @@ def get_study() -> Study:
     "`corridor`, in at most eight turns of one token. Each batch of 64 episodes gets eight "
     "updates. The control gives it one, to test that the later updates matter, since a clipping "
     "rule acts only on those. The groups that DAPO discards count towards the budget, so DAPO "
-    'spends it in fewer steps. The "Final" columns are measured after its 8 steps and the '
-    "others' 12. GSPO keeps its paper's narrow clipping range.",
+    'spends it in fewer steps. The "Final" columns are measured after all 12. GSPO keeps its '
+    "paper's narrow clipping range. Seeds 2000 to 2013 were run first, with 8 steps for DAPO, and "
+    "one of its runs ended short of the budget and had no score. There GSPO was better and the "
+    "other four were unresolved. The task and the tuned rates are unchanged here, and the seeds "
+    "are new and more.",
   )
