@@ -19,6 +19,7 @@ from agentrl_jax.envs.diagnostics.corridor import Corridor
 from agentrl_jax.envs.diagnostics.filler import Filler
 from agentrl_jax.envs.diagnostics.locks import Locks
 from agentrl_jax.envs.diagnostics.lookup import Lookup
+from agentrl_jax.envs.diagnostics.maze import FixedMaze
 from agentrl_jax.envs.diagnostics.passwords import Passwords
 from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
 from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
@@ -73,6 +74,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "textarena": TextArena,
   "textworld": TextWorld,
   "tool_chain": ToolChain,
+  "maze": FixedMaze,
   "trivia": Trivia,
   "verifiers": Verifiers,
   "verl_tool": VerlTool,
