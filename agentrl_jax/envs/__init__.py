@@ -22,6 +22,8 @@ from agentrl_jax.envs.diagnostics.lookup import Lookup
 from agentrl_jax.envs.diagnostics.maze import FixedMaze
 from agentrl_jax.envs.diagnostics.passwords import Passwords
 from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
+from agentrl_jax.envs.diagnostics.trade import Trade
+from agentrl_jax.envs.diagnostics.witnesses import Witnesses
 from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
 from agentrl_jax.envs.games.frozen_lake import FrozenLake
 from agentrl_jax.envs.games.gridworld import Gridworld
@@ -75,9 +77,11 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "textarena": TextArena,
   "textworld": TextWorld,
   "tool_chain": ToolChain,
+  "trade": Trade,
   "trivia": Trivia,
   "verifiers": Verifiers,
   "verl_tool": VerlTool,
+  "witnesses": Witnesses,
   "word_problems": WordProblems,
 }
 
