@@ -1,7 +1,4 @@
-"""This config asks questions that take four searches, and rewards only a right answer.
-
-The studies of process reward models (PRMs) use it.
-"""
+"""This config asks questions that take four searches, and rewards only a right answer."""
 
 from ml_collections import ConfigDict
 

@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
   config.rollout.tasks = 8
   config.rollout.group_size = 4
   config.rollout.max_turns = 10
-  config.rollout.max_tokens = 32
+  config.rollout.max_tokens = 64
   config.rollout.max_turn_tokens = 1
   config.learner.epochs = 2
   config.learner.micro_batch_tokens = 256

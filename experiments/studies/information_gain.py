@@ -37,7 +37,7 @@ def get_study() -> Study:
     control=Higher("true progress", than="GRPO"),
     comparisons=[Higher("IGPO", than="GRPO")],
     differences="The paper trains pretrained models to search. Here a one-layer policy plays "
-    "`witnesses`, with 32 episodes a step. The task was built so that each right step adds evidence "
-    "for the answer, and its cold start teaches the policy to weigh that evidence. IGPO has its "
-    "default settings and GRPO's tuned values, and had one trial on seed 100.",
+    "`witnesses`, with 32 episodes a step. The task was built so that each right step adds "
+    "evidence for the answer, and its cold start teaches the policy to weigh that evidence. "
+    "IGPO has its default settings and GRPO's tuned values, and had one trial on seed 100.",
   )

@@ -29,7 +29,7 @@ def get_study() -> Study:
   base.rollout.update(tasks=4, max_turns=8, max_tokens=32, call_seconds=0.0)
   base.learner.micro_batch_tokens = 256
   base.eval.update(tasks=32, every=4)
-  weights = dict.fromkeys(_LEARNED, [0.25, 0.5, 1.0]) | {"PAV": [2.0, 4.0, 8.0]}
+  weights = {arm: [0.25, 0.5, 1.0] for arm in _LEARNED} | {"PAV": [2.0, 4.0, 8.0]}
   return Study(
     paper="OPRL (Liu et al. 2025), PRIME (Cui et al. 2025), SPA-RL (Wang et al. 2025) and "
     "Rewarding Progress (Setlur et al. 2024)",

@@ -17,6 +17,7 @@ _TRUTH = {"prm.name": "atom_searcher", "prm.judge": true_progress, "prm.schedule
 def get_study() -> Study:
   base = load_config("maze")
   base.rollout.call_seconds = 0.0  # No call can hang, and the timers are a tenth of the run.
+  base.rollout.max_tokens = 32  # An episode then ends after seven moves.
   return Study(
     paper="RUDDER (Arjona-Medina et al. 2019)",
     claim="A neural PRM that learns online, from outcomes alone, beats GRPO in a maze.",
@@ -40,13 +41,15 @@ def get_study() -> Study:
     control=Higher("true progress", than="GRPO"),
     comparisons=[Higher("RUDDER", than="GRPO")],
     references=[Reference("random")],
-    differences="A one-layer policy has ten moves to reach the goal of `maze`, and the only reward "
-    "is for arriving. Unlike in `locks`, a move decides the next state and can be undone, episodes "
-    "differ in length, and the outcome has no noise. As there, the task was built so that a step's "
-    'result shows its worth: it says "warmer" or "colder", in every arm. Evaluation is in the same '
-    "maze. The task, the number of steps and the PRM's weight, which is half its default, were "
-    "chosen in trials on the seeds 100 to 103. Three other tasks with such hints showed no steady "
-    "gain there: `gridworld`, which has a new goal in each task, this maze with a chat message for "
-    "each move, and a larger maze after a cold start with some expert moves. Nor did a bandit or "
-    "a dark room, in short trials of a linear probe. RUDDER takes GRPO's tuned epochs.",
+    differences="A one-layer policy has the tokens for seven moves to reach the goal of `maze`, "
+    "which is just enough from the farthest cell. The only reward is for arriving. Unlike in "
+    "`locks`, a move decides the next state and can be undone, episodes differ in length, and the "
+    "outcome has no noise. As there, the task was built so that a step's result shows its worth, "
+    'by the word "warmer" or "colder" in every arm. The task, the number of steps and the weight '
+    "of the PRM, which is half its default, were chosen in trials on the seeds 100 to 103. Three "
+    "other tasks with such hints showed no steady gain there: `gridworld`, which has a new goal in "
+    "each task, this maze with a chat message for each move, and a larger maze after a cold start "
+    "with some expert moves. Nor did a bandit or a dark room, in short trials of a linear probe. "
+    "RUDDER takes GRPO's tuned epochs. Later trials on those four seeds, with larger batches or "
+    "more moves, showed no clear gain either.",
   )

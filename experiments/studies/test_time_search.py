@@ -21,7 +21,7 @@ _GUIDED = {"best-of-N": "best_of_n", "weighted vote": "weighted", "beam": "beam"
 
 def get_study() -> Study:
   base = load_config("witnesses")
-  base.steps = 16
+  base.cold_start.expert_rate = 0.04  # The policy's likeliest action is then often wrong.
   base.rollout.update(tasks=16, group_size=2, call_seconds=0.0)
   base.optimizer.learning_rate = 0.0  # The policy stays weak, and only the PRM learns.
   base.eval.every = 0
@@ -47,10 +47,12 @@ def get_study() -> Study:
     control=Higher("true best-of-N", than="majority vote"),
     comparisons=[Higher(arm, than="majority vote") for arm in _GUIDED],
     differences="As we recall them, the papers search for solutions to mathematics problems with "
-    "pretrained models. Here a one-layer policy plays `witnesses` after its cold start, with no RL, "
-    "and 64 tokens are eight episodes. PRIME's implicit PRM guides the search, after training on "
-    "512 episodes of that policy. The cost counts neither that training nor the PRM's forward "
+    "pretrained models. Here a one-layer policy plays `witnesses` after its cold start, with no "
+    "RL, and 64 tokens are eight episodes. PRIME's implicit PRM guides the search, after training "
+    "on 768 episodes of that policy. The cost counts neither that training nor the PRM's forward "
     "passes, and the same episodes would improve the policy itself if they were spent on RL. The "
     "control's guide knows each witness's right approach. The task and the PRM's settings were "
-    "chosen in trials on the seeds 100 and 101.",
+    "chosen in trials on the seeds 100 to 102. So was the weak cold start, since after the "
+    "config's own a majority vote at a low temperature was nearly always right on the one seed "
+    "tried.",
   )
