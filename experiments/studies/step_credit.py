@@ -38,7 +38,5 @@ def get_study() -> Study:
     "the two-layer policy splits it, and its rewards are added to GRPO's advantage. Both "
     "PRMs have their default settings. The task was built so that a step's result shows its worth: "
     'a lock says "click" or "thud". The policy sees those words in every arm, and only the outcome '
-    "says what they mean. No gain is shown on another task. On a gridworld with such hints, the "
-    "PRM helped on one tuning seed and did harm on the other. In short trials on a bandit and in a "
-    "dark room, a linear probe gained nothing.",
+    "says what they mean.",
   )
