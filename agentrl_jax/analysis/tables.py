@@ -11,6 +11,7 @@ import numpy as np
 from agentrl_jax.analysis import statistics
 from agentrl_jax.analysis.comparisons import FASTER, NO_HIGHER, Json, scores_of
 from agentrl_jax.analysis.runs import AXES, LABELLED, Curve, along
+from agentrl_jax.analysis.verdicts import MIN_SEEDS
 from agentrl_jax.text.terminal import printable
 
 _NONE = "n/a"
@@ -146,6 +147,8 @@ def conclusion(results: Json) -> str:
   text = f"Outcomes on {len(results['design']['seeds'])} seed(s): {tally or 'none'}."
   if results["uninformative"]:
     text += " The study is uninformative, because a control did not hold."
+  if len(results["design"]["seeds"]) < MIN_SEEDS:
+    text += f" No comparison or control can be resolved with fewer than {MIN_SEEDS} seeds."
   if (earlier := results.get("earlier_verdict", results["verdict"])) != results["verdict"]:
     text += f' The file records the verdict "{earlier}", from an earlier rule.'
   return text

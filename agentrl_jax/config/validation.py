@@ -76,7 +76,8 @@ def warn_of_unread(keys: Iterable[str], place: str = "") -> None:
   """This logs a warning for each unread key, which names the parts that would read it."""
   for key in keys:
     readers = readers_of(variants.innermost(key))
-    _log.warning(f"{key} has no effect{place}. It is only read with {readers}.")
+    cause = f"It is only read with {readers}" if readers else "A mixture's members each set it"
+    _log.warning(f"{key} has no effect{place}. {cause}.")
 
 
 def _unread(values: Values, keys: Container[str], *, stored: bool) -> Iterator[str]:

@@ -62,7 +62,8 @@ def describe(error: BaseException) -> str:
 def place_of(frames: Sequence[traceback.FrameSummary]) -> str:
   """This returns " at FILE:LINE" for the innermost frame of the user's code, or "" if it has none.
 
-  That is any code outside this package and the standard library.
+  That is any code outside this package and the standard library. An installed library, such as
+  the client that raised the error, is named only if there is no other.
   """
   package, standard = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")
 
@@ -70,5 +71,5 @@ def place_of(frames: Sequence[traceback.FrameSummary]) -> str:
     is_standard = file.startswith((standard, "<frozen")) and "site-packages" not in file
     return not is_standard and not file.startswith(package)
 
-  places = (f" at {f.filename}:{f.lineno}" for f in reversed(frames) if is_user_code(f.filename))
-  return next(places, "")
+  places = [f" at {f.filename}:{f.lineno}" for f in reversed(frames) if is_user_code(f.filename)]
+  return min(places, key=lambda place: "site-packages" in place, default="")

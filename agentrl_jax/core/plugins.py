@@ -43,7 +43,17 @@ def resolve(key: str, value: Any, built_in: Iterable[str] = ()) -> Any:
 
 def run_file(path: Path) -> types.SimpleNamespace:
   """This runs a Python file as a module that is named by its path, and returns its names."""
-  return types.SimpleNamespace(**runpy.run_path(str(path), run_name=str(path.resolve())))
+  try:
+    return types.SimpleNamespace(**runpy.run_path(str(path), run_name=str(path.resolve())))
+  except ModuleNotFoundError as error:
+    # The folder is not put on the path, since a config is often named after a package that it uses.
+    beside = path.resolve().with_name(error.name or path.stem)
+    if beside.name == path.stem or not (beside.is_dir() or beside.with_suffix(".py").is_file()):
+      raise
+    raise InputError(
+      f"{path} imports {error.name}, which is beside it but not on Python's path. Run the command "
+      f"in {beside.parent}, or add that folder to PYTHONPATH."
+    ) from error
 
 
 # A config's parts are chosen many times, and must be the same objects while their file is the same.

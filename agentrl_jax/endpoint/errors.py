@@ -37,4 +37,5 @@ def too_long(prompt_tokens: int, limit: int) -> ApiError:
 
 def bad_key() -> ApiError:
   """This returns the error for an API key that is unknown or has been revoked."""
-  return ApiError("The API key is wrong, or is no longer valid.", 401, "invalid_api_key")
+  message = "The API key is wrong, or is no longer valid. In training, use the episode's own key."
+  return ApiError(message, 401, "invalid_api_key")

@@ -217,7 +217,7 @@ def _refusal(fault: Mapping[str, Any]) -> ApiError:
   path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in steps)[1:]
   if fault["type"] == "extra_forbidden":
     return ApiError(f"{path} is not supported. Leave it out.", 400, "unsupported_parameter", path)
-  reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+  reason = "Input should be a dict" if fault["type"] == "model_type" else fault["msg"]
   return ApiError(f"{path}: {reason.removeprefix('Value error, ')}.", param=path)
 
 

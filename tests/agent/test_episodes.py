@@ -88,11 +88,12 @@ def test_a_fault_costs_only_its_episode(chatml, caplog):
     assert text in episode.error
 
 
-def test_with_an_error_reward_the_policy_answers_for_what_follows_its_reply(chatml):
+def test_with_an_error_reward_the_policy_answers_for_what_follows_its_reply(chatml, caplog):
   data = [{"fault": fault} for fault in FAULTS.values() if fault != "hang"]
   *scored, silent, outage = roll(chatml, faulty, data=data, error_reward=-1.0)
   assert {(e.failed, e.success, e.reward) for e in scored} == {(False, False, -1)}
   assert silent.failed and outage.failed
+  assert caplog.text.count("An agent that fails gets a reward of -1. The first failure was") == 1
 
 
 def talkative(task, url, key):

@@ -134,6 +134,8 @@ def test_a_failed_control_makes_a_study_uninformative_but_an_unfinished_one_does
   page = (tmp_path / "report.html").read_text()
   for text in (capsys.readouterr().out, page, document.section("s", found).lower()):
     assert "uninformative" in text
+  assert "fewer than 5 seeds" not in tables.conclusion(found)
+  assert "fewer than 5 seeds" in tables.conclusion(found | {"design": {"seeds": [0, 1]}})
   assert "Control: b &gt; c (unresolved)" in (tmp_path / "report/gains.svg").read_text()
   (tmp_path / "runs/c/seed-0/summary.json").unlink()
   found = collecting.of_study(tmp_path).results

@@ -141,6 +141,15 @@ def test_mistakes_in_a_config_file(tmp_path, body, message):
     load_config(tmp_path / "mine.py")
 
 
+def test_a_config_that_imports_the_file_beside_it_is_told_of_the_path(tmp_path):
+  (tmp_path / "mine.py").write_text("import my_neighbour")
+  with pytest.raises(ModuleNotFoundError):
+    load_config(tmp_path / "mine.py")
+  (tmp_path / "my_neighbour.py").touch()
+  with pytest.raises(InputError, match=r"imports my_neighbour.*PYTHONPATH"):
+    load_config(tmp_path / "mine.py")
+
+
 def test_the_names_that_config_allows_are_those_that_exist():
   """Config cannot import them, since it must not start JAX."""
   for key, names in {

@@ -54,6 +54,11 @@ def test_the_command_line_reaches_inside_variants_by_each_keys_type():
   assert parts.eval_sets["y"].build_environment().envs["b"].cues == 3
 
 
+def test_an_environment_that_the_members_replace_is_warned_of(caplog):
+  validation.warn_of_unread(validation.unread_keys(resolved(f"{TWO} env.name=bandit")))
+  assert "env.name has no effect. A mixture's members each set it." in caplog.text
+
+
 def test_a_member_of_your_own_need_not_take_the_built_in_ones_keys():
   config = default_config()
   config.env.instructions = True
