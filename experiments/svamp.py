@@ -55,6 +55,11 @@ class Cost(NamedTuple):
 def cost_of(workdir: Path) -> Cost:
   """This returns the cost of a run's cold start and RL steps."""
   parts, run = parts_of(config_of(workdir, {}), {}, for_run=True), Run(workdir)
+  if parts.loss.kl or parts.loss.entropy_coef or parts.loss.critic or parts.prm:
+    raise InputError(
+      f"The cost of {workdir} would be too low, since the count leaves out the passes for a KL "
+      "penalty, an entropy bonus, a critic and a PRM. Compare runs that have none of these."
+    )
   env = parts.build_environment()
   _, chat = parts.model.describe(directory.saved_tokenizer(RunStore(workdir)))
   demonstrator = Demonstrator(env, parts.cold_start, parts.env, parts.rollout, parts.seed)

@@ -169,3 +169,7 @@ def test_a_run_trains_and_its_cost_is_counted(write, tmp_path):
   logged(*tied)
   with pytest.raises(InputError, match="lacks transcripts of step 1"):
     svamp.cost_of(run)
+  config.steps, config.cold_start.steps, config.loss.kl_coef = 0, 0, 0.1
+  agentrl_jax.train(config, penalised := tmp_path / "penalised")
+  with pytest.raises(InputError, match="would be too low"):
+    svamp.cost_of(penalised)
