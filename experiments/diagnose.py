@@ -10,11 +10,11 @@ from pathlib import Path
 from agentrl_jax import load_config, train
 from agentrl_jax.analysis.runs import Run
 
-# The others take a pretrained model or a server. The last three need an extra each.
+# The others take a pretrained model or a server. The last needs an extra.
 CONFIGS = (
   *("quickstart", "two_hops", "smoke", "trivia", "four_hops", "bandit", "gridworld", "sql"),
   *("support", "key_to_door", "memory", "sat", "frozen_lake", "sokoban", "searchgym"),
-  *("dark_room", "minesweeper", "minigrid", "reasoning_gym", "textworld"),
+  *("dark_room", "minesweeper", "minigrid"),
 )
 
 
