@@ -1,7 +1,7 @@
 """This config trains SmolLM2-135M-Instruct to solve SVAMP's word problems with a calculator.
 
 The cold start imitates the equations of 64 training problems. GRPO then gets all the training
-problems, and only their answers. The learning rates have not been tuned.
+problems, and only their answers. It gains little, and docs/results.md says why.
 """
 
 from ml_collections import ConfigDict
@@ -11,7 +11,7 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 64
+  config.steps = 32
   config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.lora.rank = 16
   config.env.name = "svamp"

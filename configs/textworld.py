@@ -1,7 +1,6 @@
-"""This config trains GRPO on short TextWorld quests.
+"""This config trains SmolLM2-135M-Instruct on TextWorld quests of two commands.
 
-It needs the textworld extra. The first run compiles 40 games, which takes a few minutes. The policy
-does not learn at this size, and the settings have not been tuned.
+It needs the textworld extra. The first run compiles 80 games, which takes a few minutes.
 """
 
 from ml_collections import ConfigDict
@@ -11,17 +10,21 @@ from agentrl_jax import default_config
 
 def get_config() -> ConfigDict:
   config = default_config()
-  config.steps = 20
+  config.steps = 16
+  config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  config.lora.rank = 16
   config.env.name = "textworld"
+  config.env.textworld.rooms = 1
   config.env.textworld.quest = 2
-  config.env.textworld.games = 32
-  config.cold_start.batch_size = 8
-  config.cold_start.steps = 100
+  config.cold_start.steps = 10
+  config.cold_start.batch_size = 4
   config.cold_start.expert_rate = 0.5  # The other demonstrations act at random.
-  config.rollout.tasks = 4
-  config.rollout.max_turns = 4
+  config.cold_start.learning_rate = 2e-3
+  config.rollout.tasks = 3
+  config.rollout.max_turns = 2
   config.rollout.max_tokens = 512
   config.rollout.max_turn_tokens = 12
   config.learner.micro_batch_tokens = 512
-  config.optimizer.warmup_steps = 10
+  config.optimizer.learning_rate = 5e-4
+  config.optimizer.warmup_steps = 0
   return config
