@@ -180,6 +180,7 @@ def next_params(
 ) -> Params:
   """This returns the weights after an AdamW update with the gradient scaled by `clip`."""
   updates, _ = optimizer.adamw(clip).update(gradient, state, params)
+  updates = lora.sparing_base(decoder, updates)
   return shard_like(abstract_trained(decoder), optax.tree.add_scale(params, -rate, updates))
 
 
@@ -201,6 +202,7 @@ def _custom_update(
   if callable(optimizer.custom):
     state = _with_hyperparams_of(transformation.init(old.params), state)
   updates, state = transformation.update(optax.tree.scale(clip, grad), state, old.params)
+  updates = lora.sparing_base(decoder, updates)
   new = TrainState(optax.apply_updates(old.params, updates), state, old.skipped)
   return shard_like(abstract_state(decoder, optimizer), new)
 

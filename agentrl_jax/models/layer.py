@@ -102,6 +102,7 @@ class Layer(Module):
     y = self._linear(name, x, heads=count * a.head_dim, width=a.width)
     if a.query_key_value_bias:
       bias = self.weight(f"{name}_bias", nn.initializers.zeros, heads=count * a.head_dim)
+      bias = jax.lax.stop_gradient(bias) if self.decoder.lora_rank else bias
       y += for_each_token(bias, y, self.decoder.mesh)
     return y.reshape(*x.shape[:2], count, -1)
 

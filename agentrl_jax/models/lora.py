@@ -10,6 +10,9 @@ from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.transformer import init_params
 
 _TRAINED_UNDER_LORA = ("_lora_a", "_lora_b", "value_head", "value_bias")
+# Qwen2.5's attention has a bias with the name of the value head's. Format 1 stores it among the
+# trained weights, so `split` leaves it there. It gets no initial value, gradient or update.
+STORED_BASE_WEIGHT = ("layers", "value_bias")
 
 
 def split(decoder: Decoder, params: Params) -> tuple[Params, Params]:
@@ -32,7 +35,16 @@ def join(trained: Params, frozen: Params) -> Params:
 @functools.partial(jax.jit, static_argnums=0)
 def init_adapters(decoder: Decoder, key: jax.Array) -> Params:
   """This returns the initial trained weights: adapters with no effect, and a zero value head."""
-  return split(decoder, init_params(decoder, key))[0]
+  trained = flatten_dict(split(decoder, init_params(decoder, key))[0])
+  return unflatten_dict({path: x for path, x in trained.items() if path != STORED_BASE_WEIGHT})
+
+
+def sparing_base(decoder: Decoder, updates: Params) -> Params:
+  """This zeroes the update of `STORED_BASE_WEIGHT`, which momentum or decay could still move."""
+  flat = flatten_dict(updates)
+  if not decoder.lora_rank or STORED_BASE_WEIGHT not in flat:
+    return updates
+  return unflatten_dict(flat | {STORED_BASE_WEIGHT: jax.numpy.zeros_like(flat[STORED_BASE_WEIGHT])})
 
 
 def without_adapters(decoder: Decoder, params: Params) -> Params:

@@ -6,6 +6,7 @@ import math
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import agentrl_jax
@@ -116,7 +117,8 @@ def test_the_cache_and_pefts_adapter_match_transformers(transformers, tmp_path, 
   model = checkpoint(transformers, family, source := tmp_path / "original")
   plain, base, _ = load(source)
   decoder = dataclasses.replace(plain, lora_rank=2, lora_scale=0.7)
-  params = lora.join(lora.split(decoder, support.random_params(decoder))[0], base)
+  adapters = support.random_params(decoder)["layers"]
+  params = lora.join({"layers": {k: x for k, x in adapters.items() if "_lora_" in k}}, base)
   write_adapter(tmp_path, decoder, jax.device_get(params), str(source), "float32")
   engine = test_paged.make(decoder)
   engine.load(params, version=8)
@@ -151,6 +153,39 @@ def test_each_family_trains(transformers, tmp_path, family, rank):
   agentrl_jax.train(training(source, tmp_path, f"lora.rank={rank}"), run := tmp_path / "run")
   rows = support.read_rows(run / "metrics.jsonl")
   assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 1e-4 for row in rows) and len(rows) == 2
+
+
+@pytest.mark.parametrize("family", only("qwen2.5"))
+def test_new_adapters_leave_every_pretrained_weight_as_it_is(transformers, tmp_path, family):
+  checkpoint(transformers, family, tmp_path)
+  plain, base, _ = load(tmp_path)
+  adapters = lora.init_adapters(dataclasses.replace(plain, lora_rank=2), jax.random.key(0))
+  started = lora.join(adapters, base)
+  started["layers"] = {k: x for k, x in started["layers"].items() if "_lora_" not in k}
+  support.assert_trees_close(started, base, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("optimizer", ["adamw", optax.lion])  # Lion decays biases too.
+def test_a_lora_run_keeps_qwens_biases(transformers, tmp_path, monkeypatch, optimizer):
+  monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+  peft = pytest.importorskip("peft", reason="needs the parity extra")
+  original = checkpoint(transformers, "qwen2.5", source := tmp_path / "original")
+  config = training(source, tmp_path, "lora.rank=2 optimizer.learning_rate=0.01")
+  config.optimizer.name = optimizer
+  agentrl_jax.train(config, run := tmp_path / "run")
+  _, decoder, first, _ = saved.load_policy(run, 0)
+  assert support.differences(decoder, first, original, TOKENS).max() < 1e-4
+  last = saved.load_policy(run, 2).params
+  assert support.differences(decoder, last, original, TOKENS).max() > 0.01
+  assert cli.main(["export", str(run), "--adapter"]) == 0
+  adapted = peft.PeftModel.from_pretrained(original, run / "adapter")
+  assert support.differences(decoder, last, adapted, TOKENS).max() < 1e-4
+
+  last["layers"]["value_bias"] *= 0
+  with pytest.raises(InputError, match="Leave out --adapter"):
+    write_adapter(tmp_path, decoder, jax.device_get(last), str(source), "float32")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import safetensors.numpy
 import scipy.linalg
 
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
 from agentrl_jax.models.huggingface.names import weights_by_tensor
@@ -22,6 +23,8 @@ def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, d
     raise InputError("The run has no adapters, since its lora.rank is 0. Leave out --adapter.")
   if "text_config" in reading.read_json(reading.description_folder(source) / "config.json"):
     raise InputError(f"PEFT would load {source} with its vision encoder. Leave out --adapter.")
+  if decoder.architecture.query_key_value_bias:
+    _check_bias(decoder, params, source)
   tensors, ranks = {}, {}
   for theirs, ours in weights_by_tensor(decoder.architecture).items():
     names, module = [name.removeprefix("layers/") for name in ours], theirs.removesuffix(".weight")
@@ -46,3 +49,14 @@ def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, d
     "alpha_pattern": {module: decoder.lora_scale * rank for module, rank in stacked.items()},
   }
   write_json(folder / "adapter_config.json", config)
+
+
+def _check_bias(decoder: Decoder, params: Params, source: str) -> None:
+  """This refuses a run of the first release, which changed a bias that an adapter cannot hold."""
+  group, name = lora.STORED_BASE_WEIGHT
+  base = reading.load_params(source, decoder, check=False, only=f"{group}/{name}")
+  if not np.array_equal(base[group][name], params[group][name]):
+    raise InputError(
+      f"The run's attention has other value biases than {source}, and an adapter cannot hold "
+      "them. Leave out --adapter."
+    )

@@ -66,11 +66,11 @@ def describe(source: str, variables: Json | None = None) -> tuple[Architecture, 
   return dataclasses.replace(architecture, token_count=token_count), chat
 
 
-def load_params(source: str, decoder: Decoder, *, check: bool = True) -> Params:
+def load_params(source: str, decoder: Decoder, *, check: bool = True, only: str = "") -> Params:
   """This loads a pretrained model's weights, reading each device's shard separately.
 
   Weights that a checkpoint never has, such as the value head, are 0. With `check`, a tensor
-  that would be lost is refused.
+  that would be lost is refused. `only` names one weight to load alone, such as "layers/up".
   """
   folder = _folder(source, ("model*.safetensors", INDEX))
   if (folder / "adapter_config.json").exists():
@@ -115,7 +115,8 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True) -> Params:
 
       return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
-    return unflatten_dict({ours: load(ours, like) for ours, like in abstract.items()}, sep="/")
+    wanted = [only] if only else abstract
+    return unflatten_dict({ours: load(ours, abstract[ours]) for ours in wanted}, sep="/")
 
 
 def _check_unread(tensors: dict[str, Any], a: Architecture) -> None:
