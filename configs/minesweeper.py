@@ -1,4 +1,7 @@
-"""This config trains PPO on Minesweeper, with two mines on a 4 by 4 board."""
+"""This config trains PPO on Minesweeper, with two mines on a 4 by 4 board.
+
+The policy fits its training boards but gains nothing on new ones, and docs/results.md says why.
+"""
 
 from ml_collections import ConfigDict
 
