@@ -82,7 +82,7 @@ def measure(arm: str, model: str) -> dict[str, float]:
   from agentrl_jax.training.assembly import assemble
   from agentrl_jax.training.demonstrators import Demonstrator
   from agentrl_jax.training.policy import choose_policy
-  from agentrl_jax.training.start import with_own_players
+  from agentrl_jax.training.start import with_new_models
 
   config = default_config()
   config.model.source, config.lora.rank = model, 16
@@ -96,7 +96,7 @@ def measure(arm: str, model: str) -> dict[str, float]:
   built = assemble(parts, env, policy, demonstrator)
   learner, seconds = built.loop.learner, []
   first = init_state(learner.decoder, learner.optimizer, policy.initial_params())
-  states = with_own_players(built, {"policy": first})
+  states = with_new_models(built, {"policy": first})
   for number in range(1, STEPS + 2):  # The first step compiles.
     started = time.perf_counter()
     states, result = built.loop.step(Step(number), states, None)

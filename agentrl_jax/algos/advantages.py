@@ -67,6 +67,12 @@ def reinforce(experience: Experience) -> AdvantageEstimate:
 
 
 @compiled
+def immediate(experience: Experience) -> AdvantageEstimate:
+  """This uses each turn's own reward as its advantage, A_t = r_t, for when a critic has paid it."""
+  return AdvantageEstimate(over_tokens(experience, turn_sums(experience, experience.rewards)))
+
+
+@compiled
 def none(experience: Experience) -> AdvantageEstimate:
   """This gives A = 0, so that all the learning signal comes from a teacher or a PRM."""
   return AdvantageEstimate(jnp.zeros(experience.mask.shape))

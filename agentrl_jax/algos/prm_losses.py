@@ -26,10 +26,13 @@ def _mean(values: jax.Array, counted: jax.Array) -> jax.Array:
   return jnp.where(counted, values, 0).sum() / jnp.maximum(counted.sum(), 1)
 
 
-def _preference(scores: jax.Array, targets: PrmTargets) -> jax.Array:
+def _pairs(targets: PrmTargets) -> jax.Array:
   returns, group = targets.returns, targets.group
-  pairs = (group[:, None] == group) & (returns[:, None] > returns)
-  return _mean(-jax.nn.log_sigmoid(scores[:, None] - scores), pairs)
+  return (group[:, None] == group) & (returns[:, None] > returns)
+
+
+def _preference(scores: jax.Array, targets: PrmTargets) -> jax.Array:
+  return _mean(-jax.nn.log_sigmoid(scores[:, None] - scores), _pairs(targets))
 
 
 def trajectory_preference(rewards: jax.Array, targets: PrmTargets) -> jax.Array:
@@ -81,6 +84,33 @@ def step_cross_entropy(head: jax.Array, targets: PrmTargets) -> jax.Array:
   """This is the cross-entropy of sigmoid(head) [E, L, 2] with each label (Math-Shepherd, PAV)."""
   losses = optax.sigmoid_binary_cross_entropy(head, jnp.nan_to_num(targets.labels))
   return _mean(losses, ~jnp.isnan(targets.labels))
+
+
+def score_preference(outputs: jax.Array, targets: PrmTargets) -> jax.Array:
+  """This is the Bradley-Terry loss of a reward model, whose scores f are in outputs[:, 0].
+
+  It is the mean of -log sigmoid(f_i - f_j) over a group's pairs with R_i > R_j.
+  """
+  return _preference(outputs[:, 0], targets)
+
+
+def score_gap(outputs: jax.Array, targets: PrmTargets) -> jax.Array:
+  """This loss raises a demonstration's score above its task's samples' (DR-IRL).
+
+  It is the mean over pairs of f_sample - f_demonstration, with f in outputs[:, 0]. That has no
+  minimum, so it adds 0.1 times the mean of f^2.
+  """
+  scores = outputs[:, 0]
+  return _mean(scores - scores[:, None], _pairs(targets)) + 0.1 * (scores**2).mean()
+
+
+def trace_and_preference(outputs: jax.Array, targets: PrmTargets) -> jax.Array:
+  """This is the traces' cross-entropy for each token, plus half the Bradley-Terry loss (Themis).
+
+  `outputs` [E, L, 2] has the scores in [:, 0, 0], and the log-probabilities in [..., 1].
+  """
+  in_trace = jax.lax.cummax(targets.last.astype(jnp.int32), axis=1, reverse=True) > 0
+  return -_mean(outputs[..., 1], in_trace) + 0.5 * _preference(outputs[:, 0, 0], targets)
 
 
 def verdict_preference(head: jax.Array, targets: PrmTargets) -> jax.Array:

@@ -24,7 +24,8 @@ _TREND = 20  # A trend compares two stretches of at most this many steps.
 _MASKS = {
   **{"filter.truncated": False, "filter.void": False, "filter.rounds": 0},
   **{"filter.own_results": False, "filter.custom": "", "loss.min_advantage": 0},
-  **{"filter.successes": False, "filter.extremes": False},
+  **{"filter.successes": False, "filter.extremes": False, "filter.guided": False},
+  **{"critic.name": "none", "branching.every_turn": False},
 }
 
 
@@ -119,7 +120,7 @@ def _invalid(run: History) -> str | None:
 
 
 def _no_token(run: History) -> str | None:
-  if not run.trains_no_token or run.has_learned:
+  if not run.trains_no_token or run.has_learned or run.window[0]["step"] <= run.warm_up[0]:
     return None
   masks = [key for key, off in _MASKS.items() if run.settings.get(key, off) != off]
   shown_by = {
@@ -179,11 +180,13 @@ def _tied(run: History) -> str | None:
 
 
 def _no_gradient(run: History) -> str | None:
-  warm_up = run.settings.get("loss.value_warmup", 0)
+  warm_up, key = run.warm_up
   if warm_up >= run.settings.get("steps", math.inf):
+    if key == "prm.warmup":  # Such a run only trains a reward model.
+      return None
     return (
       "The policy gets no gradient: the critic's warm-up lasts the whole run. Lower "
-      f"{run.named('loss.value_warmup')}, or raise steps."
+      f"{run.named(key)}, or raise steps."
     )
   if all(None in of_players(row, "grad_norm") for row in run.window):
     return (

@@ -84,7 +84,16 @@ class History:
     """This says whether the policy learns from anything besides its episodes' rewards."""
     on = self.settings.get
     has_prm = on("prm.name", "none") != "none" and on("prm.weight")
+    has_prm = has_prm or on("critic.name", "none") != "none" or on("loss.objective") == "b_coder"
     return bool(has_prm or on("distill.weight") or on("imitation.name", "none") != "none")
+
+  @property
+  def warm_up(self) -> tuple[int, str]:
+    """These are the first steps in which the policy waits for another model, and their key."""
+    on, keys = self.settings.get, ["loss.value_warmup", "prm.warmup"]
+    keys += ["critic.warmup"] * (on("critic.name") in ("archer", "digi_q"))
+    keys += ["loss.b_coder.warmup"] * (on("loss.objective") == "b_coder")
+    return max((on(key) or 0, key) for key in keys)
 
   @property
   def has_no_gradient(self) -> bool:

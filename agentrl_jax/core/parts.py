@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from agentrl_jax.core import plugins
+from agentrl_jax.core.copies import ModelCopy
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.settings import OPTIONS, PART, Scope, Setting, declared
 
@@ -28,6 +29,7 @@ class Needs:
   models: tuple[str, ...] = ()  # With "reference" here, the run keeps the policy from before RL.
   recurring_tasks: bool = False  # It learns from a task's earlier groups.
   otherwise: str = "turn that part off"  # An error offers this, if the environment lacks a method.
+  copies: tuple[ModelCopy, ...] = ()  # The run keeps these further models, in `Step.models`.
 
 
 @dataclass_transform(frozen_default=True)
@@ -53,6 +55,10 @@ class Part:
     Only this method may import JAX, so that a mistake in a config is reported at once.
     """
     return functools.partial(self.load(), *vars(self).values())
+
+  def own_hooks(self, resources: Any) -> list[Any]:
+    """This returns the update hooks that the part needs besides what it builds."""
+    return []
 
   def load(self) -> Any:
     """This imports and returns the attribute that `function` names."""
@@ -102,7 +108,10 @@ class OwnFunction(Factory):
     if not self._builds:
       self.build(None)  # It raises now, before any model is loaded.
     for name in set(self.needs.models) - {"reference"}:
-      yield f"{self.key}: Needs(models=...) can only name 'reference', not {name!r}."
+      yield (
+        f"{self.key}: Needs(models=...) can only name 'reference', not {name!r}. Declare other "
+        "models in Needs(copies=...)."
+      )
 
   @property
   def _builds(self) -> bool:

@@ -204,6 +204,8 @@ class Source(enum.StrEnum):
   CLOSED_BOOK = "closed_book"  # The policy had only one turn, and so saw no tool's result.
   REPLAY = "replay"  # It was sampled in an earlier step.
   OFFLINE = "offline"  # It was read from a file or from another run.
+  RESAMPLED = "resampled"  # Its actions were sampled in another episode's states, and never run.
+  SEARCHED = "searched"  # A verifier chose its earlier actions, among several in each turn.
 
 
 @aliases.old_fields

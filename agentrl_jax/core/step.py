@@ -8,7 +8,7 @@ import dataclasses
 import json
 import numbers
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
@@ -16,6 +16,12 @@ from agentrl_jax.core.records import Group, Task
 from agentrl_jax.core.seeding import rng_at, seed_at
 
 MAX_TASKS = 100_000  # By default, `Step.note` remembers this many tasks under one name.
+
+
+class MissingModelError(InputError, KeyError):
+  """This is raised for a name that `Step.models` lacks."""
+
+  __str__ = InputError.__str__  # A `KeyError` would put its message in quotes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Step:
   tasks_recur: bool = True  # If tasks never repeat, `note` stores nothing.
   phase: int = 0  # The index of the phase that makes the step.
   start: int = 0  # Schedules began after so many steps, since a phase can restart them.
+  # These are the run's `prm.NamedModel`s: "policy", any "reference", and each part's `ModelCopy`.
+  models: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
   @property
   def elapsed(self) -> int:

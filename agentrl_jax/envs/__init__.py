@@ -17,6 +17,7 @@ from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.bandit import Bandit
 from agentrl_jax.envs.conformance import check_environment
 from agentrl_jax.envs.decisions import Decision
+from agentrl_jax.envs.diagnostics.advice import Advice
 from agentrl_jax.envs.diagnostics.corridor import Corridor
 from agentrl_jax.envs.diagnostics.filler import Filler
 from agentrl_jax.envs.diagnostics.locks import Locks
@@ -49,6 +50,7 @@ from agentrl_jax.envs.word_problems import WordProblems
 from agentrl_jax.tools.toolbox import Tool
 
 ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
+  "advice": Advice,
   "agent": Agent,
   "agentgym": AgentGym,
   "bandit": Bandit,

@@ -11,7 +11,9 @@ import numpy as np
 
 from agentrl_jax.algos import losses
 from agentrl_jax.algos.batch_losses import BatchInputs, BatchLoss, loss_and_metrics
+from agentrl_jax.algos.logit_losses import LogitObjective
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.learner.logits import PolicyTokens, token_losses
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.learner.scoring import Scores, head_outputs, predictor_states, score
@@ -33,7 +35,7 @@ class Loss:
   Coefficients are traced, so changing one compiles nothing. A term with None is left out.
   """
 
-  objective: losses.Objective = dataclasses.field(metadata={"static": True})
+  objective: losses.Objective | LogitObjective = dataclasses.field(metadata={"static": True})
   kl_estimator: str = dataclasses.field(default="k3", metadata={"static": True})
   kl_coef: float | None = None
   entropy_coef: float | None = None
@@ -95,16 +97,22 @@ def micro_batch_loss(
   targets: LossInputs,
   weights: jax.Array,
   others: BatchInputs | None = None,
+  tokens: PolicyTokens | None = None,
 ) -> tuple[jax.Array, Statistics]:
   """This returns the micro-batch's share of the loss and of the statistics. `weights` is [E, L].
 
   A batch loss reads the other micro-batches' log-probabilities from `others`. They are constants
   here, so the gradients of all micro-batches add up to that of the whole. Its value does not add
-  up, and so the statistics have this micro-batch's "logprobs" [E, L] instead.
+  up, and so the statistics have this micro-batch's "logprobs" [E, L] instead. A logit objective
+  needs `tokens`.
   """
   cotangents = loss.cotangents(targets, weights)
   with_entropy, detach = loss.entropy_coef is not None, loss.value_detach
-  scores = score(decoder, with_entropy, params, batch, sampling, cotangents, detach_values=detach)
+  if tokens and isinstance(objective := loss.objective, LogitObjective):
+    scores, by_token = token_losses(decoder, objective, params, batch, tokens, sampling)
+    loss = dataclasses.replace(loss, objective=lambda _: by_token)
+  else:
+    scores = score(decoder, with_entropy, params, batch, sampling, cotangents, detach_values=detach)
   here = jnp.asarray(batch.slots >= 0)
   total, statistics = _loss_of_scores(loss, scores, here, targets, weights)
   if loss.batch and others is not None:
@@ -137,6 +145,7 @@ def _loss_of_scores(
   importance = losses.IMPORTANCE_WEIGHTS[loss.importance](sampler_gap, loss.importance_cap)
 
   def policy_loss(logprobs: jax.Array) -> jax.Array:
+    assert not isinstance(loss.objective, LogitObjective)
     inputs = losses.ObjectiveInputs(mask, logprobs, old, advantages)
     return weighted(importance * loss.objective(inputs))
 

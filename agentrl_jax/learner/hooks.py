@@ -69,6 +69,14 @@ def warm_up_critic(steps: int, plan: UpdatePlan, params: Params, step: Step) -> 
   return dataclasses.replace(critic_only, auxiliary_losses=(), extra_updates=())
 
 
+def wait(steps: int, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
+  """This hook trains no token of the batch during the first `steps` steps."""
+  if step.elapsed >= steps:
+    return plan
+  untrained = dataclasses.replace(plan.batch, trained=np.zeros_like(plan.batch.trained))
+  return dataclasses.replace(plan, batch=untrained)
+
+
 def distill(
   teacher: Callable[..., np.ndarray], beta: float, plan: UpdatePlan, params: Params, step: Step
 ) -> UpdatePlan:

@@ -72,6 +72,12 @@ def target_states(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Ar
   return constrain(states.reshape(-1, states.shape[-1]), decoder.mesh)
 
 
+def flat_predictor_states(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
+  """This is `predictor_states` as [R * P, width], replicated."""
+  states = predictor_states(decoder, params, batch)
+  return constrain(states.reshape(-1, states.shape[-1]), decoder.mesh)
+
+
 def router_inputs(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
   """This returns what the last layer's router reads before each policy token, [E, L, width]."""
   *rows, predictors = _by_row(

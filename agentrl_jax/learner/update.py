@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 from agentrl_jax.algos.aggregation import Aggregation
 from agentrl_jax.algos.batch_losses import BatchInputs
 from agentrl_jax.algos.experience import AdvantageEstimate, Estimator, Experience
+from agentrl_jax.algos.logit_losses import LogitObjective
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Episode, Group, StopReason, Task
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.learner import batches, packing, routing, scoring
+from agentrl_jax.learner import batches, logits, packing, routing, scoring
 from agentrl_jax.learner.gradients import (
   Array,
   Loss,
@@ -32,6 +33,7 @@ from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import shard_count
 
 _score = Jit(scoring.score, static_argnums=(0, 1))
+_predictor_states = Jit(scoring.flat_predictor_states, static_argnums=0)
 _SKIPPED = Episode(Task(""), (), (), StopReason.DONE)  # It has no turns, so no row holds it.
 
 
@@ -44,6 +46,7 @@ class Batch:
   trained: np.ndarray | None = None  # [E, L] bool. With None, all policy tokens are trained.
   groups: Sequence[int] = ()  # This has each episode's group number.
   weight: float = 1.0  # The batch's loss is multiplied by this.
+  teacher: logits.Teacher | None = None  # A logit objective may need one.
 
   def with_targets(self, **changes: np.ndarray) -> "Batch":
     """This returns a copy in which these fields of `targets` are changed."""
@@ -129,14 +132,20 @@ class Learner:
     groups: Sequence[Group],
     estimator: Estimator,
     refine: Callable[[Experience, AdvantageEstimate], AdvantageEstimate] = lambda _, same: same,
+    head: Callable[[Sequence[Episode]], np.ndarray] | None = None,
   ) -> Batch:
-    """This computes the advantages and all else that an update needs, without failed episodes."""
+    """This computes the advantages and all else that an update needs, without failed episodes.
+
+    `head` is the scalar head of a separate critic, which gives [E, L, 2].
+    """
     episodes = [episode for group in groups for episode in group.scored]
     ids, length = [i for i, g in enumerate(groups) for _ in g.scored], self.max_policy_tokens
     several_updates, critic = self.epochs * self.minibatches > 1, self.loss.value_coef is not None
-    old = self.score(params, episodes, as_sampled=True) if several_updates or critic else None
+    needs_old = several_updates or (critic and not head)
+    old = self.score(params, episodes, as_sampled=True) if needs_old else None
     reference = reference if self.loss.reads_reference else None
     values = np.asarray(old.values) if old and critic else None
+    values = head(episodes)[..., 0] if head else values
     estimate = estimator(experience := batches.experience(episodes, ids, length, values))
     trained = batches.unmasked(episodes, length)
     estimate = _checked("advantage.name", estimate, experience, trained, critic=critic)
@@ -220,8 +229,10 @@ class Learner:
     truncates = self.sampling.top_k or self.sampling.top_p < 1
     cotangents = self.loss.cotangents(targets, weights)
     if cotangents is None or truncates or not on_one_cpu(self.decoder):
-      for micro_batch in micro_batches:
-        inputs = self.loss, self.sampling, micro_batch, targets, weights, others
+      for micro_batch, tokens in zip(
+        micro_batches, self._listed(batch, chosen, micro_batches), strict=True
+      ):
+        inputs = self.loss, self.sampling, micro_batch, targets, weights, others, tokens
         gradient, share = add_gradient(micro_batch_loss, self.decoder, gradient, params, *inputs)
         statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
     elif micro_batches:
@@ -238,6 +249,20 @@ class Learner:
     inputs = batch.inputs_of(np.arange(count := len(batch.episodes)), self.batch_size)
     inputs.logprobs[:count] = inputs.mask[:count] * self.score(params, batch.episodes).logprobs
     return {name: float(x) for name, x in batch_statistics(self.loss.batch, inputs).items()}
+
+  def _listed(
+    self, batch: Batch, chosen: np.ndarray, packed: Sequence[packing.MicroBatch]
+  ) -> Iterable[logits.PolicyTokens | None]:
+    """This gives what a logit objective needs of each micro-batch of the episodes `chosen` [n]."""
+    if not isinstance(self.loss.objective, LogitObjective):
+      return [None] * len(packed)
+    rewards = np.zeros(self.minibatch_shape, np.float32)
+    episodes = [batch.episodes[index] for index in chosen]
+    rewards[: len(chosen)] = batches.token_rewards(episodes, self.max_policy_tokens)
+    teacher = batch.teacher and batch.teacher._replace(
+      states=[batch.teacher.states[n] for n in chosen]
+    )
+    return (logits.policy_tokens(each, rewards, teacher) for each in packed)
 
   def _with_logprobs(
     self,
@@ -289,6 +314,15 @@ class Learner:
       share = _score(self.decoder, False, params, micro_batch, self.sampling)
       total = jax.tree.map(np.add, total, jax.device_get(share))
     return jax.tree.map(lambda array: array[: len(episodes)], total)
+
+  def predictor_states(self, params: Params, episodes: Sequence[Episode]) -> list[np.ndarray]:
+    """This returns, for each episode, the hidden state before each policy token, [n, width]."""
+    found = [np.zeros((0, self.decoder.architecture.width), np.float32)] * len(episodes)
+    for batch in self.pack(episodes, (self.batch_size, self.max_policy_tokens)):
+      states = np.asarray(_predictor_states(self.decoder, params, batch))
+      for row in np.flatnonzero(batch.slots[:, 0] >= 0):
+        found[row] = states[batch.slots[row, : episodes[row].policy_tokens]]
+    return found
 
   def pack(
     self,

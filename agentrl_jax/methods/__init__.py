@@ -7,6 +7,7 @@ paper. Importing the package also registers the parts that only one paper uses.
 from collections.abc import Mapping
 
 from agentrl_jax.methods import (
+  critics,
   estimators,
   exploration,
   filters,
@@ -14,6 +15,7 @@ from agentrl_jax.methods import (
   objectives,
   preferences,
   process_rewards,
+  reward_models,
   rewards,
   search_teams,
   self_play,
@@ -26,7 +28,7 @@ __all__ = ["Method"]
 
 _FAMILIES = (
   *(estimators, objectives, process_rewards, filters, exploration, supervision, rewards),
-  *(self_play, teams, search_teams, in_context, preferences),
+  *(self_play, teams, search_teams, in_context, preferences, critics, reward_models),
 )
 METHODS: Mapping[str, Method] = {
   name: method for family in _FAMILIES for name, method in family.METHODS.items()

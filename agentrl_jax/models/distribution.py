@@ -30,15 +30,19 @@ def log_distribution(
   token that top-k and top-p never remove: it was sampled, so it must stay possible although the
   weights have changed since.
   """
-  ids, token_count = jnp.arange(len(table)), decoder.architecture.token_count
-  hidden /= jnp.where(sampling.temperature > 0, sampling.temperature, 1)
-  logits = project(hidden, table, decoder.mesh)
-  if token_count < len(table):
-    logits = jnp.where(ids < token_count, logits, EXCLUDED)
+  ids, logits = jnp.arange(len(table)), logits_of(decoder, hidden, table, sampling.temperature)
   if sampling.top_k or sampling.top_p < 1:
     kept = _nucleus(jax.lax.stop_gradient(logits), sampling.top_k, sampling.top_p)
     logits = jnp.where(kept if keep is None else kept | (ids == keep[..., None]), logits, EXCLUDED)
   return jax.nn.log_softmax(logits)
+
+
+def logits_of(decoder: Decoder, hidden: jax.Array, table: Weight, temperature: float) -> jax.Array:
+  """This returns the logits [..., V] at a temperature. A row that is no token is `EXCLUDED`."""
+  logits = project(hidden / jnp.where(temperature > 0, temperature, 1), table, decoder.mesh)
+  if (token_count := decoder.architecture.token_count) < len(table):
+    logits = jnp.where(jnp.arange(len(table)) < token_count, logits, EXCLUDED)
+  return logits
 
 
 def _nucleus(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:

@@ -6,6 +6,7 @@ A class here, such as `Learner` or `Loss`, holds only settings, and builds the c
 name that does the work.
 """
 
+from agentrl_jax.core.copies import ModelCopy
 from agentrl_jax.core.parts import Needs
 from agentrl_jax.core.settings import (
   FLAG,
@@ -26,6 +27,7 @@ __all__ = [
   "NON_NEGATIVE",
   "POSITIVE",
   "TEXT",
+  "ModelCopy",
   "Needs",
   "Resources",
   "Rule",

@@ -4,11 +4,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.core.parts import Needs, Part
-from agentrl_jax.core.settings import FRACTION, POSITIVE, TEXT, Scope, Setting, integer, setting
+from agentrl_jax.core.settings import (
+  FRACTION,
+  POSITIVE,
+  TEXT,
+  Scope,
+  Setting,
+  integer,
+  one_of,
+  setting,
+)
 from agentrl_jax.parts.optimizer import Schedule, with_warmup
 
 DEMONSTRATIONS = Setting(
   "", TEXT, "A file of demonstrations, in place of the environment's.", "cold_start.data", Scope.RUN
+)
+_HINTS = Setting(
+  "rubric",
+  one_of("rubric", "solutions"),
+  "Those hints are part of the rubric, or the oracle's solution and a random one, as in `ssb`.",
 )
 
 
@@ -18,9 +32,10 @@ def _with_steps(setting: Setting) -> Any:
 
 def _with_demonstrations(setting: Setting) -> Any:
   def is_on(values: Mapping[str, Any]) -> bool:
-    return values["cold_start.steps"] or values["imitation.name"] != "none"
+    imitates = values["imitation.name"] != "none" or values["loss.objective"] == "b_coder"
+    return values["cold_start.steps"] or imitates
 
-  return setting.when("cold_start.steps or imitation.name", is_on).field()
+  return setting.when("cold_start.steps, imitation.name or b_coder", is_on).field()
 
 
 class ColdStart(Part):
@@ -36,8 +51,9 @@ class ColdStart(Part):
     Setting(1.0, FRACTION, "The share of demonstrations by the oracle. The rest act at random.")
   )
   hint_rate: float = setting(
-    0.0, FRACTION, "A further share by the oracle, with hints from the rubric in the prompt."
+    0.0, FRACTION, "A further share by the oracle, with hints in the prompt."
   )
+  hints: str = _HINTS.when("cold_start.hint_rate", lambda x: x["cold_start.hint_rate"]).field()
   data: str = DEMONSTRATIONS.field()
   demonstrations: int = _with_demonstrations(
     Setting(0, integer(0), "How many different ones there are, repeated as needed. 0 is no limit.")
@@ -45,8 +61,9 @@ class ColdStart(Part):
 
   @property
   def needs(self) -> Needs:
-    """Demonstrations with hints need the environment's rubric and its oracle."""
-    methods = ("rubric", "oracle") if self.hint_rate else ()
+    """Demonstrations with hints need the environment's oracle, and what writes the hints."""
+    writer = "rubric" if self.hints == "rubric" else "random_action"
+    methods = (writer, "oracle") if self.hint_rate else ()
     return Needs(environment=methods, otherwise="set cold_start.hint_rate=0")
 
   def schedule(self) -> Schedule:

@@ -20,12 +20,14 @@ from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
 from agentrl_jax.envs.agent import Agent
 from agentrl_jax.envs.blocks import Blocks
 from agentrl_jax.envs.checkers import gold_of
+from agentrl_jax.envs.judging import Judging, pairs_to_judge
 from agentrl_jax.envs.levels import Levels
 from agentrl_jax.envs.mixture import Mixture, check_weights, mixture_in
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.teams import TEAMS
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.text.calls import SYNTAXES
+from agentrl_jax.text.native_calls import syntax_named
 
 Splits = Mapping[str, Sequence[Task]]  # It maps "train" and "eval" to their tasks.
 
@@ -128,6 +130,7 @@ class EnvironmentParts(Part):
   env: Factory | Missing = ENVIRONMENT.field()  # A mixture does not read it.
   mixture: Mixing | None = nested(Mixing)
   team: Factory | None = TEAM.field()
+  judging: Factory | None = nested(Judging, "env.judging")
   block: Factory | None = nested(Blocks, "env.block")
   data: DataFiles | None = nested(DataFiles, "data")  # It is None if `env` reads no files.
   syntax: str = _SYNTAX.when("tools or a file of episodes", _has_calls).field()
@@ -151,7 +154,7 @@ class EnvironmentParts(Part):
   def __post_init__(self) -> None:
     """This drops the nested parts that have no effect, so that their keys count as unread."""
     if self.mixture:  # Its members read these keys, unless they have their own.
-      vars(self).update(team=None, block=None, data=None, levels={})
+      vars(self).update(team=None, judging=None, block=None, data=None, levels={})
     block = self.block and self.block.options
     if block and block["episodes"] == 1 and block["context"] != "window":
       object.__setattr__(self, "block", None)
@@ -168,6 +171,8 @@ class EnvironmentParts(Part):
   def conflicts(self, parts: Any) -> Iterator[str]:
     if self.mixture:
       return
+    if self.judging and self.team:
+      yield "env.judging is for one agent. Unset it, or env.team."
     env, files = self._built_in, vars(self.data) if self.data else {}
     reason = f"env.name={env.key.removeprefix('env.')}" if env else "the other split"
     for split, source in files.items():
@@ -206,9 +211,11 @@ class EnvironmentParts(Part):
       if name in (*SYNTAXES, "auto") and resolve(name) != name:
         object.__setattr__(env := copy.copy(env), "syntax", resolve(name))  # It may be frozen.
       checked.check_attributes(env, call_seconds)
+      given = self.instructions
+      in_words = getattr(env, "instructions", True) if given is None else given
+      if self.judging:
+        env = self.judging.create(env=env, max_turns=max_turns, instructions=in_words)
       if self.team:
-        given = self.instructions
-        in_words = getattr(env, "instructions", True) if given is None else given
         env = self.team.create(env=env, max_turns=max_turns, instructions=in_words)
       return TimeLimited(env, call_seconds)
 
@@ -254,6 +261,8 @@ class EnvironmentParts(Part):
     if self.data and env.target is Agent:
       read = functools.partial(questions.read_tasks, columns=self.columns, keep_rows=True)
       shared["splits"] = self.data.read(read)
+    elif self.data and env.target is OpenEnded and self.judging:
+      shared["splits"] = self.data.read(lambda source: _pairs(source, self.syntax, self.columns))
     elif self.data and env.target is OpenEnded:
       shared["splits"] = self.data.read(lambda source: questions.read_tasks(source, self.columns))
     elif self.data:
@@ -271,6 +280,10 @@ class EnvironmentParts(Part):
       if "splits" in plugins.keywords_of(env.target, 0, ()):
         splits, options["splits"] = None, splits
     return lambda **changes: _create_own(env.target, options | changes, splits)
+
+
+def _pairs(source: str, syntax: str, columns: Mapping[str, str]) -> list[Task]:
+  return pairs_to_judge(steps.read_examples(source, syntax_named(syntax), columns))
 
 
 def _check_sources(checkers: Mapping[str, Part], splits: Splits) -> None:

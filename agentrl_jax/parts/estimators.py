@@ -86,6 +86,14 @@ class Reinforce(Estimator):
   has_baseline = False
 
 
+@ESTIMATORS.register("immediate")
+class Immediate(Estimator):
+  """A turn's advantage is its own reward, which an off-policy critic may have paid."""
+
+  function = "algos.advantages:immediate"
+  has_baseline = False
+
+
 @ESTIMATORS.register("reinforce_pp")
 class ReinforcePlusPlus(Estimator):
   """The advantage is the discounted reward still to come, whitened over the batch."""

@@ -1,7 +1,7 @@
 """This module declares the filters, which choose the groups and tokens that a step trains on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agentrl_jax.core.errors import InputError, describe
@@ -18,8 +18,8 @@ from agentrl_jax.core.settings import (
 )
 from agentrl_jax.core.step import Stage, Step
 from agentrl_jax.parts.resources import LoopResources
-from agentrl_jax.parts.rollout import OVERSAMPLE
-from agentrl_jax.rollout import filters
+from agentrl_jax.parts.rollout import EVERY_TURN, OVERSAMPLE
+from agentrl_jax.rollout import filters, stepwise
 
 # These keys also change what a step samples.
 ROUNDS = Setting(
@@ -95,6 +95,30 @@ class Successes(Part):
 
   def build(self, resources: LoopResources) -> Stage:
     return filters.distinct_successes
+
+
+class GuidedSuccesses(Part):
+  """This keeps the successes that were sampled with a hint (SSB)."""
+
+  on: bool = setting(
+    False, FLAG, "A group keeps only its successes that had a hint.", "filter.guided", switch=True
+  )
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if not parts.plan.gives_hints:
+      yield "filter.guided would drop every episode. Set guidance.retries, or turn it off."
+
+  def build(self, resources: LoopResources) -> Stage:
+    return filters.guided_successes
+
+
+class SplitTurns(Part):
+  """This makes a group of the actions that were tried in each turn."""
+
+  on: bool = EVERY_TURN.field(switch=True)
+
+  def build(self, resources: LoopResources) -> Stage:
+    return stepwise.by_turn
 
 
 class Extremes(Part):
@@ -184,22 +208,24 @@ class OwnFilter(Part):
 
   def build(self, resources: LoopResources) -> Stage:
     custom = resources.on_first_host(self.custom.build(resources))
-    return functools.partial(_checked, custom, resources.rollout.batch_size)
+    return functools.partial(checked_stage, "filter.custom", custom, resources.rollout.batch_size)
 
 
-def _checked(custom: Stage, limit: int, groups: Sequence[Group], step: Step) -> Any:
+def checked_stage(key: str, custom: Stage, limit: int, groups: Sequence[Group], step: Step) -> Any:
+  """This runs the user's stage in `key`, which may return groups of up to `limit` episodes."""
   try:
     kept = custom(groups, step)
   except Exception as error:
-    raise InputError(f"filter.custom failed with {describe(error)}") from error
+    raise InputError(f"{key} failed with {describe(error)}") from error
   if not isinstance(kept, Sequence) or not all(isinstance(group, Group) for group in kept):
-    raise InputError(f"filter.custom must return a list of Group, not {kept!r:.80}.")
+    raise InputError(f"{key} must return a list of Group, not {kept!r:.80}.")
   if sum(len(group.episodes) for group in kept) > limit:
-    raise InputError(f"filter.custom returned more than the {limit} episodes that a step can hold.")
+    raise InputError(f"{key} returned more than the {limit} episodes that a step can hold.")
   return kept
 
 
 FILTERS = (
-  *(SimilarQueries, DynamicSampling, Downsampling, MostVaried, SplitClosedBook, SomeContexts),
-  *(MaskVoid, MaskTruncated, MaskOwnResults, Successes, Extremes, OwnFilter),
+  *(SplitTurns, SimilarQueries, DynamicSampling, Downsampling, MostVaried, SplitClosedBook),
+  *(SomeContexts, MaskVoid, MaskTruncated, MaskOwnResults, GuidedSuccesses, Successes, Extremes),
+  OwnFilter,
 )

@@ -18,6 +18,7 @@ from agentrl_jax.core.settings import (
   setting,
 )
 from agentrl_jax.parts.cold_start import DEMONSTRATIONS
+from agentrl_jax.parts.critics import SeparateCritic
 from agentrl_jax.parts.losses import CLIP_HIGH, CLIP_LOW, truncation_conflicts
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY
@@ -187,4 +188,7 @@ class CriticWarmup(Part):
       yield "loss.value_warmup needs a critic. Choose method=ppo, or unset it."
 
 
-HOOKS = Distillation, AdaptiveKl, SelfImitation, IMITATION, RouterLosses, CriticWarmup
+HOOKS = (
+  *(Distillation, AdaptiveKl, SelfImitation, IMITATION, RouterLosses),
+  *(SeparateCritic, CriticWarmup),
+)

@@ -19,6 +19,7 @@ from agentrl_jax.core.settings import (
   one_of,
   setting,
 )
+from agentrl_jax.parts.estimators import NoAdvantage
 
 OBJECTIVES = Slot("clip", PART, "The loss of each token.", "loss.objective", takes=("inputs",))
 AGGREGATIONS = Slot(
@@ -87,6 +88,20 @@ class Likelihood(Objective):
 
   def build(self, resources: Any) -> Any:
     return self.load()
+
+
+class LogitObjective(Objective):
+  """A logit objective's `function` is a class of `algos.logit_losses`. It reads no advantage."""
+
+  is_supervised = True
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if parts.rollout.top_k or parts.rollout.top_p < 1:
+      yield "This loss.objective reads all logits, so unset rollout.top_k and rollout.top_p."
+    if not isinstance(parts.estimator, NoAdvantage) or parts.prm:
+      yield "This loss.objective reads no advantage. Set advantage.name=none, and prm.name=none."
+    if any(getattr(hook, "adds_advantages", False) for hook in parts.hooks):
+      yield "This loss.objective reads no advantage, so distill.weight would do nothing. Unset it."
 
 
 class BatchLoss(Objective):
@@ -169,8 +184,9 @@ class Loss(Part):
     from agentrl_jax.learner import gradients
 
     terms = {k: v for term in (self.kl, self.critic) if term for k, v in vars(term).items()}
+    objective = self.objective.build(resources)
     return gradients.Loss(
-      _checked_objective(self.objective.build(resources)),
+      objective if isinstance(self.objective, LogitObjective) else _checked_objective(objective),
       entropy_coef=self.entropy_coef or None,
       importance=self.importance,
       importance_cap=self.importance_cap,

@@ -27,9 +27,10 @@ class Offline(Part):
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from sampling_conflicts("offline.data", parts)
+    reward = parts.reward
     if parts.plan.histories or parts.plan.slices:
       yield "offline.data, histories.learner and relic.updates each replace rollouts. Choose one."
-    if parts.reward.terms or parts.reward.group_terms or parts.reward.weights:
+    if reward.terms or reward.group_terms or reward.weights or reward.self_ranking:
       yield "The rewards of offline.data are in its files. Unset the terms and weights of `reward`."
     if parts.rollout.oversample > 1:
       yield "offline.data samples nothing, so set filter.oversample to 1."

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Needs, Part, Slot, in_order, nested
 from agentrl_jax.core.settings import (
   FLAG,
@@ -19,13 +20,14 @@ from agentrl_jax.core.settings import (
   Scope,
   setting,
 )
+from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.parts.curriculum import Curriculum, PerTaskBudgets
 from agentrl_jax.parts.filters import CLOSED_BOOK, ROUNDS, VOID
-from agentrl_jax.parts.in_context import Histories, Slices
+from agentrl_jax.parts.in_context import Histories, Slices, sampling_conflicts
 from agentrl_jax.parts.offline import FromReference, Offline
 from agentrl_jax.parts.resources import LoopResources
-from agentrl_jax.parts.rollout import RETRIES
-from agentrl_jax.rollout import branching, context, planning, requests, retries
+from agentrl_jax.parts.rollout import EVERY_TURN, RETRIES
+from agentrl_jax.rollout import branching, context, planning, requests, retries, stepwise
 
 _SHARES = Rule(
   list,
@@ -105,7 +107,7 @@ class Branching(Part):
 HINT_WRITERS = Slot(
   "rubric",
   PART,
-  "The writer of a retry's hint, from a failed `Episode`. `rubric` lists the criteria it missed.",
+  "The writer of a retry's hint, from a failed `Episode`, or [a built-in one](parts.md#sampling).",
   "guidance.teacher",
   strict=True,
   takes=("episode",),
@@ -122,11 +124,68 @@ class MissedCriteria(Part):
     return functools.partial(retries.missed_criteria, resources.env.rubric)
 
 
+@HINT_WRITERS.register("contrast")
+class Contrast(Part):
+  """The hint shows a right and a wrong solution from the group, which must have both (SSB)."""
+
+  needs = Needs(group_size=2)
+
+
 class GuidedRetries(Part):
-  """This plays a task that nobody solved again, with a hint (Agent-RLVR)."""
+  """This plays a task again with a hint, by default if nobody solved it (Agent-RLVR)."""
 
   count: int = RETRIES.field(switch=True)
   teacher: Part = HINT_WRITERS.field()
+
+  def after(self, strategy: context.Strategy, resources: LoopResources) -> context.Strategy:
+    """This returns a strategy that adds the retries to another's groups."""
+    if isinstance(self.teacher, Contrast):
+      return retries.ContrastedRetries(strategy, self.count)
+    teacher = resources.limited(self.teacher.build(resources))
+    return retries.GuidedRetries(strategy, teacher, self.count)
+
+
+VERIFIERS = Slot(
+  "progress",
+  PART,
+  "The scorer of the last turn of an `Episode` so far. `progress` asks the environment.",
+  "branching.verifier",
+  strict=True,
+  takes=("episode",),
+)
+
+
+@VERIFIERS.register("progress")
+class Progress(Part):
+  """A turn scores its reward, and 1 more if it made progress."""
+
+  needs = Needs(environment=("progress",), otherwise="give your own branching.verifier")
+
+  def build(self, resources: LoopResources) -> Any:
+    return stepwise.progress
+
+
+class EveryTurn(Part):
+  """This tries a group of actions in each turn, and goes on from the verifier's best (SPORT)."""
+
+  on: bool = EVERY_TURN.field(switch=True)
+  verifier: Part = VERIFIERS.field()
+  needs = Needs(group_size=2, environment=("fork",))
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    yield from sampling_conflicts("branching.every_turn", parts)
+    plan, reward = parts.plan, parts.reward
+    if plan.offline:
+      yield "A file's pairs already leave out the turns that they share. Use method=dpo on it."
+    if plan.histories or plan.slices or parts.rollout.oversample > 1:
+      yield "branching.every_turn decides how groups are sampled. Turn the other such parts off."
+    if reward.built_in or reward.group_terms or reward.judge or reward.self_ranking:
+      yield "With branching.every_turn only branching.verifier pays. Unset the terms of `reward`."
+
+  def build(self, resources: LoopResources) -> Any:
+    if roles_of(resources.env):
+      raise InputError("branching.every_turn is for one agent, and this environment has roles.")
+    return stepwise.EveryTurn(resources.limited(self.verifier.build(resources)))
 
 
 class RolloutPlan(Part):
@@ -135,6 +194,7 @@ class RolloutPlan(Part):
   curriculum: Curriculum = nested(Curriculum)
   transforms: tuple[Part, ...] = in_order(GrowingHorizon, PerTaskBudgets, Scaffolding, ClosedBook)
   branching: Branching | None = nested(Branching)
+  stepwise: EveryTurn | None = nested(EveryTurn)
   retries: GuidedRetries | None = nested(GuidedRetries)
   histories: Histories | None = nested(Histories)
   slices: Slices | None = nested(Slices)
@@ -159,10 +219,10 @@ class RolloutPlan(Part):
 
   def build(self, resources: LoopResources) -> planning.RolloutPlan:
     rollout = resources.rollout
-    strategy = self.branching.build(resources) if self.branching else context.independent
+    forking = self.branching or self.stepwise
+    strategy = forking.build(resources) if forking else context.independent
     if self.retries:
-      teacher = resources.limited(self.retries.teacher.build(resources))
-      strategy = retries.GuidedRetries(strategy, teacher, self.retries.count)
+      strategy = self.retries.after(strategy, resources)
     budgets = dataclasses.replace(rollout.budgets, ends_when_void=self.ends_when_void)
     return planning.RolloutPlan(
       self.curriculum.build(resources),

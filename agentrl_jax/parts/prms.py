@@ -49,6 +49,10 @@ class PrmLearning(Part):
     ),
   )
   updates: int = setting(1, integer(1), "The PRM's updates on each step's episodes.")
+  warmup: int = setting(0, integer(0), "Only the PRM learns in so many first steps.", strict=True)
+  freeze: bool = setting(
+    False, FLAG, "The PRM learns only from `prm.data` and in that warm-up.", strict=True
+  )
   source: str = setting(
     "", TEXT, "A run or an exported PRM to start from, in place of the policy.", strict=True
   )
@@ -57,11 +61,18 @@ class PrmLearning(Part):
   )
   offline_steps: int = setting(0, integer(0), "Updates on that data, before RL.", strict=True)
 
+  @property
+  def learns_in_rl(self) -> bool:
+    """This says whether RL steps update the PRM."""
+    return bool(self.learning_rate and (self.warmup or not self.freeze))
+
   def conflicts(self, parts: Any) -> Iterator[str]:
     if bool(self.data) != bool(self.offline_steps):
       yield "prm.data and prm.offline_steps go together. Set both, or neither."
     if self.offline_steps and not self.learning_rate:
-      yield "prm.learning_rate=0 learns nothing from prm.data. Train the PRM in a run of its own."
+      yield "prm.learning_rate=0 learns nothing from prm.data. Set prm.freeze=true in its place."
+    if self.freeze and not (self.data or self.source or self.warmup):
+      yield "prm.freeze would keep an untrained PRM. Set prm.warmup, prm.data or prm.source."
     if self.data and parts.prm.reads_gold:
       yield "This PRM needs the tasks' answers, which prm.data lacks. Train it in RL."
 
@@ -149,6 +160,7 @@ class Prm(Part):
     "The weight [follows the PRM's held-out accuracy](prms.md#the-gate). `auto` is by the PRM.",
   )
   gate_floor: ClassVar[float] = 1.0  # Under `auto`, the gate's factor is at least this.
+  plays_tasks: ClassVar[bool] = False  # It runs the environment, and so works only in training.
   learning: PrmLearning | None = None
   labelling: Labelling | None = None
   judge: Judge | None = None
@@ -167,11 +179,17 @@ class Prm(Part):
     if self.credit == CREDITS.parts["blend"]() and self.weight > 1:
       yield "prm.weight must be 1 or less with prm.credit=blend, where it is the PRM's share."
 
+  def own_hooks(self, resources: LoopResources) -> list[Any]:
+    from agentrl_jax.learner.hooks import wait
+
+    steps = self.learning.warmup if self.learning else 0
+    return [functools.partial(wait, steps)] if steps else []
+
   def labeller(self, group_size: int) -> Any:
     """This returns the `Labeller` for groups of this size, unless no labels would be read."""
     from agentrl_jax.prm.labelling import Labeller
 
-    if not (own := self.labelling) or (self.learning and not self.learning.learning_rate):
+    if not (own := self.labelling) or (self.learning and not self.learning.learns_in_rl):
       return None
     episodes = own.forked_episodes or group_size
     return Labeller(own.rollouts, episodes, own.hard_labels, own.prover == "start")
@@ -191,6 +209,7 @@ class Prm(Part):
       learning.learning_rate,
       learning.updates,
       opening if floor < 1 else None,
+      learning.warmup if learning.freeze else None,
     )
 
   def build(self, resources: LoopResources) -> Any:
@@ -207,6 +226,7 @@ class Prm(Part):
 
     known = {"reader": resources.scorer, "chat": resources.chat, "gold": resources.env.gold}
     known |= {"judge": self.judge and self.judge.build(resources), "spread": spread}
+    known |= {"expert": resources.expert, "play": resources.play}
     known = {**values, **known, **options}
     if unknown := [name for name in _required(kind) if name not in known]:
       raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.analysis import metrics
-from agentrl_jax.core import plugins
+from agentrl_jax.core import copies, plugins
 from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.faults import FailureFilter, attempt
 from agentrl_jax.core.parts import Part
@@ -34,6 +34,7 @@ def conflicts(parts: Parts, *, trains: bool = True) -> Iterator[str]:
     is_by_role = choice.startswith("roles.estimators")  # A role may have several agents.
     if parts.rollout.group_size < (size := part.needs.group_size) and not is_by_role:
       yield f"rollout.group_size must be {size} or more: {choice} compares a group's episodes."
+  yield from copies.conflicts(parts.copies)
 
 
 def conflicts_of_variants(parts: Parts) -> Iterator[str]:
@@ -131,6 +132,7 @@ def check_environment(parts: Parts, env: Environment[Any]) -> None:
       raise InputError("This search needs a PRM. Train one, or let the value head guide it.")
     else:
       check_guide(parts.prm.reads_gold)
+      check_stands_alone(parts.prm.plays_tasks)
   may_have_seen_hints = parts.cold_start.data or parts.cold_start.hint_rate
   if parts.plan.gives_hints and parts.model.scratch and not may_have_seen_hints:
     _log.warning(
@@ -165,6 +167,15 @@ def check_guide(reads_gold: bool) -> None:
   """This refuses to let a PRM guide a search if it reads the right answer."""
   if reads_gold:
     raise InputError("This PRM reads the right answer, so it may not guide a search. Use another.")
+
+
+def check_stands_alone(plays_tasks: bool) -> None:
+  """This refuses a reward model outside training if it needs each episode's whole task."""
+  if plays_tasks:
+    raise InputError(
+      "This reward model calls each task's tools, so it scores only in its own run's RL and "
+      "evaluations. To search, score or export, train prm.name=reward_model."
+    )
 
 
 def check_critic(is_trained: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from agentrl_jax.core.deadlines import limited
 from agentrl_jax.core.records import Group
+from agentrl_jax.core.step import Step
 from agentrl_jax.envs import Environment
 from agentrl_jax.text.chat import ChatFormat
 
@@ -25,13 +26,16 @@ class Resources:
 
 @dataclasses.dataclass(frozen=True)
 class LoopResources(Resources):
-  """Built-in parts receive these as well. The last three exist once the learner has been built."""
+  """Built-in parts receive these as well. The last four exist once the learner has been built."""
 
   rollout: Any  # This is the run's `parts.rollout.Rollout`.
   scorer: Any  # This `ModelScorer` has the policy's architecture.
+  # It gives a Hugging Face sequence classifier's `ModelScorer`, weights and chat format.
+  load_classifier: Any = None
   learner: Any = None
-  expert: Any = None  # It gives the oracle's episode of a task.
+  expert: Any = None  # It gives the oracle's episode of a task, with any hint in its prompt.
   imitation: Any = None  # It returns a supervised learner and a source of demonstration batches.
+  play: Any = None  # Given weights and pairs of a task and a hint, it gives their greedy episodes.
 
   def limited(self, function: Callable[..., Any]) -> Callable[..., Any]:
     """This returns the user's function under the time limit `rollout.call_seconds`."""
@@ -43,12 +47,16 @@ class LoopResources(Resources):
     The user's code may ask a model or fail by chance, so the hosts could otherwise disagree. The
     first host's `Step.memory` is also the one that is saved.
     """
+    import jax
+
     from agentrl_jax.distributed import hosts
 
     def call(*args: Any) -> Any:
       # All hosts have these tasks, so their data need not be sent.
       groups = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
       tasks = [group.task for group in groups if isinstance(group, Group)]
+      if jax.process_count() > 1:  # One host cannot run a model that is sharded over all.
+        args = tuple(dataclasses.replace(x, models={}) if isinstance(x, Step) else x for x in args)
       return hosts.on_first(lambda: self.limited(function)(*args), tasks)
 
     return call

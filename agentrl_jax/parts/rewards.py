@@ -3,9 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agentrl_jax.core.parts import Needs, Part, Slot, in_order, when
-from agentrl_jax.core.settings import FLAG, NUMBER, OPTIONS, dict_of, setting
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.parts import Needs, Part, Slot, in_order, nested, when
+from agentrl_jax.core.settings import FLAG, NUMBER, OPTIONS, WORDS, dict_of, setting
 from agentrl_jax.core.step import Stage
+from agentrl_jax.envs.judging import MAX_CANDIDATES
+from agentrl_jax.envs.mixture import members_of
+from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.parts.judge import JUDGE, Judge
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY, REPLAYED
@@ -51,6 +55,43 @@ def _if_weighted(name: str, kind: type[Part]) -> Any:
   return when(is_on, f"reward.weights.{name}", kind)
 
 
+class SelfRanking(Part):
+  """This lets the policy rank its own groups, on some members of a mixture (URPO)."""
+
+  members: list[str] = setting(
+    [],
+    WORDS,
+    "The mixture's members on which the policy [ranks its own groups](reward_models.md#judges).",
+    "reward.self_ranked",
+    switch=True,
+  )
+  needs = Needs(group_size=2)
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    # A member's own parts have no mixture.
+    known = parts.env.mixture.members if parts.env.mixture else None
+    for name in (name for name in self.members if known is not None and name not in known):
+      yield f"reward.self_ranked has {name!r}, but mixture.members are {', '.join(known)}."
+    if parts.rollout.sampled_group_size > MAX_CANDIDATES:
+      yield f"The policy ranks up to {MAX_CANDIDATES} episodes. Lower rollout.group_size."
+    if any(term.replaces_reward for term in parts.reward.built_in):
+      yield "reward.self_ranked replaces the reward, and so does a term in reward.weights."
+
+  def build(self, resources: LoopResources) -> Stage:
+    from agentrl_jax.prm import self_ranking
+
+    members = members_of(resources.env)
+    if not {*self.members} <= {*members} or roles_of(resources.env):
+      raise InputError(
+        f"reward.self_ranked={self.members} needs a mixture with those members, and without roles. "
+        "The config urpo has one."
+      )
+    in_words = all(getattr(members[name], "instructions", True) for name in self.members)
+    return self_ranking.SelfRanking(
+      self.members, resources.chat, resources.rollout.max_tokens, in_words
+    )
+
+
 class Reward(Part):
   """The reward is the environment's, plus the user's terms and the built-in ones, each weighted."""
 
@@ -72,6 +113,7 @@ class Reward(Part):
   built_in: tuple[Term, ...] = in_order(*map(_if_weighted, TERMS, TERMS.values()))
   # It comes before the other terms, and sees all of a step's groups, to ask about them at once.
   judge: Judge | None = _if_weighted(JUDGE, Judge).field()
+  self_ranking: SelfRanking | None = nested(SelfRanking)
 
   @property
   def named(self) -> dict[str, Term]:

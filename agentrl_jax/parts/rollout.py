@@ -28,13 +28,31 @@ OVERSAMPLE = Setting(
   _METHOD,
 )
 RETRIES = Setting(
-  0, integer(0), "Guided episodes for a group without a success.", "guidance.retries", _METHOD
+  0,
+  integer(0),
+  "Guided episodes for a group without a success, or with `contrast` a mixed one.",
+  "guidance.retries",
+  _METHOD,
 )
 REPLAYED = Setting(
   0,
   integer(0),
   "Successes kept of each task. One of them joins a group that has none.",
   "replay.per_task",
+  _METHOD,
+)
+REPLAYED_GROUPS = Setting(
+  0,
+  integer(0),
+  "Groups of earlier steps that join each step's own, from a [buffer](critics.md#the-buffer).",
+  "replay.groups",
+  _METHOD,
+)
+EVERY_TURN = Setting(
+  False,
+  FLAG,
+  "Each turn tries a group of actions in forks, and goes on from a verifier's best.",
+  "branching.every_turn",
   _METHOD,
 )
 REPLAY_CAPACITY = Setting(2048, integer(1), "The most episodes in a buffer.", "replay.capacity")
@@ -127,6 +145,8 @@ class Rollout(Part):
   oversample: int = OVERSAMPLE.field()
   retries: int = RETRIES.field()
   replayed: int = REPLAYED.field()
+  replayed_groups: int = REPLAYED_GROUPS.field()
+  every_turn: bool = EVERY_TURN.field()
   agents: int = 1  # An episode has at most so many sides. The environment decides this.
 
   @property
@@ -155,7 +175,8 @@ class Rollout(Part):
   @property
   def batch_size(self) -> int:
     """This is the most episodes that a step trains on, with retries and replayed ones."""
-    return self.tasks * self.agents * (self.group_size + self.retries + bool(self.replayed))
+    groups = self.tasks * (self.max_turns if self.every_turn else 1) + self.replayed_groups
+    return groups * self.agents * (self.group_size + self.retries + bool(self.replayed))
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     if self.max_thinking_tokens >= min(self.max_turn_tokens, self.max_tokens):

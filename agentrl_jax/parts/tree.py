@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.core.copies import ModelCopy
 from agentrl_jax.core.errors import naming
 from agentrl_jax.core.parts import Part, in_order, nested
 from agentrl_jax.core.settings import Scope, integer, setting
 from agentrl_jax.envs import Environment, Mixture
 from agentrl_jax.parts.cold_start import ColdStart
+from agentrl_jax.parts.critics import CRITICS, Buffer, SeparateCritic
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.estimators import ESTIMATORS
 from agentrl_jax.parts.filters import FILTERS
@@ -49,7 +51,9 @@ class Parts(Part):
   roles: Roles = nested(Roles, scope=_METHOD)
   replay: Replay | None = nested(Replay, scope=_METHOD)
   reward: Reward = nested(Reward, scope=_METHOD)
+  buffer: Buffer | None = nested(Buffer, scope=_METHOD)
   filters: tuple[Part, ...] = in_order(*FILTERS, scope=_METHOD)
+  critic: Part | None = CRITICS.field(scope=_METHOD)
   prm: Prm | None = PRMS.field(scope=_METHOD)
   estimator: Part = ESTIMATORS.field(scope=_METHOD)
   refinements: tuple[Part, ...] = in_order(*REFINEMENTS, scope=_METHOD)
@@ -85,6 +89,16 @@ class Parts(Part):
     return any("reference" in part.needs.models for _, part in self.chosen)
 
   @property
+  def copies(self) -> list[ModelCopy]:
+    """These are the further models that the parts ask for."""
+    return list(dict.fromkeys(each for _, part in self.chosen for each in part.needs.copies))
+
+  @property
+  def has_separate_critic(self) -> bool:
+    """This says whether the value loss trains a model of its own."""
+    return any(isinstance(hook, SeparateCritic) for hook in self.hooks)
+
+  @property
   def has_any_prm(self) -> bool:
     """This says whether the config or one of its phases has a PRM."""
     return any(each.prm for each in (self, *self.phases))
@@ -104,7 +118,9 @@ class Parts(Part):
 
     The PRM's settings do not count, since its learning rate follows the policy's.
     """
-    names = "plan roles replay reward filters estimator refinements hooks loss".split()
+    names = (
+      "plan roles replay reward buffer filters critic estimator refinements hooks loss".split()
+    )
     return self.has_prm_of(other) and all(getattr(self, x) == getattr(other, x) for x in names)
 
   def has_tasks_of(self, other: "Parts") -> bool:

@@ -5,6 +5,7 @@ It also trains them, and searches with their scores.
 
 from agentrl_jax.algos.prm_losses import PrmTargets
 from agentrl_jax.core import aliases
+from agentrl_jax.prm.named_models import NamedModel
 from agentrl_jax.prm.protocol import Assessment, Learned, Models, ProcessReward, on_turn_ends
 from agentrl_jax.prm.scorer import ModelScorer
 
@@ -13,6 +14,7 @@ __all__ = [
   "Learned",
   "ModelScorer",
   "Models",
+  "NamedModel",
   "PrmTargets",
   "ProcessReward",
   "on_turn_ends",

@@ -49,6 +49,7 @@ class PrmTrainer:
   learning_rate: float = 0.0
   updates: int = 1  # A learned PRM takes this many updates in each step.
   gate: Callable[[Sequence[Group], Step], float] | None = None  # It scales the weight.
+  frozen_after: int | None = None  # A learned PRM takes no update after so many steps.
 
   def abstract_state(self) -> TrainState | None:
     """This returns the shapes of the PRM's train state, or None if it has no weights."""
@@ -83,12 +84,12 @@ class PrmTrainer:
     return functools.partial(_unpaid_if_invalid, combined, outcome, groups)
 
   def learn(
-    self, states: States, reference: Params | None, scored: ScoredGroups
+    self, states: States, reference: Params | None, scored: ScoredGroups, elapsed: int = 0
   ) -> tuple[States, dict[str, float]]:
     """This makes one step's updates of a learned PRM, and returns the PRM's metrics.
 
     It donates `states["prm"]`. Call it before the policy's update, because OPRL compares the PRM
-    with the policy that sampled the episodes.
+    with the policy that sampled the episodes. `elapsed` counts the steps before this one.
     """
     if not self.prm or scored.outputs is None:
       return states, {}
@@ -96,7 +97,8 @@ class PrmTrainer:
     if isinstance(self.prm, Linear):
       fitted = self.prm.fit(states["prm"], scored.outputs, scorable(scored.groups))
       return {**states, "prm": fitted}, statistics
-    for _ in range(self.updates if isinstance(self.prm, Learned) else 0):
+    is_frozen = self.frozen_after is not None and elapsed >= self.frozen_after
+    for _ in range(self.updates if isinstance(self.prm, Learned) and not is_frozen else 0):
       states, latest = self.update(states, reference, scored)
       scored = ScoredGroups(scored.groups)  # The update has made the outputs stale.
       statistics = latest | statistics  # Only the first update's loss is on unseen episodes.

@@ -61,6 +61,23 @@ def with_hint(prompt: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
   return (*prompt[:-1], dataclasses.replace(prompt[-1], content=f"{prompt[-1].content}\n{hint}"))
 
 
+def as_hinted(chat: ContextFormat, episode: Episode) -> Episode:
+  """This puts a guided episode's hint back into its contexts, where it was while it was sampled."""
+  rewritten = (turn.feedback.context for turn in episode.turns if turn.feedback.rewrites_context)
+  roots = dict.fromkeys(turn.action.path()[0] for turn in episode.turns)
+  prompts = zip(roots, (episode.prompt, *filter(None, rewritten)), strict=False)
+  moved = {root: prompt_segment(chat, with_hint(plain, episode.hint)) for root, plain in prompts}
+  return replaced(episode, turns=_under_new_roots(episode.turns, moved))
+
+
+def _under_new_roots(turns: Sequence[Turn], moved: dict[Segment, Segment]) -> tuple[Turn, ...]:
+  """The turns lose their log-probabilities, which were computed in the old contexts."""
+  for segment in (segment for turn in turns for segment in turn.action.path()):
+    if segment.parent and segment not in moved:
+      moved[segment] = dataclasses.replace(segment, parent=moved[segment.parent], logprobs=())
+  return tuple(dataclasses.replace(turn, action=moved[turn.action]) for turn in turns)
+
+
 def _system(prompt: Sequence[Message]) -> Message | None:
   return next((message for message in prompt[:1] if message.role == "system"), None)
 
@@ -182,15 +199,9 @@ class EpisodeBuilder:
     return RESULT_SEPARATOR.join(shorten.to_tokens(each, share, tokenizer) for each in results)
 
   def turns_without_hint(self) -> tuple[Turn, ...]:
-    """This returns the turns with the hint removed from their contexts.
-
-    It drops the log-probabilities, because they were computed with the hint.
-    """
+    """This returns the turns with the hint removed from their contexts."""
     moved = {root: prompt_segment(self._format, plain) for root, plain in self._unhinted.items()}
-    for segment in (segment for turn in self.turns for segment in turn.action.path()):
-      if segment.parent and segment not in moved:
-        moved[segment] = dataclasses.replace(segment, parent=moved[segment.parent], logprobs=())
-    return tuple(dataclasses.replace(turn, action=moved[turn.action]) for turn in self.turns)
+    return _under_new_roots(self.turns, moved)
 
   def build(self, stop: StopReason) -> Episode:
     """This returns the turns so far as an episode that ended for this reason."""

@@ -94,6 +94,15 @@ def distinct_successes(groups: Sequence[Group], step: Step) -> list[Group]:
   return [group for group in map(distinct, groups) if group.episodes]
 
 
+def guided_successes(groups: Sequence[Group], step: Step) -> list[Group]:
+  """This keeps the successes that were sampled with a hint."""
+  kept = (
+    _with_episodes(group, (e for e in group.scored if e.success and e.source is Source.GUIDED))
+    for group in groups
+  )
+  return [group for group in kept if group.episodes]
+
+
 def best_and_worst(groups: Sequence[Group], step: Step) -> list[Group]:
   """This keeps each group's first best and first worst episode, unless their rewards are equal.
 

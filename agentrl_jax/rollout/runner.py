@@ -189,6 +189,11 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     """This returns the finished episode, or else its turns so far as a truncated one."""
     return self.episode or self.builder.build(StopReason.MAX_TURNS)
 
+  def end_as(self, episode: Episode) -> None:
+    """This closes the environment between turns, and makes `episode` the runner's result."""
+    self.episode = episode
+    self._close()
+
   def _copy_turns(self) -> None:
     self.builder = self.builder.copy()
 

@@ -89,7 +89,7 @@ class RolloutWorker:
     """
     root = functools.cache(functools.partial(prompt_segment, self.spec.chat))
     engines, chats = {POLICY: engine, **options.others}, self.spec.lineup.chats
-    stops = {name: self._stop(chats.get(name, self.spec.chat)) for name in engines}
+    stops = {name: self.stop_for(chats.get(name, self.spec.chat)) for name in engines}
     queue, finished = collections.deque(runners), 0
     running: dict[EpisodeRunner, list[Segment]] = {}  # Each one's actions in this call.
     holders: dict[EpisodeRunner, Engine] = {}  # This engine holds an episode's one sequence.
@@ -157,7 +157,8 @@ class RolloutWorker:
           report()
       report()
 
-  def _stop(self, chat: ChatFormat) -> Stop:
+  def stop_for(self, chat: ChatFormat) -> Stop:
+    """This returns what ends a turn of a model with this chat format."""
     strings, thinking = tuple(self.spec.env.stop_strings), self.spec.budgets.max_thinking_tokens
     closer = tuple(chat.encode(thoughts.ENDING))
     return Stop(strings, chat.end_tokens, chat.open_thought, thinking, closer)

@@ -144,6 +144,19 @@ class ChatFormat:
       raise InputError("A message has tools, but the chat template of model.source lists none.")
     return self._encode(self.render(messages))
 
+  def conversation(self, messages: Sequence[Message]) -> list[int]:
+    """This returns the tokens of a whole conversation, without a header for a further reply."""
+    return self._encode(self.render(messages, is_whole=True))
+
+  @functools.cached_property
+  def closing(self) -> list[int]:
+    """These are the tokens with which the template ends a conversation's last reply."""
+    entries = self._entries([Message("user", "?"), Message("assistant", "")])
+    entries[-1]["content"] = _REPLY
+    markup = self._render(entries, (), is_whole=True).partition(_REPLY)[2]
+    # Some tokenizers treat the start of a text specially, so encode it behind a special token.
+    return self._encode(self._special_names[0] + markup)[1:] or [self.end_token]
+
   def follow_up(
     self,
     text: str,
@@ -194,10 +207,11 @@ class ChatFormat:
     is_repeated = system and system.content in markup
     return self._after_reply(messages, ids) if is_repeated else markup
 
-  def render(self, messages: Sequence[Message]) -> str:
-    """This returns the template's text for messages, with the assistant's header at its end."""
+  def render(self, messages: Sequence[Message], *, is_whole: bool = False) -> str:
+    """This returns the template's text, which ends in the assistant's header unless `is_whole`."""
     shown = [each for each in messages if each.content or not each.tools]  # It may only hold tools.
-    return self._render(self._entries(shown), [x for each in messages for x in each.tools])
+    schemas = [schema for each in messages for schema in each.tools]
+    return self._render(self._entries(shown), schemas, is_whole=is_whole)
 
   def _entries(self, messages: Sequence[Message], ids: Sequence[str] = ()) -> list[dict[str, Any]]:
     """This puts messages in the form that templates read. `ids` are those of the first results."""
@@ -221,11 +235,13 @@ class ChatFormat:
       entries.append(self._quote(entry))
     return entries
 
-  def _render(self, entries: list[dict[str, Any]], schemas: Sequence[calls.Schema]) -> str:
+  def _render(
+    self, entries: list[dict[str, Any]], schemas: Sequence[calls.Schema], *, is_whole: bool = False
+  ) -> str:
     tools = [x if "function" in x else {"type": "function", "function": x} for x in schemas]
     try:
       return self._template.render(
-        messages=entries, tools=self._quote(tools) or None, add_generation_prompt=True
+        messages=entries, tools=self._quote(tools) or None, add_generation_prompt=not is_whole
       )
     except (jinja2.TemplateError, TypeError) as error:
       _refuse(str(error))

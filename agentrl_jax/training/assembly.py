@@ -9,6 +9,7 @@ import jax
 
 from agentrl_jax.analysis import metrics
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.parts import OwnFunction
 from agentrl_jax.core.records import Episode, Group, Task
 from agentrl_jax.core.step import Step, check_memory_and_metrics
 from agentrl_jax.distributed import hosts
@@ -20,18 +21,21 @@ from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.inference.stop_compiler import StopCompiler
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Decoder, Params
-from agentrl_jax.parts.filters import OwnFilter
+from agentrl_jax.models.huggingface import classifiers
+from agentrl_jax.parts.filters import OwnFilter, checked_stage
 from agentrl_jax.parts.phases import Span
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.parts.tree import Parts
+from agentrl_jax.prm.named_models import Copies
 from agentrl_jax.prm.scorer import ModelScorer
 from agentrl_jax.prm.trainer import PrmTrainer
 from agentrl_jax.rollout.match_runner import players_for
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.rollout.worker import RolloutWorker
 from agentrl_jax.runs import saved
-from agentrl_jax.training import cold_start
+from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.training import cold_start, extra_samples
 from agentrl_jax.training.demonstrators import Demonstrator, expert_episode
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.measuring import Measurer
@@ -66,6 +70,7 @@ def assemble(
   check_signals: Callable[[], None] = lambda: None,
   span: Span | None = None,
   load: Callable[..., saved.SavedPolicy] = saved.load_named,
+  read_classifier: Callable[..., Any] = classifiers.load,
 ) -> Assembly:
   """This builds every part, for the steps of a phase or by default of the config itself.
 
@@ -88,8 +93,12 @@ def assemble(
     other = dataclasses.replace(model.decoder, architecture=architecture, **shared)
     return parts.learner.scorer(other, rollout), model.params
 
-  def expert(task: Task) -> Episode:
-    play = functools.partial(expert_episode, spec, parts.seed, task)
+  def load_classifier(source: str) -> tuple[ModelScorer, Params, ChatFormat]:
+    other, params, chat = read_classifier(source, decoder.mesh, decoder.dtype)
+    return parts.learner.scorer(other, rollout), params, chat
+
+  def expert(task: Task, hint: str = "") -> Episode:
+    play = functools.partial(expert_episode, spec, parts.seed, task, hint)
     return hosts.on_first(lambda: rollouts.call(play), [task])
 
   def imitation() -> tuple[Learner, Callable[[int], Batch]]:
@@ -99,16 +108,22 @@ def assemble(
       rollouts.call(lambda: experts.episodes(number, spec)), supervised
     )
 
+  def play(params: Params, hinted: Sequence[tuple[Task, str]]) -> list[Episode]:
+    return extra_samples.greedy_episodes(rollouts, params, hinted)
+
   scorer = parts.learner.scorer(decoder, rollout)
-  resources = LoopResources(env, policy.chat, load_model, rollout, scorer)
+  resources = LoopResources(env, policy.chat, load_model, rollout, scorer, load_classifier)
   learner = parts.learner.for_policy(decoder, parts.loss, resources)
-  resources = dataclasses.replace(resources, learner=learner, expert=expert, imitation=imitation)
+  resources = dataclasses.replace(
+    resources, learner=learner, expert=expert, imitation=imitation, play=play
+  )
 
   terms = parts.reward.episode_terms(resources)
   players = Players(decoder, policy.chat, rollout.call_seconds, parts.roles.key_variable, load)
   lineup = parts.roles.lineup(env, trains=True, start=span.start, staleness=rollout.staleness)
   lineup = players.prepared(lineup)
-  spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, parts.has_any_prm, lineup)
+  records_progress = parts.has_any_prm or rollout.every_turn
+  spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, records_progress, lineup)
   stops = stop_compiler(policy.decoders.sampling, policy.chat.pieces)
   engine = engine_config(
     rollout, policy.decoders.sampling, stops, jax.process_count(), lineup.other_engines(trains=True)
@@ -131,17 +146,27 @@ def assemble(
   def built(*chosen: Any) -> list[Any]:
     return list(filter(None, (part and part.build(resources) for part in chosen)))
 
-  has_own_stages = parts.reward.group_terms or any(isinstance(x, OwnFilter) for x in parts.filters)
+  critics = built(parts.critic)
+  if has_own_critic := isinstance(parts.critic, OwnFunction):
+    critics = [functools.partial(checked_stage, "critic.name", *critics, rollout.batch_size)]
+  has_own_filter = any(isinstance(each, OwnFilter) for each in parts.filters)
+  has_own_stages = bool(parts.reward.group_terms or has_own_filter or has_own_critic)
+  sample = functools.partial(extra_samples.actions, rollouts, rollout.sampling)
   loop = Loop(
     source=episode_source(parts, rollouts, resources, spec),
     replay=built(parts.replay),
-    rewards=built(parts.reward),
-    filters=built(*parts.filters) + [_check_own_values] * bool(has_own_stages),
+    rewards=built(parts.reward.self_ranking, parts.reward, parts.buffer),
+    filters=built(*parts.filters) + critics + [_check_own_values] * has_own_stages,
     prm_trainer=prm.trainer(resources, length) if prm else PrmTrainer(None, learner),
     estimator=parts.estimator.build(resources),
     refinements=built(*parts.refinements),
     learner=learner,
-    hooks=built(*parts.hooks),
+    copies=Copies(parts.copies, learner, scorer, sample),
+    has_separate_critic=parts.has_separate_critic,
+    hooks=[
+      *(hook for _, x in parts.chosen for hook in x.own_hooks(resources)),
+      *built(*parts.hooks),
+    ],
     schedule=parts.learner.optimizer.learning_rates(resources, length),
     role_estimators={role: x.build(resources) for role, x in parts.roles.estimators.items()},
   )

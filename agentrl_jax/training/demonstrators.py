@@ -23,6 +23,7 @@ from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.demonstrations import demonstrate, demonstrate_sides, stops_of, tokenize
 from agentrl_jax.rollout.requests import hint_of
+from agentrl_jax.rollout.retries import contrast_hint
 from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.runs.progress import progress_bar
 from agentrl_jax.text import shorten
@@ -136,7 +137,7 @@ class Demonstrator:
       bar.update()
       if env.runs_agent(tasks[index]):  # Its prompts are known only from `cold_start.data`.
         return row_text(tasks[index])
-      hint = _some_hints(env, tasks[index], rng) if self.settings.hint_rate else ""
+      hint = self._hint(tasks[index], rng) if self.settings.hint_rate else ""
       player = able[index % len(able)]
       sides = demonstrate_sides(env, tasks[index], player, rng, self.rollout.max_turns, hint)
       texts = [text for side in sides for text in text_of(side)]
@@ -151,6 +152,13 @@ class Demonstrator:
       outcomes = (attempt(functools.partial(play, i)) for i in range(len(tasks)) if room > 0)
       episodes += FailureFilter().filter(outcomes, needed=True)
     yield from itertools.chain.from_iterable(episodes)
+
+  def _hint(self, task: Task, rng: random.Random) -> str:
+    if self.settings.hints == "rubric":
+      return hint_of([criterion for criterion in self.env.rubric(task) if rng.random() < 0.75])
+    known, turns = players(self.env), self.rollout.max_turns
+    shown = (demonstrate(self.env, task, known[name], rng, turns) for name in ("oracle", "random"))
+    return contrast_hint(*([action for action, _ in each.exchanges] for each in shown))
 
   def _cut(self, observation: str) -> str:
     """This drops the part of an observation that cannot be among its tokens in an episode."""
@@ -168,7 +176,7 @@ class Demonstrator:
     def play(index: int) -> list[Conversation]:
       rng = rng_at(*self._address, "luck", step, index)
       draw = rng.random()
-      hint = _some_hints(env, tasks[index], rng) if expert <= draw < expert + hinted else ""
+      hint = self._hint(tasks[index], rng) if expert <= draw < expert + hinted else ""
       player = known["oracle" if draw < expert + hinted else "random"]
       sides = demonstrate_sides(env, tasks[index], player, rng, self.rollout.max_turns, hint)
       return list(map(shortened, sides))
@@ -180,10 +188,10 @@ class Demonstrator:
     return list(itertools.chain.from_iterable(played))
 
 
-def expert_episode(spec: EpisodeSpec, seed: int, task: Task) -> Episode:
-  """This returns the oracle's episode of a task, with the user's reward terms."""
+def expert_episode(spec: EpisodeSpec, seed: int, task: Task, hint: str = "") -> Episode:
+  """This returns the oracle's episode of a task, with the user's reward terms and any hint."""
   env, budgets, rng = spec.env, spec.budgets, rng_at(seed, "expert", task.id)
-  shown = demonstrate(env, task, players(env)["oracle"], rng, budgets.max_turns)
+  shown = demonstrate(env, task, players(env)["oracle"], rng, budgets.max_turns, hint)
   episode = dataclasses.replace(
     tokenize(shown, spec.chat, budgets, stops_of(env, shown)), task=task
   )
@@ -192,7 +200,3 @@ def expert_episode(spec: EpisodeSpec, seed: int, task: Task) -> Episode:
   finite(episode.reward_parts)
   terms = finite({name: term(episode) for name, term in spec.reward_terms.items()})
   return dataclasses.replace(episode, final_rewards=terms)
-
-
-def _some_hints(env: Environment[Any], task: Task, rng: random.Random) -> str:
-  return hint_of([criterion for criterion in env.rubric(task) if rng.random() < 0.75])

@@ -12,6 +12,7 @@ from jax.profiler import TraceAnnotation
 
 from agentrl_jax.algos.experience import Estimator
 from agentrl_jax.algos.refinements import Refinement, refine
+from agentrl_jax.core.copies import CRITIC
 from agentrl_jax.core.records import POLICY, Group
 from agentrl_jax.core.roles import Seat, by_seat
 from agentrl_jax.core.seeding import seed_at
@@ -21,6 +22,7 @@ from agentrl_jax.learner.optimizer import States, TrainState, weights_of
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.parts.optimizer import Schedule
+from agentrl_jax.prm.named_models import Copies, NamedModels
 from agentrl_jax.prm.trainer import PrmTrainer, ScoredGroups
 
 Value = TypeVar("Value")
@@ -48,13 +50,15 @@ class Loop:
   source: EpisodeSource
   replay: Sequence[Stage]  # These add episodes of earlier steps to the groups.
   rewards: Sequence[Stage]  # These add reward terms to the environment's reward.
-  filters: Sequence[Stage]  # These drop groups or mask tokens.
+  filters: Sequence[Stage]  # These drop groups, mask tokens, or let a critic choose actions.
   prm_trainer: PrmTrainer  # It runs the process reward model. Without one it changes nothing.
   estimator: Estimator  # It computes the advantages.
   refinements: Sequence[Refinement]  # These transform the advantages, by rescaling or masking.
   schedule: Schedule  # It gives the learning rate.
   hooks: Sequence[UpdateHook]  # These add losses, or change their coefficients.
   learner: Learner  # It computes log-probabilities and gradients, and applies the optimizer.
+  copies: Copies  # These are the further models that parts have asked for.
+  has_separate_critic: bool = False  # The values are that model's, and not the policy's.
   # These roles have an estimator of their own.
   role_estimators: Mapping[str, Estimator] = dataclasses.field(default_factory=dict)
 
@@ -66,6 +70,8 @@ class Loop:
     Without roles there is one seat, which the policy takes.
     """
     started, weights = time.perf_counter(), weights_of(states, reference)
+    models = NamedModels(self.copies, states, reference, step)
+    step = dataclasses.replace(step, models=models)  # It shares its memory and its metrics.
     with TraceAnnotation("sampling"):
       groups = self.source(step, weights)
     sampled = time.perf_counter()
@@ -78,9 +84,10 @@ class Loop:
       plans = {name: self._plan(name, batch, weights, step) for name, batch in batches.items()}
 
       # The updates donate the old weights, so from here the step cannot be interrupted and saved.
-      states, prm_metrics = self.prm_trainer.learn(states, reference, kept)
+      states, prm_metrics = self.prm_trainer.learn(models.states, reference, kept, step.elapsed)
       for name, plan in plans.items():
         states = {**states, name: _learn(name, plan, states, step)}
+      states = self.copies.following(states, POLICY)
 
     times = {"time/rollout": sampled - started, "time/update": time.perf_counter() - sampled}
     step.metrics.update(prm_metrics | times)
@@ -93,12 +100,13 @@ class Loop:
     """This estimates the advantages of each seat, and returns each player's batch."""
     weight, scored = self.prm_trainer.weight_at(kept, step), iter(kept.groups)
     batches: dict[str, list[Batch]] = {}
+    critic = step.models[CRITIC].head if self.has_separate_critic else None
     for (role, player), unscored in seats.items():
       groups = list(itertools.islice(scored, len(unscored)))
       outcome = self.role_estimators.get(role, self.estimator)
       estimator = self.prm_trainer.with_process_rewards(outcome, groups, weight)
       with scoped(step, "role", role) as own:
-        inputs = groups, estimator, functools.partial(refine, self.refinements, own)
+        inputs = groups, estimator, functools.partial(refine, self.refinements, own), critic
         batch = self.learner.prepare_batch(weights[player], weights.get("reference"), *inputs)
       batches.setdefault(player, []).append(batch)
     return {player: Batch.joined(own) for player, own in batches.items()}

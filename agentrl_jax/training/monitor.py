@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from agentrl_jax.analysis import metrics
 from agentrl_jax.analysis.diagnosis import Diagnosis
@@ -19,7 +18,7 @@ from agentrl_jax.analysis.roles import is_self_play, of_matches
 from agentrl_jax.analysis.step_scores import prm_metrics
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.core.errors import DivergedError, InputError, StoppedError
-from agentrl_jax.core.records import Episode, Group
+from agentrl_jax.core.records import Episode, Group, Source
 from agentrl_jax.core.roles import seat_groups
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.saved_steps import evaluation_changed_at, held_out_scores
@@ -100,8 +99,12 @@ class Monitor(contextlib.ExitStack):
     self._tell_warnings()
     if _is_due(number, self._log.episodes_every):
       # Where the filters left nothing, what they dropped shows why.
-      shown = result.trained or result.rewarded
-      self._save_transcripts("train", number, shown, np.asarray(result.batch.targets.advantages))
+      shown, advantages = result.trained or result.rewarded, result.batch.targets.advantages
+      if any(
+        e.source is Source.RESAMPLED for e in result.batch.episodes
+      ):  # They were never played.
+        shown, advantages = result.rewarded, None
+      self._save_transcripts("train", number, shown, () if advantages is None else advantages)
     if math.isnan(row["success"]) and "loss" in row:  # A step on stored episodes samples none.
       self._bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
     else:

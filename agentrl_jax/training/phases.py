@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.core.copies import ModelCopy
 from agentrl_jax.core.errors import naming
 from agentrl_jax.core.roles import is_trained
 from agentrl_jax.core.step import Step
@@ -22,6 +23,7 @@ from agentrl_jax.learner.optimizer import (
 )
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.huggingface import classifiers
 from agentrl_jax.parts.phases import Span
 from agentrl_jax.parts.requirements import Environments
 from agentrl_jax.parts.roles import REFERENCE
@@ -34,9 +36,9 @@ from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.training.assembly import Assembly, assemble
 from agentrl_jax.training.demonstrators import Demonstrator
 from agentrl_jax.training.policy import Policy
-from agentrl_jax.training.start import with_own_players
+from agentrl_jax.training.start import with_new_models
 
-_STORED_EPISODES = "_replay", "_wins"  # The memory's replay buffers have these names.
+_STORED_EPISODES = "_replay", "_wins", "_buffer"  # The memory's replay buffers have these names.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Phase:
     """This returns the shapes of the train states that it has besides the policy's."""
     learner, prm = self.built.loop.learner, self.built.loop.prm_trainer.abstract_state()
     own = {name: abstract_state(learner.decoder, learner.optimizer) for name in self.own_players}
-    return own | ({"prm": prm} if prm else {})
+    return {**own, **self.built.loop.copies.abstract_states()} | ({"prm": prm} if prm else {})
 
   def snapshots(self, step: int) -> Collection[int]:
     """This returns the checkpoints that its league needs after one of its steps."""
@@ -89,15 +91,19 @@ class Phase:
     learner, trainer = self.built.loop.learner, self.built.loop.prm_trainer
     decoder, optimizer = learner.decoder, learner.optimizer
     keeps_prm = self.parts.has_prm_of(last.parts) and self.span.reference == last.span.reference
-    states = {name: state for name, state in states.items() if keeps_prm or name != "prm"}
+    copies = [each for each in last.parts.copies if _is_among(each, self.parts.copies)]
+    ended = {each.name for each in last.parts.copies if each not in copies}
+    ended |= set() if keeps_prm else {"prm"}
+    states = {name: state for name, state in states.items() if name not in ended}
     if self.span.resets_optimizer:
       learned = [*filter(is_trained, states)] + ["prm"] * (keeps_prm and self.parts.learns_prm)
+      learned += [each.name for each in copies if each.is_trained]
       states |= {name: reset_optimizer(decoder, optimizer, states[name]) for name in learned}
     if not keeps_prm and self.parts.learns_prm:
       states["prm"] = init_state(decoder, optimizer, self._reference_weights(checkpoints))
     elif not keeps_prm and isinstance(trainer.prm, Linear):
       states["prm"] = trainer.prm.first_state()
-    return self.step(first.number, self.memory_from(last, first.memory)), with_own_players(
+    return self.step(first.number, self.memory_from(last, first.memory)), with_new_models(
       self.built, states
     )
 
@@ -135,6 +141,11 @@ class Phase:
     return checkpoints.restore_params(self.span.reference, like)
 
 
+def _is_among(copy: ModelCopy, others: Sequence[ModelCopy]) -> bool:
+  """A slow copy keeps its weights if only its rate changes."""
+  return any(dataclasses.replace(other, rate=copy.rate) == copy for other in others)
+
+
 def build_phases(
   parts: Parts,
   envs: Environments,
@@ -143,14 +154,15 @@ def build_phases(
   check_signals: Callable[[], None],
 ) -> list[Phase]:
   """This builds the config's own loop and then that of each phase, so mistakes are found early."""
-  load, phases = functools.cache(saved.load_named), list[Phase]()  # Phases share a teacher.
+  # Phases share a teacher and a reward model.
+  loaders, phases = [*map(functools.cache, (saved.load_named, classifiers.load))], list[Phase]()
   evaluated = [(parts, envs.own), *((parts.eval_sets[n], x) for n, x in envs.eval_sets.items())]
   lineups = [own.roles.lineup(env, trains=False) for own, env in evaluated]
   indices = None, *range(len(parts.phases))
   each = zip((parts, *parts.phases), (envs.own, *envs.phases), parts.spans, indices, strict=True)
   for own, env, span, index in each:
     with naming("" if index is None else f"phases.{index}"):
-      built = assemble(own, env, policy, demonstrator.for_rl_on(env), check_signals, span, load)
+      built = assemble(own, env, policy, demonstrator.for_rl_on(env), check_signals, span, *loaders)
     players = {*built.spec.lineup.own_players, *(phases[-1].own_players if phases else ())}
     plays = any(REFERENCE in lineup.models for lineup in (*lineups, built.spec.lineup))
     phases.append(Phase(own, built, span, index, sorted(players), plays or own.needs_reference))

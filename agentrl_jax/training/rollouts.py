@@ -195,6 +195,25 @@ class Rollouts:
       engines[name] = held_out.load_player(name, weights, step.number, False)
     return hosts.joined(lambda: self.call(sample), tasks)
 
+  def run(
+    self,
+    params: Params,
+    sampling: Sampling,
+    work: Callable[[RolloutContext], list[Result]],
+    tasks: Sequence[Task] = (),
+  ) -> list[Result]:
+    """This lets each host do its share of some sampling with these weights, and joins those."""
+    engine = self.load(params, 0)
+
+    def sample() -> list[Result]:
+      with (
+        self._sharing({POLICY: engine}) as shared,
+        RolloutContext(self.worker, shared[POLICY], sampling, self._on_progress) as context,
+      ):
+        return work(context)
+
+    return hosts.joined(lambda: self.call(sample), tasks)
+
   @contextlib.contextmanager
   def _sharing(self, engines: Engines) -> Iterator[dict[str, Engine]]:
     """Each host talks to a server by itself, so only the other engines are stepped in lockstep."""

@@ -38,7 +38,7 @@ from agentrl_jax.training.evaluator import Evaluator
 from agentrl_jax.training.monitor import Monitor
 from agentrl_jax.training.phases import Phase, build_phases, phase_of
 from agentrl_jax.training.policy import choose_policy
-from agentrl_jax.training.start import delete_unfinished, first_states, with_own_players
+from agentrl_jax.training.start import delete_unfinished, first_states, with_new_models
 
 _log = logging.getLogger(__name__)
 # Runs that share a cold start have the same tokenizer, so a process trains that only once.
@@ -129,7 +129,7 @@ def _run(
           store.root, resumed[0] if resumed else None, built.loop.learner.decoder.mesh
         )
       if resumed is None:
-        resumed = 0, with_own_players(built, first_states(built, parts.prm, context, cold_starts))
+        resumed = 0, with_new_models(built, first_states(built, parts.prm, context, cold_starts))
         if phases[0].needs_reference or parts.phases or not scores_only:
           checkpoints.save(*resumed)
       delete_unfinished(store)

@@ -6,15 +6,17 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.store import RunStore
 from agentrl_jax.distributed import hosts
 from agentrl_jax.learner.optimizer import States, abstract_state, init_state
+from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.parts.prms import Prm
 from agentrl_jax.prm.linear import Linear
-from agentrl_jax.runs import saved_prms
+from agentrl_jax.runs import saved, saved_prms
 from agentrl_jax.runs.checkpoints import Checkpoints
+from agentrl_jax.runs.checksums import description
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import cold_start, offline, stored
 from agentrl_jax.training.assembly import Assembly
@@ -63,15 +65,27 @@ def first_states(
   return offline.train_prm(trainer, source, context, policy.seed, steps, states)
 
 
-def with_own_players(built: Assembly, states: States) -> States:
-  """This adds a copy of the policy for each new player that has a model of its own."""
+def with_new_models(built: Assembly, states: States) -> States:
+  """This adds a train state for each own player and each model copy that has none yet."""
   decoder, optimizer = built.loop.learner.decoder, built.loop.learner.optimizer
   copies = {
     name: init_state(decoder, optimizer, jax.tree.map(jnp.copy, states["policy"].params))
     for name in built.spec.lineup.own_players
     if name not in states
   }
-  return {**states, **copies}
+
+  def load(source: str) -> Params:
+    with naming(f"ModelCopy(source={source!r})"):
+      loaded = saved.load_named(source, decoder.mesh)
+      trained, base = lora.split(loaded.decoder, loaded.params)
+      kinds = {(x.architecture, x.lora_rank, x.lora_scale) for x in (loaded.decoder, decoder)}
+      if len(kinds) > 1 or description(base) != description(states["policy"].frozen):
+        raise InputError("It is another model than the policy. Load it with resources.load_model.")
+      if not loaded.chat.has_tokens_of(built.policy.chat):
+        raise InputError("It has another tokenizer than the policy. Start both from one model.")
+      return trained
+
+  return built.loop.copies.started({**states, **copies}, load)
 
 
 def delete_unfinished(store: RunStore) -> None:

@@ -16,7 +16,7 @@ from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.monitor import Monitor
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.run import run
-from agentrl_jax.training.start import with_own_players
+from agentrl_jax.training.start import with_new_models
 from tests import support
 from tests.roles.support import Alone, Signals, config_of
 
@@ -47,7 +47,7 @@ def built(overrides):
   assembly = assemble(parts, env, policy, demonstrator)
   learner = assembly.loop.learner
   state = init_state(learner.decoder, learner.optimizer, policy.initial_params())
-  return assembly, with_own_players(assembly, {"policy": state})
+  return assembly, with_new_models(assembly, {"policy": state})
 
 
 def test_each_side_is_sampled_by_its_own_weights_from_its_own_context_alone():

@@ -28,7 +28,7 @@ from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.text.chat import ChatFormat, with_variables
 from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
 
-INDEX = "model.safetensors.index.json"
+INDEX, SCORE = "model.safetensors.index.json", "score.weight"
 _DESCRIPTION_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
 _HEAD = "lm_head.weight"
 # These are RoPE's constants, vision encoders, and Qwen3.5's head for multi-token prediction.
@@ -72,11 +72,14 @@ def describe(source: str, variables: Json | None = None) -> tuple[Architecture, 
   return dataclasses.replace(architecture, token_count=token_count), chat
 
 
-def load_params(source: str, decoder: Decoder, *, check: bool = True, only: str = "") -> Params:
+def load_params(
+  source: str, decoder: Decoder, *, check: bool = True, only: str = "", with_score: bool = False
+) -> Params:
   """This loads a pretrained model's weights, reading each device's shard separately.
 
   Weights that a checkpoint never has, such as the value head, are 0. With `check`, a tensor
   that would be lost is refused. `only` names one weight to load alone, such as "layers/up".
+  `with_score` reads a sequence classifier's `score` as the value head.
   """
   folder = _folder(source, ("model*.safetensors", INDEX))
   if (folder / "adapter_config.json").exists():
@@ -92,6 +95,7 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True, only: str 
         raise InputError(f"model.source: cannot read {path} ({error}). Fetch it again.") from error
       # A checkpoint with a vision tower nests the language model's tensors under this name.
       tensors |= {k.replace("language_model.", "", 1): file.get_slice(k) for k in list(file.keys())}
+    score = _score_weights(tensors, decoder.architecture.width) if with_score else None
     if check:
       _check_unread(tensors, decoder.architecture)
 
@@ -117,6 +121,8 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True, only: str 
       def shard(index: Any) -> np.ndarray:
         spans = [range(size)[each] for size, each in zip(like.shape, index, strict=True)]
         array = np.zeros(tuple(map(len, spans)), np.float32 if is_quantized else like.dtype)
+        if ours == "value_head" and score is not None:
+          array[:] = score[index]
         if stored:
           depth = len(next(iter(stored)))
           for place in np.ndindex(array.shape[:depth]):
@@ -130,6 +136,17 @@ def load_params(source: str, decoder: Decoder, *, check: bool = True, only: str 
 
     wanted = [only] if only else abstract
     return unflatten_dict({ours: load(ours, abstract[ours]) for ours in wanted}, sep="/")
+
+
+def _score_weights(tensors: dict[str, Any], width: int) -> np.ndarray:
+  """This takes a classifier's head out of the tensors, and returns it as [width]."""
+  shapes = {name: list(x.get_shape()) for name, x in tensors.items() if name.startswith("score.")}
+  if shapes != {SCORE: [1, width]}:
+    raise InputError(
+      f"A reward model needs one label, and so only {SCORE} of {[1, width]}, but the file has "
+      f"{shapes or 'no score'}. Choose a classifier with num_labels=1."
+    )
+  return tensors.pop(SCORE)[:][0]
 
 
 def _check_unread(tensors: dict[str, Any], a: Architecture) -> None:

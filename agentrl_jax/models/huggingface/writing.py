@@ -25,11 +25,19 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_m
 
 
 def write_model(
-  folder: Path, decoder: Decoder, params: Params, chat: ChatFormat, source: str | None, dtype: str
+  folder: Path,
+  decoder: Decoder,
+  params: Params,
+  chat: ChatFormat,
+  source: str | None,
+  dtype: str,
+  *,
+  as_classifier: bool = False,
 ) -> None:
   """This writes the weights, config, tokenizer and chat template into an existing folder.
 
   `source` is the pretrained model that training began from, if any. LoRA adapters are merged.
+  `as_classifier` writes a sequence classifier, whose one score is the value head without its bias.
   """
   a, end_tokens = decoder.architecture, sorted(chat.end_tokens)
   for key in ("sink_kv", "task_experts"):
@@ -54,14 +62,35 @@ def write_model(
       if (original / name).exists():
         shutil.copyfile(original / name, folder / name)
   config |= rope.keys_for(config, a)
-  config |= {"architectures": [f"{FAMILIES[config['model_type']].class_name}ForCausalLM"]}
+  head = "ForSequenceClassification" if as_classifier else "ForCausalLM"
+  config |= {"architectures": [FAMILIES[config["model_type"]].class_name + head]}
+  if as_classifier:
+    # transformers scores the last token that is no padding, so padding must not end a conversation.
+    pad = _pad_token(folder, chat)
+    config |= {"id2label": {"0": "reward"}, "label2id": {"reward": 0}, "pad_token_id": pad}
   config |= {"dtype": dtype, "torch_dtype": dtype, "eos_token_id": end_tokens}
   write_json(folder / "config.json", config)
   spare = {"suppress_tokens": list(range(a.token_count, a.vocab_size))}  # We never trained these.
   generation |= {"eos_token_id": end_tokens, **(spare if a.token_count < a.vocab_size else {})}
-  write_json(folder / "generation_config.json", generation)
+  if not as_classifier:
+    write_json(folder / "generation_config.json", generation)
   (folder / "chat_template.jinja").write_text(chat.template, "utf-8")
-  _write_tensors(folder, _tensors(decoder, params, dtype))
+  tensors = _tensors(decoder, params, dtype)
+  if as_classifier:
+    trunk = (each for each in tensors if not each[0].startswith("lm_head."))
+    tensors = itertools.chain(trunk, [(reading.SCORE, stored(params["value_head"][None], dtype))])
+  _write_tensors(folder, tensors)
+
+
+def _pad_token(folder: Path, chat: ChatFormat) -> int:
+  """This gives the folder's tokenizer a pad token that ends no conversation, and returns it."""
+  specials, settings = chat.tokenizer.specials, reading.read_json(folder / "tokenizer_config.json")
+  usable = [name for name, token in specials.items() if token != chat.closing[-1]]
+  pad = own if (own := settings.get("pad_token")) in usable else usable[0]
+  write_json(folder / "tokenizer_config.json", settings | {"pad_token": pad})
+  if (older := folder / "special_tokens_map.json").exists():
+    write_json(older, reading.read_json(older) | {"pad_token": pad})
+  return specials[pad]
 
 
 def stored(array: np.ndarray, dtype: str) -> np.ndarray:

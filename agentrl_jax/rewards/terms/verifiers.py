@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Needs, Part, Slot
-from agentrl_jax.core.records import Episode, Group
+from agentrl_jax.core.records import Episode, Feedback, Group, Turn, replaced
 from agentrl_jax.core.settings import DECAY, PART, setting
 from agentrl_jax.core.step import Step
 from agentrl_jax.rewards.terms import Term, outcome
@@ -94,21 +95,77 @@ class ByOutcome(Part):
     return lambda a, b: 0.5 + (outcome(a) > outcome(b)) / 2 - (outcome(a) < outcome(b)) / 2
 
 
+@PREFERENCES.register("rating")
+class ByRating(Part):
+  """This preference favours the episode that the environment's simulated user rates higher."""
+
+  needs = Needs(environment=("rating",), otherwise="give your own reward.preference")
+
+  def build(self, resources: Any) -> Any:
+    rate = resources.env.rating
+    return lambda a, b: 0.5 + ((gap := rate(a) - rate(b)) > 0) / 2 - (gap < 0) / 2
+
+
+HINDSIGHTS = Slot(
+  "all",
+  PART,
+  "What that function [sees of the consequences](offline.md#hindsight), or your simulator of them.",
+  "reward.hindsight",
+  strict=True,
+  takes=("episode",),
+  parts={"all": None},
+)
+
+
+@HINDSIGHTS.register("observation")
+class LastObservation(Part):
+  """The rater sees the environment's last observation, and no reward."""
+
+  def build(self, resources: Any) -> Any:
+    return lambda episode: episode.turns[-1].feedback.observation
+
+
+@HINDSIGHTS.register("none")
+class NoHindsight(Part):
+  """The rater sees nothing after the last action."""
+
+  def build(self, resources: Any) -> Any:
+    return lambda episode: ""
+
+
+def with_consequence(episode: Episode, consequence: str) -> Episode:
+  """This returns an episode as a rater sees it: with this last observation, and with no outcome."""
+  if not isinstance(consequence, str):
+    raise InputError(f"reward.hindsight must return text, not {consequence!r:.80}.")
+  *earlier, last = episode.turns
+  unpaid = (replaced(t.feedback, reward=0.0, success=False, info={}) for t in earlier)
+  feedbacks = *unpaid, Feedback(consequence, done=True, answer=last.feedback.answer)
+  turns = (Turn(t.action, t.text, x) for t, x in zip(episode.turns, feedbacks, strict=True))
+  return Episode(episode.task, episode.prompt, tuple(turns), episode.stop)
+
+
 class WinRate(Term):
   """The reward is the mean chance of beating another of the group (SPO, Swamy et al. 2024)."""
 
   prefer: Any = PREFERENCES.field()
+  hindsight: Any = HINDSIGHTS.field()
   needs = Needs(group_size=2)
   replaces_reward = calls_user_code = True
 
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if self.hindsight and isinstance(self.prefer, ByOutcome):
+      yield "reward.hindsight hides the outcome, so every pair would tie. Set reward.preference."
+
   def build(self, resources: Any) -> Self:
-    return dataclasses.replace(self, prefer=self.prefer.build(resources))
+    hindsight = self.hindsight and self.hindsight.build(resources)
+    return dataclasses.replace(self, prefer=self.prefer.build(resources), hindsight=hindsight)
 
   def __call__(self, group: Group, step: Step) -> list[float]:
     episodes = group.episodes
+    seen = [with_consequence(e, self.hindsight(e)) if self.hindsight else e for e in episodes]
     wins = [0.0] * len(episodes)
     for i, j in itertools.combinations(range(len(episodes)), 2):
-      chance = self.prefer(episodes[i], episodes[j])
+      chance = self.prefer(seen[i], seen[j])
       wins[i], wins[j] = wins[i] + chance, wins[j] + 1 - chance
     rates = [total / (len(wins) - 1) for total in wins] if len(wins) > 1 else [0.5]
     return [rate - outcome(episode) for rate, episode in zip(rates, episodes, strict=True)]

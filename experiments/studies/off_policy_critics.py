@@ -1,0 +1,61 @@
+"""This study tests whether a critic that learns from replayed turns saves episodes."""
+
+from agentrl_jax import load_config
+from agentrl_jax.ablation import Higher, Study, Tune
+from experiments.config_settings import settings_of
+
+_RATE, _CRITIC_RATE, _EPOCHS = "optimizer.learning_rate", "critic.learning_rate", "learner.epochs"
+_RATES = [1.5e-3, 3e-3, 6e-3]
+
+
+def _own_settings(config: str) -> dict[str, object]:
+  kinds = "method", "replay.", "critic."
+  return {key: value for key, value in settings_of(config).items() if key.startswith(kinds)}
+
+
+def get_study() -> Study:
+  base = load_config("short_corridor")
+  base.log.episodes_every = 0
+  archer = _own_settings("archer")
+  return Study(
+    paper="ArCHer (Zhou et al. 2024) and Digi-Q (Bai et al. 2025)",
+    claim="For the same number of episodes, ArCHer learns more than PPO, whether PPO's critic is a "
+    "head or a model of its own, and more than ArCHer without its buffer. On the starting policy's "
+    "episodes, Digi-Q ends higher than cloning their successes.",
+    base=base,
+    arms={
+      "ArCHer": archer,
+      "no buffer": archer | {"replay.groups": 0},
+      "PPO": {"method": "ppo"},
+      "PPO, separate critic": {"method": "ppo_separate"},
+      "Digi-Q": _own_settings("digi_q"),
+      "filtered cloning": {"method": "rft", "replay.groups": 112},
+      "untrained": {"method": "ppo", _RATE: 0.0},
+    },
+    seeds=range(16),
+    tune=Tune(
+      {_RATE: _RATES},
+      seeds=[100, 101, 102],
+      by_arm={
+        "ArCHer": {_CRITIC_RATE: _RATES},
+        "no buffer": {_CRITIC_RATE: _RATES},
+        "Digi-Q": {_CRITIC_RATE: _RATES},
+        "PPO": {_EPOCHS: [2, 4, 8]},
+        "PPO, separate critic": {_EPOCHS: [2, 4, 8], _CRITIC_RATE: _RATES},
+        "filtered cloning": {_EPOCHS: [1, 2, 4]},
+      },
+      widenings=2,
+    ),
+    score="area",
+    budget=("episodes", 768),
+    margin=0.05,
+    also=["success"],
+    control=Higher("PPO", than="untrained"),
+    comparisons=[
+      Higher("ArCHer", than="PPO"),
+      Higher("ArCHer", than="PPO, separate critic"),
+      Higher("ArCHer", than="no buffer"),
+      Higher("Digi-Q", than="filtered cloning"),
+    ],
+    differences="",
+  )
