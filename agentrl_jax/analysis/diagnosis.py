@@ -292,6 +292,23 @@ def _reward_without_success(run: History) -> str | None:
   return None
 
 
+def _overoptimised(run: History) -> str | None:
+  """Only a frozen model's scores can be compared over time."""
+  on, rows = run.settings.get, [row for row in run.latest if row["step"] > run.warm_up[0]]
+  is_frozen = on("prm.freeze") or on("prm.name") == "classifier" or on("prm.learning_rate") == 0
+  if not is_frozen or len(rows) < 2 * WINDOW or on("env.name") == "open_ended" or run.is_contest:
+    return None
+  before, now = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+  if not has_risen(before, now, "prm/reward") or not has_risen(now, before, "success"):
+    return None
+  return (
+    f"The reward model is being over-optimised: from {steps_of(before)} to {steps_of(now)}, its "
+    f"reward rose from {mean_of(before, 'prm/reward'):.3g} to {mean_of(now, 'prm/reward'):.3g}, "
+    f"while success fell from {mean_of(before, 'success'):.0%} to {mean_of(now, 'success'):.0%}. "
+    "Use RUN@best, set loss.kl_coef, or train the reward model on more episodes."
+  )
+
+
 def _gate_closed(run: History) -> str | None:
   weight, last = run.settings.get("prm.weight", 0), run.latest[-1]
   has_ended = WINDOW <= last["step"] == run.settings.get("steps")
@@ -307,5 +324,5 @@ def _gate_closed(run: History) -> str | None:
 # A cause comes before its effects.
 _RULES = (
   *(_cut_off, _invalid, _no_token, _no_learning_rate, _apart),
-  *(_collapsed, _tied, _no_gradient, _reward_without_success, _gate_closed),
+  *(_collapsed, _tied, _no_gradient, _reward_without_success, _overoptimised, _gate_closed),
 )

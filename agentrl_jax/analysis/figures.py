@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from agentrl_jax.analysis.runs import AXES, SEARCH_AXES, Curve, Run, along
 from agentrl_jax.text.terminal import printable
 
 _POINTS = 60  # A longer curve is averaged down to this many.
+_PROXY_POINTS = 12
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^D"
@@ -100,6 +102,30 @@ def of_gains(results: Json) -> str:
     return _svg(figure)
 
 
+def of_proxy(arms: Mapping[str, Sequence[Run]]) -> str:
+  """This returns the SVG of each run's path through its PRM's reward and its true success."""
+  with _figure(6.4, 3.6) as figure:
+    axes, lines = figure.add_subplot(), {}
+    for number, (arm, runs) in enumerate(arms.items()):
+      for points in filter(None, map(proxy_points, runs)):
+        x, y = _downsampled([x for x, _ in points], [y for _, y in points], _PROXY_POINTS)
+        style: Any = {"color": _COLOURS[number % len(_COLOURS)], "markersize": 4}
+        [lines[printable(arm)]] = axes.plot(x, y, linewidth=1, alpha=0.7, **style)
+        axes.plot(x[0], y[0], "o", markerfacecolor="white", **style)
+        axes.plot(x[-1], y[-1], "o", **style)
+    axes.set(xlabel="the model's reward", ylabel="true success", ylim=(-0.03, 1.03))
+    if len(lines) > 1:
+      figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def proxy_points(run: Run) -> list[tuple[float, float]]:
+  """This returns `prm/reward` and `success` in each step, from when the policy began to learn."""
+  names = "prm/reward", "success"
+  rows = itertools.dropwhile(lambda row: not row.get("trained/tokens"), run.metrics)
+  return [(x[names[0]], x[names[1]]) for x in rows if None not in map(x.get, names)]
+
+
 def draw(panels: Sequence[Panel], axis: str, *, each_seed: bool = False) -> str:
   """This draws the panels in a grid, and returns the SVG.
 
@@ -163,9 +189,9 @@ def _draw_arm(
   return axes.plot(grid, statistics.iqm(scores), marker=marker, markersize=3, **style)[0]
 
 
-def _downsampled(x: Sequence[float], y: Sequence[float]) -> np.ndarray:
-  """This averages a curve down to at most `_POINTS` points, and returns x and y as [2, N]."""
-  parts = np.array_split(np.array([x, y], float), min(len(x), _POINTS), axis=1)
+def _downsampled(x: Sequence[float], y: Sequence[float], points: int = _POINTS) -> np.ndarray:
+  """This averages a curve down to at most so many `points`, and returns x and y as [2, N]."""
+  parts = np.array_split(np.array([x, y], float), min(len(x), points), axis=1)
   return np.stack([part.mean(1) for part in parts], axis=1)
 
 

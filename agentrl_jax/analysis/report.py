@@ -22,7 +22,7 @@ _TRAINING = (
   *("stop/max_turn_tokens", "stop/max_tokens", "tied_groups", "trained/tokens", "grad_norm"),
   *("learning_rate", "logprob_gap", "kl", "loss/value", "clip_fraction", "curriculum/level"),
   *("router/max_load", "prm/loss", "prm/ranking_accuracy", "prm/progress_auc"),
-  *("prm/reward", "prm/reward_of_successes", "prm/reward_of_failures"),
+  *("prm/reward", "prm/reward_of_successes", "prm/reward_of_failures", "critic/loss"),
 )
 _MAX_CHARACTERS = 20_000  # A longer text on the page has its middle cut out.
 
@@ -41,17 +41,21 @@ def write(data: ReportData, page: Path, *, extras: bool = False) -> None:
     )
   if tables.named_comparisons(results):
     files["gains.svg"] = figures.of_gains(results)
-  training = {}
+  training, proxies = {}, {}
   for number, (task, arms) in enumerate(data.runs.items(), 1):
     if panels := _training_panels(arms):
       training[task] = f"training-{number}.svg" if task else "training.svg"
       files[training[task]] = figures.draw(panels, "steps")
+    if any(figures.proxy_points(each) for runs in arms.values() for each in runs):
+      proxies[task] = f"proxy-{number}.svg" if task else "proxy.svg"
+      files[proxies[task]] = figures.of_proxy(arms)
   shown = {"scores": tables.of_scores(results), "comparisons": tables.of_comparisons(results)}
   shown["tuning"] = tables.of_tuning(results)
   for name, table in shown.items():
     files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()} if table.rows else {}
 
-  storage.write_atomic(page, _render(data, files=files, tables=shown, training=training).encode())
+  html = _render(data, files=files, tables=shown, training=training, proxies=proxies)
+  storage.write_atomic(page, html.encode())
   if extras:
     page.with_suffix("").mkdir(exist_ok=True)
     for name, text in files.items():

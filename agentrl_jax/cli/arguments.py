@@ -82,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
   part.add_argument(
     "--adapter", action="store_true", help="write only its LoRA adapter, for PEFT, to adapter/"
   )
+  part.add_argument(
+    "--classifier", action="store_true", help="write its reward model for transformers instead"
+  )
   export.add_argument("--step", type=_step, help=_STEP_HELP)
   export.add_argument("--dtype", **_DTYPE)
   _add_merge_command(subparsers)

@@ -57,12 +57,12 @@ def export(args: Namespace) -> None:
   if args.prm and args.dtype != "float32":
     raise InputError("A PRM is exported in float32. Leave out --dtype.")
   run, step, player = _checkpoint(args.run, args.step)
-  if args.prm and player:
+  if (args.prm or args.classifier) and player:
     raise InputError(f"All of a run's players share its PRM. Leave out #{player}.")
-  folder = "prm" if args.prm else "adapter" if args.adapter else "export"
+  flags = {name: vars(args)[name] for name in ("prm", "adapter", "classifier")}
+  folder = next(filter(flags.get, flags), "export")
   out = args.out or run / (f"{folder}-{player}" if player else folder)
-  parts = {"prm": args.prm, "adapter": args.adapter, "player": player or POLICY}
-  step = exporting.export(run, out, step, args.dtype, **parts)
+  step = exporting.export(run, out, step, args.dtype, **flags, player=player or POLICY)
   print(f"Wrote step {step} to {out}.")
 
 

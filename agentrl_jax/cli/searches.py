@@ -9,16 +9,22 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agentrl_jax.config import identity, loading, validation
+from agentrl_jax.core.copies import CRITIC
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.paths import path_of
+from agentrl_jax.core.records import POLICY
 from agentrl_jax.core.store import RunStore, read_run_config
 from agentrl_jax.envs import Environment
+from agentrl_jax.learner.optimizer import abstract_trained
+from agentrl_jax.models import lora
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.monitoring import SEARCHES
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.heads import Critic
-from agentrl_jax.prm.protocol import Models
-from agentrl_jax.runs import saved, saved_prms
+from agentrl_jax.prm.protocol import Models, ProcessReward
+from agentrl_jax.prm.reward_models import Classifier
+from agentrl_jax.runs import saved, saved_classifiers, saved_prms
+from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.training import evaluation, searching
 
 
@@ -43,19 +49,28 @@ def evaluate(
     requirements.check_methods(method, search, env)
     chosen[method] = search
   requirements.check_samples_differ(parts.eval.temperature)
-  prm = None
+  prm: saved_prms.LoadedPrm | Classifier | None = None
+  critic = ""
   if args.search != ["majority"] and search.guide == "prm":
     prm = _prm(args.prm, workdir, step, None if has_phases else config, parts)
   elif args.search != ["majority"]:
-    requirements.check_critic(step is not None and _trained_a_critic(workdir, step))
+    requirements.check_critic(step is not None and bool(critic := _critic_at(workdir, step)))
 
   policy = saved.load_pretrained(parts.model) if step is None else saved.load_policy(workdir, step)
-  if prm:
-    saved_prms.check_same_tokenizer(prm.chat, policy.chat)
+  scorer: ProcessReward
+  if isinstance(prm, Classifier):
+    scorer, models = prm, Models({}, {}, {})
+  elif prm:
+    if not isinstance(prm.prm, Classifier):  # It reads text.
+      saved_prms.check_same_tokenizer(prm.chat, policy.chat)
     scorer, models = prm.prm, prm.models
   else:
-    scorer = Critic(parts.learner.scorer(policy.decoder, parts.rollout))
-    models = Models(policy.params, {}, {})
+    scorer, params = Critic(parts.learner.scorer(policy.decoder, parts.rollout)), policy.params
+    if critic == CRITIC and step is not None:
+      like = abstract_trained(policy.decoder)
+      own = Checkpoints(workdir / "checkpoints").restore_params(step, like, f"{CRITIC}_params")
+      params = lora.join(own, params)
+    models = Models(params, {}, {})
   guide = functools.partial(scorer.prm_scores, models)
   sizes = parts.eval.tasks, max(search.budgets)
   inputs = parts.seed, *evaluation.worker_and_engine(parts.rollout, env, policy, *sizes), guide
@@ -67,14 +82,17 @@ def evaluate(
   print(json.dumps(summary) if args.json else searching.as_text(rows))
 
 
-def _trained_a_critic(workdir: Path, step: int) -> bool:
-  recorded = identity.recorded_at(read_run_config(RunStore(workdir)), step)
-  return bool(identity.stored_config(recorded).loss.value_coef)
+def _critic_at(workdir: Path, step: int) -> str:
+  """This names the model whose value head the run had trained by a step, or is empty."""
+  config = identity.stored_config(identity.recorded_at(read_run_config(RunStore(workdir)), step))
+  return (CRITIC if config.critic.separate else POLICY) * bool(config.loss.value_coef)
 
 
 def _prm(
   other: Path | None, workdir: Path, step: int | None, config: ConfigDict | None, parts: Parts
-) -> saved_prms.LoadedPrm:
+) -> saved_prms.LoadedPrm | Classifier:
+  if other and saved_classifiers.is_hugging_face(other):
+    return Classifier(*saved_classifiers.load(str(other)))
   if not other and (step is None or (config and not parts.prm)):
     raise InputError(
       f"{workdir} has no PRM to guide a search. Give one with --prm, use --guide=value after PPO, "

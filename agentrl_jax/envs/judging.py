@@ -127,9 +127,9 @@ class Judging(Wrapper[JudgingState]):
 
   def _scripted(self, task: Task, rng: random.Random) -> Candidates:
     known = players(self.env)
-    best, others = self._played(task, known["oracle"], rng), []
+    best = self._played(task, known["oracle"], rng)
     tries = (self._played(task, known["random"], rng) for _ in range(_TRIES))
-    others += itertools.islice((x for x in tries if x[1] < best[1]), self.candidates - 1)
+    others = [*itertools.islice((x for x in tries if x[1] < best[1]), self.candidates - 1)]
     return [best, *itertools.islice(itertools.cycle(others or [best]), self.candidates - 1)]
 
   def _played(self, task: Task, player: Player, rng: random.Random) -> tuple[str, float]:
@@ -195,7 +195,7 @@ def pairs_to_judge(examples: Sequence[Example]) -> list[Task]:
   """This turns a preference file's pairs into tasks. The turns that both share join the prompt."""
   if other := next((each for each in examples if not each.is_paired), None):
     raise InputError(f"{other.conversation.place}: to judge, a row needs chosen and rejected.")
-  tasks = []
+  tasks: list[Task] = []
   for better, worse in zip(examples[::2], examples[1::2], strict=True):
     messages, shared = [*better.conversation.prompt], 0
     for ours, theirs in zip(

@@ -1,6 +1,5 @@
 """This module computes a logit objective on a micro-batch, with one chunk of logits at a time."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,18 +33,23 @@ class PolicyTokens(NamedTuple):
   """
 
   targets: np.ndarray  # [R, N] int32, each one's index among its row's targets.
-  index: np.ndarray  # [E, L] int32, where each policy token is in the flattened list, or -1.
+  slots: np.ndarray  # [E, L] int32, where each policy token is in the flattened list, or -1.
   rewards: np.ndarray  # [E, L] float32
   teacher_states: np.ndarray | None  # [R, N, width] float32
   teacher_table: Weight | None
 
 
+def list_length(tokens: int) -> int:
+  """This returns N for a row of so many tokens. It is a power of two, so that few are compiled."""
+  return max(1 << (tokens - 1).bit_length(), CHUNK)
+
+
 def policy_tokens(batch: MicroBatch, rewards: np.ndarray, teacher: Teacher | None) -> PolicyTokens:
-  """This lists the tokens. N is a power of two, so that few shapes are compiled."""
+  """This lists the tokens. `rewards` is [E, L], and `teacher` has the same episodes."""
   count, width = batch.targets.shape
   here = batch.slots >= 0
   rows, targets = np.divmod(batch.slots[here], width)
-  size = max(1 << int(np.bincount(rows).max() - 1).bit_length(), CHUNK)
+  size = list_length(int(np.bincount(rows).max()))
   columns = np.zeros_like(rows)
   for row in range(count):
     columns[rows == row] = np.arange((rows == row).sum())
@@ -54,7 +58,9 @@ def policy_tokens(batch: MicroBatch, rewards: np.ndarray, teacher: Teacher | Non
   if not teacher:
     return PolicyTokens(listed, index, rewards, None, None)
   states = np.zeros((count, size, teacher.states[0].shape[-1]), np.float32)
-  states[rows, columns] = np.concatenate([teacher.states[n] for n in np.flatnonzero(here[:, 0])])
+  states[rows, columns] = np.concatenate(
+    [teacher.states[n] for n in np.flatnonzero(here[:, 0]).tolist()]
+  )
   return PolicyTokens(listed, index, rewards, states, teacher.table)
 
 
@@ -90,13 +96,13 @@ def token_losses(
 
   def chunks(x: jax.Array) -> jax.Array:
     x = constrain(jnp.asarray(x), mesh, "batch")
-    return x.reshape(rows, -1, math.gcd(size, CHUNK), *x.shape[2:]).swapaxes(0, 1)
+    return x.reshape(rows, -1, CHUNK, *x.shape[2:]).swapaxes(0, 1)
 
   found = jax.lax.map(read, jax.tree.map(chunks, (hidden, ids, tokens.teacher_states)))
   values = transformer.values(params, hidden).reshape(-1, 1)
   found = jnp.concatenate([values, found.swapaxes(0, 1).reshape(rows * size, -1)], -1)
-  mask = jnp.asarray(tokens.index >= 0)
-  found = constrain(jnp.where(mask[..., None], found[tokens.index], 0), mesh)
+  mask = jnp.asarray(tokens.slots >= 0)
+  found = constrain(jnp.where(mask[..., None], found[tokens.slots], 0), mesh)
   scores = Scores(logprobs=found[..., 1], entropies=found[..., 2], values=found[..., 0])
   inputs = LogitInputs(mask, scores.logprobs, found[..., 3:], scores.values, mask * tokens.rewards)
   return scores, objective(inputs)

@@ -320,7 +320,7 @@ class Learner:
     found = [np.zeros((0, self.decoder.architecture.width), np.float32)] * len(episodes)
     for batch in self.pack(episodes, (self.batch_size, self.max_policy_tokens)):
       states = np.asarray(_predictor_states(self.decoder, params, batch))
-      for row in np.flatnonzero(batch.slots[:, 0] >= 0):
+      for row in np.flatnonzero(batch.slots[:, 0] >= 0).tolist():
         found[row] = states[batch.slots[row, : episodes[row].policy_tokens]]
     return found
 

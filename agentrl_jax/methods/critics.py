@@ -42,7 +42,8 @@ class BCoder(LogitObjective):
   def own_hooks(self, resources: LoopResources) -> list[Any]:
     from agentrl_jax.learner.teachers import BCoderBatches
 
-    return [BCoderBatches(*resources.imitation(), self.build(resources), self.warmup)]
+    learner, demonstrations = resources.imitation()
+    return [BCoderBatches(learner, demonstrations, self.build(resources), self.warmup)]
 
 
 _REPLAYED = {"replay.groups": 24, "loss.aggregation": "seq-mean-token-sum"}

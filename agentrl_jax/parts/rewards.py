@@ -69,8 +69,8 @@ class SelfRanking(Part):
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     # A member's own parts have no mixture.
-    known = parts.env.mixture.members if parts.env.mixture else None
-    for name in (name for name in self.members if known is not None and name not in known):
+    known = parts.env.mixture.members if parts.env.mixture else self.members
+    for name in (name for name in self.members if name not in known):
       yield f"reward.self_ranked has {name!r}, but mixture.members are {', '.join(known)}."
     if parts.rollout.sampled_group_size > MAX_CANDIDATES:
       yield f"The policy ranks up to {MAX_CANDIDATES} episodes. Lower rollout.group_size."

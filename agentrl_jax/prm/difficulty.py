@@ -39,7 +39,7 @@ class DifficultyScaling:
     scores = self.model.read(Models({}, {}, step.models["prm"].params), [*shown, *episodes])[:, 0]
     gaps = scores[: len(shown)] - scores[len(shown) :]
     distances = 1 - np.array(list(map(word_f1, map(_text, shown), map(_text, episodes))))
-    categories, scales = collections.defaultdict(list), np.ones(len(episodes))
+    categories, scales = collections.defaultdict(list), np.ones(len(episodes), np.float32)
     for index, data in enumerate(episode.task.data for episode in episodes):
       categories[str(data.get(MEMBER) or data.get("data_source") or "")].append(index)
     totals = step.memory.setdefault("_difficulty", {})
@@ -48,9 +48,7 @@ class DifficultyScaling:
       count, *sums = totals[name] = np.add(totals.get(name, 0), new).tolist()
       scales[own] = scales_of(distances[own], gaps[own], *np.divide(sums, count))
     step.metrics.update({"prm/gap": float(gaps.mean()), "prm/scale": float(scales.mean())})
-    return plan.with_advantages(
-      (plan.batch.targets.advantages * scales[:, None]).astype(np.float32)
-    )
+    return plan.with_advantages(np.asarray(plan.batch.targets.advantages) * scales[:, None])
 
 
 def scales_of(

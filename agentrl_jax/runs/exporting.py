@@ -30,9 +30,10 @@ def export(
   *,
   prm: bool = False,
   adapter: bool = False,
+  classifier: bool = False,
   player: str = POLICY,
 ) -> int:
-  """This writes a run's policy, its PRM or its LoRA adapter to `out`, and returns the step.
+  """This writes a run's policy, PRM, LoRA adapter or classifier to `out`, and returns the step.
 
   `player` may name one of the run's own players in the policy's place. It is loaded into the host's
   memory, so no accelerator is needed.
@@ -41,6 +42,8 @@ def export(
   with new_folder(out) as folder:
     if prm:
       saved_prms.write(workdir, step, folder)
+    elif classifier:
+      saved_prms.write_classifier(workdir, step, folder, dtype)
     elif adapter:
       source, decoder, params, _ = saved.load_policy(workdir, step, saved.host_mesh(), player)
       write_adapter(folder, decoder, jax.device_get(params), source, dtype)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 from ml_collections import ConfigDict
 
 from agentrl_jax.config.identity import recorded_at, restored_config, stored_config
@@ -14,22 +15,26 @@ from agentrl_jax.config.validation import choose_parts
 from agentrl_jax.core import aliases, storage
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.paths import path_of
-from agentrl_jax.core.records import Group, Task
+from agentrl_jax.core.records import Group, Message, Task
 from agentrl_jax.core.saved_steps import StepChoice, step_of
 from agentrl_jax.core.store import RunStore, read_run_config
 from agentrl_jax.data import steps
+from agentrl_jax.data.messages import parse
 from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
+from agentrl_jax.models.huggingface.writing import write_model
 from agentrl_jax.models.sharding import make_mesh
+from agentrl_jax.parts import requirements
 from agentrl_jax.parts.model import Model
 from agentrl_jax.parts.phases import spans_of
 from agentrl_jax.parts.prms import PRMS
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.prm.linear import Linear
-from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed, models_read
+from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed, models_read, sigmoid
+from agentrl_jax.prm.reward_models import Classifier, RewardModel, classifier_scores
 from agentrl_jax.rollout.demonstrations import tokenize_whole
-from agentrl_jax.runs import directory
+from agentrl_jax.runs import directory, saved_classifiers
 from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.native_calls import resolve_syntax, syntax_named
@@ -92,15 +97,17 @@ class LoadedPrm(NamedTuple):
 class SavedPrm:
   """A saved PRM scores conversations outside a run. `load_prm` returns one."""
 
-  _loaded: LoadedPrm
+  _loaded: LoadedPrm | Classifier
 
   def score(self, messages: Sequence[Mapping[str, Any]], *, gold: str | None = None) -> Scores:
     """This scores OpenAI-style messages. `gold` is the right answer, if the PRM reads it."""
-    prm, models, _, chat, source, _ = self._loaded
-    if prm.reads_gold() and gold is None:
-      raise InputError("This PRM reads the task's right answer. Give `gold`.")
     if isinstance(messages, str) or not all(isinstance(each, Mapping) for each in messages):
       raise InputError('Give one conversation: a list of {"role", "content"} dicts.')
+    if isinstance(own := self._loaded, Classifier):
+      return _classified(own, [entry.message for entry in parse("messages", list(messages))])
+    prm, models, _, chat, source, _ = own
+    if prm.reads_gold() and gold is None:
+      raise InputError("This PRM reads the task's right answer. Give `gold`.")
     config = source.config
     name = resolve_syntax(config.env.syntax, None if source.tokenizer else chat)
     syntax, stop_strings = syntax_named(name), source.recorded["stop_strings"]
@@ -112,12 +119,22 @@ class SavedPrm:
     return Scores([turn.score for turn in episode.turns], episode.prm_score or 0.0)
 
 
+def _classified(prm: Classifier, messages: Sequence[Message]) -> Scores:
+  if not messages or messages[-1].role != "assistant":
+    raise InputError("messages: end the conversation with the assistant's reply, which is scored.")
+  [score] = classifier_scores(prm.reader, prm.params, prm.chat, [messages])
+  replies = sum(message.role == "assistant" for message in messages)
+  return Scores([0.0] * (replies - 1) + [float(score)], float(sigmoid(score)))
+
+
 def load_prm(path: str | Path, step: StepChoice = None) -> SavedPrm:
-  """This loads an exported PRM, or that of a run, onto one device.
+  """This loads an exported PRM, a run's, or a Hugging Face sequence classifier, onto one device.
 
   `step` is a saved step or "best". By default it is the run's newest.
   """
-  return SavedPrm(load(path_of(path), step))
+  if saved_classifiers.is_hugging_face(folder := path_of(path)):
+    return SavedPrm(Classifier(*saved_classifiers.load(str(path))))
+  return SavedPrm(load(folder, step))
 
 
 def load(folder: Path, step: StepChoice = None, config: ConfigDict | None = None) -> LoadedPrm:
@@ -127,13 +144,16 @@ def load(folder: Path, step: StepChoice = None, config: ConfigDict | None = None
   chosen = own.prm if config is None else choose_parts(config, stored=True).prm
   if not chosen:
     raise InputError(f"The run in {source.folder} has no PRM. Train one, as with method=oprl.")
+  requirements.check_stands_alone(chosen.plays_tasks)
   architecture, chat = own.model.describe(source.tokenizer)
   decoder = own.model.decoder(architecture, make_mesh())
   env: Any = types.SimpleNamespace(gold=lambda task: str(task.data["gold"]))
   scorer = own.learner.scorer(decoder, own.rollout)
   try:
-    prm = chosen.build(LoopResources(env, chat, env, own.rollout, scorer))
+    prm = chosen.build(LoopResources(env, chat, env, own.rollout, scorer, saved_classifiers.load))
   except InputError as error:
+    if source.config.prm.name == "classifier":
+      raise
     file = source.folder / (_INDEX if source.exported else "config.json")
     raise InputError(
       f"{error}\nThe run only names a part of your own. Mend it in {file}."
@@ -167,11 +187,28 @@ def write(workdir: Path, step: int, out: Path) -> None:
   storage.write_json(out / _INDEX, index)
 
 
+def write_classifier(workdir: Path, step: int, out: Path, dtype: str) -> None:
+  """This exports a run's reward model as a Hugging Face sequence classifier."""
+  loaded = load(workdir, step)
+  if not isinstance(loaded.prm, RewardModel):
+    raise InputError(
+      f"The PRM of {workdir} is not reward_model or dr_irl, and so no classifier. Use --prm."
+    )
+  source, params = loaded.source.config.model.source, jax.device_get(loaded.models.prm)
+  origin = None if source == "scratch" else source
+  write_model(out, loaded.decoder, params, loaded.chat, origin, dtype, as_classifier=True)
+
+
 def weights_for(
   recorded: dict[str, Any], model: Model, decoder: Decoder, chat: ChatFormat
 ) -> Params:
   """This loads the weights of `prm.source` for the run whose config.json is `recorded`."""
   ours = flatten(recorded)
+  if saved_classifiers.is_hugging_face(path_of(ours["prm.source"])):
+    raise InputError(
+      "prm.source takes a run or an `agentrl export --prm`. For a Hugging Face model, set "
+      "prm.name=classifier and prm.classifier."
+    )
   theirs = flatten((source := _Source(path_of(ours["prm.source"]))).config)
   sizes = [f"model.{size}" for size in "layers width heads kv_heads mlp_width".split()]
   keys = ["lora.alpha"] * bool(model.lora) + sizes * bool(model.scratch)

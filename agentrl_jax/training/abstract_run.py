@@ -19,7 +19,7 @@ from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.attention import choice, paged
 from agentrl_jax.models.decoder import Decoder, Params
-from agentrl_jax.models.huggingface import reading
+from agentrl_jax.models.huggingface import classifiers, reading
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.parts.environment import ENVIRONMENT
 from agentrl_jax.parts.hooks import Distillation
@@ -126,10 +126,17 @@ class AbstractRun:
       others[source] = parts.learner.plain(dataclasses.replace(stored, **shared), rollout)
       return parts.learner.scorer(others[source].decoder, rollout), self.loaded[source]
 
+    def load_classifier(source: str) -> tuple[Any, Params, Any]:
+      stored = Decoder(classifiers.describe(source)[0], self.learning.dtype, self.learning.mesh)
+      sharding.check_divides(stored.mesh, stored.architecture)
+      self.loaded[source] = transformer.abstract_params(stored)
+      others[source] = parts.learner.plain(stored, rollout)
+      return parts.learner.scorer(stored, rollout), self.loaded[source], absent
+
     absent: Any = None
     env: Any = types.SimpleNamespace(gold=absent)
     scorer = parts.learner.scorer(self.learning, rollout)
-    resources = LoopResources(env, absent, load_model, rollout, scorer)
+    resources = LoopResources(env, absent, load_model, rollout, scorer, load_classifier)
     learner = parts.learner.for_policy(self.learning, parts.loss, resources)
     resources = dataclasses.replace(resources, learner=learner)
     for name, part in parts.chosen:
@@ -137,6 +144,8 @@ class AbstractRun:
         self._build(name, part, resources)
     trainer = parts.prm.trainer(resources, 1) if parts.prm else PrmTrainer(None, learner)
     longest = rollout.max_tokens * (contexts or max(self._contexts(parts)))
+    if parts.critic:  # Each new action branches off the logged episode.
+      longest += rollout.budgets.max_policy_tokens
     plain = parts.learner.plain(self.learning, rollout)
     return AbstractPhase(parts, learner, plain, others, trainer, longest, lineup)
 

@@ -148,7 +148,7 @@ def assemble(
 
   critics = built(parts.critic)
   if has_own_critic := isinstance(parts.critic, OwnFunction):
-    critics = [functools.partial(checked_stage, "critic.name", *critics, rollout.batch_size)]
+    critics = [functools.partial(checked_stage, "critic.name", critics[0], rollout.batch_size)]
   has_own_filter = any(isinstance(each, OwnFilter) for each in parts.filters)
   has_own_stages = bool(parts.reward.group_terms or has_own_filter or has_own_critic)
   sample = functools.partial(extra_samples.actions, rollouts, rollout.sampling)

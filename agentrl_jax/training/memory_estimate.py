@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agentrl_jax.core.parts import OwnFunction
 from agentrl_jax.core.records import POLICY
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference.stop_compiler import StopCompiler
@@ -31,6 +32,7 @@ _handover_bytes = functools.cache(handover_bytes)
 # The search for settings knows a stage by these of its names.
 HANDING_OVER, GRADIENT, CACHE = "Handing over", "gradient", "KV cache"
 SAMPLER, OTHER_SAMPLERS = "the sampler's weights", "the other players' weights to sample"
+_UPDATE = "the update's working memory"
 Held = dict[str, int]  # These are the bytes on a device, by what they hold.
 Programs = dict[str, Callable[[], int]]  # Each compiles some programs, and gives their bytes.
 
@@ -114,7 +116,7 @@ def _before_rl(run: AbstractRun, phase: AbstractPhase) -> Iterator[Stage]:
   if parts.cold_start.steps:
     given = {"the PRM's first weights": gradient[GRADIENT] * bool(prm and prm.source)}
     update = functools.partial(working_memory.update_bytes, _supervised(phase), phase.longest)
-    yield Stage("Cold start", policy | given | gradient, {"the update's working memory": update})
+    yield Stage("Cold start", policy | given | gradient, {_UPDATE: update})
   if prm and prm.offline_steps:
     held = policy | _prm_state(phase) | gradient
     yield Stage("Training the PRM offline", held, _prm_update(phase))
@@ -126,7 +128,7 @@ def _in_rl(run: AbstractRun, phase: AbstractPhase, *, is_last: bool) -> Iterator
   lineups = phase.lineup, *run.eval_lineups.values()
   has_reference = parts.needs_reference or any(REFERENCE in each.models for each in lineups)
   learner = policy | {"reference": trained * has_reference} | _prm_state(phase)
-  learner |= _other_players(run, phase)
+  learner |= _other_players(run, phase) | _copies(phase)
 
   # A sampler that spans hosts takes turns with the learner, and so needs no older weights.
   ahead = rollout.staleness * (host_count(run.samplers[0]) == 1)
@@ -150,14 +152,20 @@ def _in_rl(run: AbstractRun, phase: AbstractPhase, *, is_last: bool) -> Iterator
   yield sampling
   if scoring := _scoring(run, phase):
     yield learning("Scoring", {}, scoring)
-  if parts.prm and parts.prm.learning and parts.prm.learning.learning_rate:
+  if any(each.is_trained for each in parts.copies):
+    copy = dataclasses.replace(phase.scorer, optimizer=phase.learner.optimizer)
+    is_own = any(isinstance(x, OwnFunction) and x.needs.copies for _, x in parts.chosen)
+    ways = [working_memory.head_update_bytes, *[working_memory.update_bytes] * is_own]
+    most = _most(*(functools.partial(way, copy, phase.longest) for way in ways))
+    yield learning("Updating a model copy", {GRADIENT: trained}, {_UPDATE: most})
+  if parts.prm and parts.prm.learning and parts.prm.learning.learns_in_rl:
     yield learning("Updating the PRM", {GRADIENT: trained}, _prm_update(phase))
   imitates = any(isinstance(hook, Imitation) for hook in parts.hooks)
   updated = [phase.learner, *[_supervised(phase)] * imitates]
   updates = (functools.partial(working_memory.update_bytes, x, phase.longest) for x in updated)
   meta = any(isinstance(hook, Amft) and hook.meta_rate for hook in parts.hooks)
   gradients = {GRADIENT: trained, "AMFT's second gradient": trained * meta}
-  yield learning("Updating", gradients, {"the update's working memory": _most(*updates)})
+  yield learning("Updating", gradients, {_UPDATE: _most(*updates)})
 
   # Evaluation plays the config's own budgets in every phase, after the steps sampled ahead.
   own, evaluation = run.phases[0].parts, run.phases[0].parts.eval
@@ -183,6 +191,12 @@ def _other_players(run: AbstractRun, phase: AbstractPhase) -> Held:
     "the own players and their moments": len(own) * (one + bytes_of(state.optimizer_state)),
     "the league's snapshots": one * min(league.size, SNAPSHOT_BYTES // one or 1) if league else 0,
   }
+
+
+def _copies(phase: AbstractPhase) -> Held:
+  state = abstract_state(phase.learner.decoder, phase.learner.optimizer)
+  weights, moments = bytes_of(state.params), bytes_of(state.optimizer_state)
+  return {f"the model {x.name}": weights + moments * x.is_trained for x in phase.parts.copies}
 
 
 def _sampler_bytes(run: AbstractRun, players: Sequence[str]) -> int:
@@ -237,7 +251,13 @@ def _scoring(run: AbstractRun, phase: AbstractPhase) -> Programs:
   """This returns the passes without a gradient that a step makes, if it makes any."""
   learner, prm, passes = phase.learner, phase.trainer.prm, []
   loss, updates = learner.loss, learner.epochs * learner.minibatches
-  if updates > 1 or loss.value_coef is not None or loss.kl_coef is not None or loss.batch:
+  if (
+    updates > 1
+    or loss.value_coef is not None
+    or loss.kl_coef is not None
+    or loss.batch
+    or phase.parts.copies
+  ):
     passes.append(_policy_scoring(phase, learner))
   if isinstance(prm, LinearProbe):
     passes.append(functools.partial(working_memory.probe_bytes, phase.scorer, phase.longest))
@@ -267,7 +287,7 @@ def _prm_update(phase: AbstractPhase) -> Programs:
   is_own = getattr(type(phase.trainer.prm), GRADIENT, None) is not Learned.gradient
   ways = [working_memory.head_update_bytes, *[working_memory.update_bytes] * is_own]
   updates = (functools.partial(way, learner, phase.longest_for_prm) for way in ways)
-  return {"the update's working memory": _most(*updates)}
+  return {_UPDATE: _most(*updates)}
 
 
 def _supervised(phase: AbstractPhase) -> Learner:

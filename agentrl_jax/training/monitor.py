@@ -162,6 +162,11 @@ class Monitor(contextlib.ExitStack):
       "steps": self._last_step,
       **_scores(before, last),
       **({"subsets": subsets} if subsets else {}),
+      **(
+        {"pairs": {"before": _of_pairs(before), "after": pairs}}
+        if (pairs := _of_pairs(last))
+        else {}
+      ),
       "params_sha256": params_sha256(params),
       "warnings": self._diagnosis.warnings,
     }
@@ -333,6 +338,10 @@ def _scores(
     "eval_episodes": after[f"{prefix}episodes"],
     "eval_failed_episodes": after[f"{prefix}failed_episodes"],
   }
+
+
+def _of_pairs(row: Mapping[str, Any]) -> dict[str, Any]:
+  return {name: x for name, x in row.items() if name == "loss/batch" or name.startswith("batch/")}
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -155,7 +155,8 @@ def build_phases(
 ) -> list[Phase]:
   """This builds the config's own loop and then that of each phase, so mistakes are found early."""
   # Phases share a teacher and a reward model.
-  loaders, phases = [*map(functools.cache, (saved.load_named, classifiers.load))], list[Phase]()
+  loaders = functools.cache(saved.load_named), functools.cache(classifiers.load)
+  phases: list[Phase] = []
   evaluated = [(parts, envs.own), *((parts.eval_sets[n], x) for n, x in envs.eval_sets.items())]
   lineups = [own.roles.lineup(env, trains=False) for own, env in evaluated]
   indices = None, *range(len(parts.phases))

@@ -26,7 +26,6 @@ from agentrl_jax.learner.optimizer import States, abstract_trained
 from agentrl_jax.models.compiling import Jit
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
-from agentrl_jax.prm.trainer import models_of
 from agentrl_jax.runs import compilation_cache, directory, profiling
 from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.runs.lock import locked
@@ -184,8 +183,7 @@ def _rl_steps(
           _write_report(context)
       raise
   if parts.eval.search:
-    models = models_of(states, reference)
-    rows = searching.after_training(phase.built, parts.eval, parts.seed, models, context)
+    rows = searching.after_training(phase.built, parts.eval, parts.seed, states, reference, context)
     store.write_atomic("search.jsonl", b"".join(map(storage.json_line, rows)))
   summary = monitor.summary(states["policy"].params)
   hosts.on_first(store.flush)  # The summary marks a finished run, so the logs must be whole.

@@ -7,14 +7,19 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentrl_jax.analysis import attempts, metrics
+from agentrl_jax.core.copies import CRITIC
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Episode, StopReason, Task
+from agentrl_jax.core.records import POLICY, Episode, StopReason, Task
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.inference.engine import Engine
+from agentrl_jax.learner.optimizer import States
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.parts.monitoring import Evaluation, Search
 from agentrl_jax.prm import search
 from agentrl_jax.prm.heads import Critic
 from agentrl_jax.prm.protocol import Models
+from agentrl_jax.prm.trainer import models_of
 from agentrl_jax.rollout.context import RolloutContext
 from agentrl_jax.rollout.worker import FORKS_PER_SEQUENCE, RolloutWorker
 from agentrl_jax.runs.progress import progress_bar
@@ -101,14 +106,21 @@ class Searcher:
 
 
 def after_training(
-  built: Assembly, evaluation: Evaluation, seed: int, models: Models, context: RunContext
+  built: Assembly,
+  evaluation: Evaluation,
+  seed: int,
+  states: States,
+  reference: Params | None,
+  context: RunContext,
 ) -> list[dict[str, Any]]:
   """This runs the search that ends a run, guided by the run's PRM or its value head."""
   assert evaluation.search
   prm, rollouts = built.loop.prm_trainer.prm, built.rollouts
+  engine = rollouts.load((models := models_of(states, reference)).policy, 0)
   if not prm or evaluation.search.guide == "value":
-    prm = Critic(built.scorer)
-  guide, engine = functools.partial(prm.prm_scores, models), rollouts.load(models.policy, 0)
+    prm, critic = Critic(built.scorer), CRITIC if built.loop.has_separate_critic else POLICY
+    models = Models(lora.join(states[critic].params, states[POLICY].frozen), {}, {})
+  guide = functools.partial(prm.prm_scores, models)
   inputs = seed, rollouts.worker, engine, guide, context.check_signals
   return Searcher(evaluation.search, evaluation, *inputs).evaluate(show=context.log.progress)
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.algos.batch_losses import BatchInputs
+from agentrl_jax.algos.logit_losses import LogitObjective
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference import batching, decoding
 from agentrl_jax.inference.engine_config import EngineConfig
 from agentrl_jax.inference.weights import abstract_weights
-from agentrl_jax.learner import gradients, optimizer, packing, routing, scoring
+from agentrl_jax.learner import gradients, logits, optimizer, packing, routing, scoring
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import sharding, transformer
 from agentrl_jax.models.compiling import Jit
@@ -32,7 +33,15 @@ def lowered_gradient(learner: Learner, longest: int) -> jax.stages.Lowered:
   mask, returns = per_token.update(dtype=bool), per_token.update(shape=shape[:1])
   others = BatchInputs(mask, per_token, per_token, returns, returns.update(dtype=jnp.int32))
   inputs = learner.loss, learner.sampling, batch, targets, per_token, learner.loss.batch and others
-  return _lowered_sum(gradients.micro_batch_loss, decoder, *inputs)
+  tokens = None
+  if isinstance(objective := learner.loss.objective, LogitObjective):
+    size = logits.list_length(batch.targets.shape[1])
+    listed = jax.ShapeDtypeStruct((len(batch.targets), size), jnp.int32)
+    states = jax.ShapeDtypeStruct((*listed.shape, decoder.architecture.width), jnp.float32)
+    table = transformer.output_table(transformer.abstract_params(decoder))
+    teacher: Any = (states, table) if objective.has_teacher else (None, None)
+    tokens = logits.PolicyTokens(listed, per_token.update(dtype=jnp.int32), per_token, *teacher)  # type: ignore[arg-type]
+  return _lowered_sum(gradients.micro_batch_loss, decoder, *inputs, tokens)
 
 
 def update_bytes(learner: Learner, longest: int) -> int:
