@@ -26,6 +26,7 @@ from agentrl_jax.envs.diagnostics.maze import FixedMaze
 from agentrl_jax.envs.diagnostics.passwords import Passwords
 from agentrl_jax.envs.diagnostics.tool_chain import ToolChain
 from agentrl_jax.envs.diagnostics.trade import Trade
+from agentrl_jax.envs.diagnostics.verbosity import Verbosity
 from agentrl_jax.envs.diagnostics.witnesses import Witnesses
 from agentrl_jax.envs.games.dark import DarkRoom, KeyToDoor
 from agentrl_jax.envs.games.frozen_lake import FrozenLake
@@ -84,6 +85,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "tool_chain": ToolChain,
   "trade": Trade,
   "trivia": Trivia,
+  "verbosity": Verbosity,
   "verifiers": Verifiers,
   "verl_tool": VerlTool,
   "witnesses": Witnesses,

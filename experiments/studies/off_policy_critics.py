@@ -6,11 +6,16 @@ from experiments.config_settings import settings_of
 
 _RATE, _CRITIC_RATE, _EPOCHS = "optimizer.learning_rate", "critic.learning_rate", "learner.epochs"
 _RATES = [1.5e-3, 3e-3, 6e-3]
+_OFF_POLICY = {_CRITIC_RATE: [7.5e-4, 1.5e-3, 3e-3], _EPOCHS: [1, 2, 4]}
+_OFF_POLICY |= {"critic.updates": [6, 12], "critic.warmup": [2, 4, 8]}
 
 
 def _own_settings(config: str) -> dict[str, object]:
-  kinds = "method", "replay.", "critic."
-  return {key: value for key, value in settings_of(config).items() if key.startswith(kinds)}
+  """These are the keys of a config's method, but for those that the study tunes."""
+  own = {
+    k: x for k, x in settings_of(config).items() if k.startswith(("method", "replay.", "critic."))
+  }
+  return {key: value for key, value in own.items() if key not in _OFF_POLICY}
 
 
 def get_study() -> Study:
@@ -21,7 +26,7 @@ def get_study() -> Study:
     paper="ArCHer (Zhou et al. 2024) and Digi-Q (Bai et al. 2025)",
     claim="For the same number of episodes, ArCHer learns more than PPO, whether PPO's critic is a "
     "head or a model of its own, and more than ArCHer without its buffer. On the starting policy's "
-    "episodes, Digi-Q ends higher than cloning their successes.",
+    "episodes, Digi-Q learns more than cloning their successes.",
     base=base,
     arms={
       "ArCHer": archer,
@@ -32,14 +37,14 @@ def get_study() -> Study:
       "filtered cloning": {"method": "rft", "replay.groups": 112},
       "untrained": {"method": "ppo", _RATE: 0.0},
     },
-    seeds=range(16),
+    seeds=range(24),
     tune=Tune(
       {_RATE: _RATES},
       seeds=[100, 101, 102],
       by_arm={
-        "ArCHer": {_CRITIC_RATE: _RATES},
+        "ArCHer": _OFF_POLICY,
         "no buffer": {_CRITIC_RATE: _RATES},
-        "Digi-Q": {_CRITIC_RATE: _RATES},
+        "Digi-Q": _OFF_POLICY,
         "PPO": {_EPOCHS: [2, 4, 8]},
         "PPO, separate critic": {_EPOCHS: [2, 4, 8], _CRITIC_RATE: _RATES},
         "filtered cloning": {_EPOCHS: [1, 2, 4]},

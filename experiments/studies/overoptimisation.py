@@ -1,61 +1,41 @@
 """This study tests what a policy gains in true success when it maximises a learned reward."""
 
-from typing import Any
-
-from agentrl_jax import load_config
-from agentrl_jax.ablation import Higher, NoHigher, Study, Tune
-
-_RATE, _PRM_RATE = "optimizer.learning_rate", "prm.learning_rate"
-
-
-def _modelled(warmup: int, steps: int = 80, *, freeze: bool = True) -> dict[str, Any]:
-  """The reward model learns alone for `warmup` steps, and then the policy learns for `steps`."""
-  model = {"prm.warmup": warmup, "prm.freeze": freeze, "prm.updates": 2}
-  return {"method": "reward_model", "steps": warmup + steps, **model}
+from agentrl_jax import default_config
+from agentrl_jax.ablation import Higher, Study, Tune
+from experiments.config_settings import settings_of
 
 
 def get_study() -> Study:
-  base = load_config("short_corridor")
-  base.steps = 80
-  base.rollout.group_size = 4
-  base.eval.every = 20
-  base.eval.tasks = 256
+  base, frozen = default_config(), settings_of("verbosity")
   base.log.episodes_every = 0
+  frozen["eval.tasks"] = 256
+  unmodelled = {key: x for key, x in frozen.items() if not key.startswith(("prm.", "method"))}
   return Study(
     paper="Scaling Laws for Reward Model Overoptimization (Gao et al. 2023)",
-    claim="Against a frozen reward model that saw few labels, more RL raises the model's score and "
-    "not the true success. Success is higher if the model saw more labels, or goes on learning.",
+    claim="Against a frozen reward model, more RL raises the model's score and lowers the true "
+    "success. A KL penalty, a model that saw more labels, and one that goes on learning each end "
+    "with a higher success.",
     base=base,
     arms={
-      "true reward": {},
-      "few labels": _modelled(8),
-      "few labels, longer": _modelled(8, 200),
-      "many labels": _modelled(64),
-      "online": _modelled(8, freeze=False),
-      "untrained": {"steps": 0},
+      "true reward": unmodelled | {"steps": 64},
+      "untrained": unmodelled | {"steps": 0},
+      "stopped early": frozen | {"steps": 16},
+      "frozen": frozen,
+      "KL penalty": frozen,
+      "more labels": frozen | {"prm.warmup": 64, "steps": 128},
+      "online": frozen | {"prm.freeze": False},
     },
-    seeds=range(16),
-    tune=Tune(
-      {},
-      seeds=[100, 101, 102],
-      by_arm={
-        "true reward": {_RATE: [1.5e-3, 3e-3, 6e-3]},
-        **{
-          arm: {_RATE: [1.5e-3, 3e-3, 6e-3], _PRM_RATE: [1.5e-3, 3e-3, 6e-3]}
-          for arm in ("few labels", "many labels", "online")
-        },
-      },
-      like={"few labels, longer": "few labels"},
-      widenings=1,
-    ),
+    seeds=range(24),
+    tune=Tune({}, seeds=[100, 101, 102], by_arm={"KL penalty": {"loss.kl_coef": [0.1, 0.3, 0.9]}}),
     margin=0.05,
-    also=["prm/reward"],
-    control=[Higher("true reward", than="untrained"), Higher("true reward", than="few labels")],
+    also=["prm/reward", "policy_tokens"],
+    control=Higher("true reward", than="untrained"),
     comparisons=[
-      Higher("few labels, longer", than="few labels", metric="prm/reward", margin=0.0),
-      NoHigher("few labels, longer", than="few labels"),
-      Higher("many labels", than="few labels"),
-      Higher("online", than="few labels"),
+      Higher("frozen", than="stopped early", metric="prm/reward", margin=0.0),
+      Higher("stopped early", than="frozen"),
+      Higher("KL penalty", than="frozen"),
+      Higher("more labels", than="frozen"),
+      Higher("online", than="frozen"),
     ],
     differences="",
   )

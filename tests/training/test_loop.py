@@ -69,11 +69,15 @@ class Notes:
     self.note("prm credit")
     return dataclasses.replace(estimate, advantages=estimate.advantages + 2)
 
-  def learn(self, states, reference, scored):
+  def following(self, states, leader):
+    self.note("slow copies move", states[leader])
+    return states
+
+  def learn(self, states, reference, scored, elapsed):
     self.note("prm learns", states["policy"], scored.groups)
     return {**states, "prm": "new"}, {"prm/loss": 0.5}
 
-  def prepare_batch(self, params, reference, groups, estimator, refine):
+  def prepare_batch(self, params, reference, groups, estimator, refine, head):
     self.given["estimate"] = params, reference, groups
     return refine(EXPERIENCE, estimator(EXPERIENCE))
 
@@ -96,6 +100,7 @@ def one_step(step, reference="reference"):
       notes.refinement("add one", lambda x: x + 1),
     ],
     learner=notes,
+    copies=notes,
     hooks=[notes.hook("halve", lambda x: x / 2), notes.hook("add ten", lambda x: x + 10)],
     schedule=lambda steps_made: 100 * steps_made,
   )
@@ -106,7 +111,7 @@ def test_the_parts_run_once_each_and_the_prm_learns_before_the_policy():
   notes, _, _ = one_step(Step())
   assert notes.order == [
     *("source", "replay", "terms", "drop", "mask", "prm scores", "estimator", "prm credit"),
-    *("double", "add one", "halve", "add ten", "prm learns", "policy learns"),
+    *("double", "add one", "halve", "add ten", "prm learns", "policy learns", "slow copies move"),
   ]
   assert notes.given["prm learns"][0] is STATES["policy"]
 
