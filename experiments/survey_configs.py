@@ -1,6 +1,7 @@
 """This study trains each method that needs a config of its own once, as `survey` does the others.
 
-These are the methods with roles, and those that learn in context.
+These are the methods with roles, those that learn in context, and those that need a warm-up or a
+world of their own.
 """
 
 from typing import Any, NamedTuple
@@ -36,6 +37,15 @@ TRIALS = {
   "algorithm_distillation": Trial("bandit_histories", "reward"),
   "lhf": Trial("bandit_histories", "reward", (("histories.random_rate", 0.3),)),
   "t2mir": Trial("dark_histories", "reward"),
+  "hindsight": Trial("advice"),
+  "ssb": Trial("ssb"),
+  "archer": Trial("archer"),
+  "digi_q": Trial("digi_q"),
+  "reward_model": Trial("reward_model"),
+  "themis": Trial("themis"),
+  "dr_irl": Trial("dr_irl"),
+  "generative_judge": Trial("judging"),
+  "urpo": Trial("urpo", "member/open/success"),
 }
 
 

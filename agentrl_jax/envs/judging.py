@@ -20,7 +20,8 @@ from agentrl_jax.envs.wrappers import Wrapper
 CANDIDATES = "candidates"  # A task's data may have pairs of a solution and its true score here.
 MAX_CANDIDATES = 9  # Each is named by one digit.
 _TRIES = 64  # The random player has so many tries to do worse than the oracle.
-_SUPPORTED = "fork", "oracle", "random_action", "optimal_value"
+_OWN = "oracle", "random_action", "optimal_value"
+_OF_SOLVING = "progress", "gold", "rubric", "render_text"  # These say nothing about a verdict.
 _RANK = "Judge these solutions. Answer with their numbers, best first, as <answer> {} </answer>."
 _CRITERIA = "First, only name the few criteria that matter most here."
 _REREAD = "Reread the solutions against those criteria, and answer."
@@ -112,7 +113,7 @@ class Judging(Wrapper[JudgingState]):
     return self.env.turns_needed + self.rethink
 
   def supports(self, method: str) -> bool:
-    return method in _SUPPORTED and (method != "fork" or self.env.supports(method))
+    return method in _OWN or (method not in _OF_SOLVING and self.env.supports(method))
 
   def baselines(self) -> Mapping[str, Player]:
     return {}

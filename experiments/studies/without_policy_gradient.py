@@ -14,8 +14,7 @@ def get_study() -> Study:
   base = default_config()
   base.log.episodes_every = 0
   search, shop = settings_of("two_hops"), settings_of("advice") | {"eval.every": 0}
-  search = {key: value for key, value in search.items() if key != _RATE} | {"steps": 40}
-  search["eval.every"] = 0
+  search["steps"] = 40
   methods = {"GRPO": "grpo", "RFT": "rft", "expert iteration": "expert_iteration"}
   methods |= {"DPO": "dpo", "ORPO": "orpo"}
   return Study(
@@ -32,7 +31,7 @@ def get_study() -> Study:
       "immediate ratings": shop | {"reward.hindsight": "none"},
       "untrained assistant": shop | {"steps": 0},
     },
-    seeds=range(16),
+    seeds=range(24),
     tune=Tune(
       {},
       seeds=[100, 101, 102],
@@ -48,5 +47,12 @@ def get_study() -> Study:
       Higher("ORPO", than="expert iteration"),
       Higher("hindsight", than="immediate ratings"),
     ],
-    differences="",
+    differences="The papers train pretrained models on maths and dialogue. Here a two-layer policy "
+    "answers two-hop questions by searching, and each arm samples 64 episodes in each of 40 steps. "
+    "RFT samples them all from the starting policy, and expert iteration has one update a round. "
+    "DPO and ORPO are online, and pair each group's best and worst. In the shop, `advice`, the "
+    "customer is a script that trusts any reply until it sees a consequence, so the study shows "
+    "that the mechanism works and not how people rate. Those arms share their config's learning "
+    "rate. A pilot advised 21 seeds for a gain of 0.1 in search, and 49 in the shop, where it saw "
+    "a gain of 0.38.",
   )

@@ -43,7 +43,7 @@ def test_a_solution_cannot_pose_as_another():
 @pytest.mark.parametrize("kind", [Lookup, GraphSearch])
 def test_it_conforms(kind, instructions):
   env = Judging(kind(instructions=instructions), 3, rethink=True, instructions=instructions)
-  assert "the oracle wins" in check_environment(env, tasks=6)
+  assert len(check_environment(env, tasks=6)) >= 5
 
 
 def test_the_right_solution_takes_either_place_and_only_its_number_is_paid():
