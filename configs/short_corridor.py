@@ -1,4 +1,4 @@
-"""This config trains a tiny policy to cross two rooms, with only 16 new episodes in a step."""
+"""This config trains PPO to cross two rooms, with only 16 new episodes in a step."""
 
 from ml_collections import ConfigDict
 
@@ -7,6 +7,7 @@ from agentrl_jax import load_config
 
 def get_config() -> ConfigDict:
   config = load_config("corridor")
+  config.method = "ppo"
   config.steps = 48
   config.env.corridor.length = 2
   config.env.corridor.traps = 0.5

@@ -40,6 +40,10 @@ LINKS = [
   ("noisy_tools", "GRPO", "GRPO-RoC", "grpo_roc"),
   ("noisy_verifier", "backward", "uncorrected", "backward_correction"),
   ("noisy_verifier", "forward", "uncorrected", "forward_correction"),
+  ("off_policy_critics", "ArCHer", "PPO", "archer"),
+  ("off_policy_critics", "ArCHer", "PPO, separate critic", "archer"),
+  ("off_policy_critics", "ArCHer", "no buffer", "archer"),
+  ("off_policy_critics", "Digi-Q", "filtered cloning", "digi_q"),
   ("process_rewards", "OPRL", "outcome only", "oprl"),
   ("process_rewards", "PRIME", "outcome only", "prime"),
   ("process_rewards", "SPA-RL", "outcome only", "spa_rl"),
@@ -73,6 +77,10 @@ LINKS = [
   ("tricks", "Lite PPO", "GRPO", "lite_ppo"),
   ("tricks", "GSPO", "GRPO", "gspo"),
   ("tricks", "CISPO", "GRPO", "cispo"),
+  ("without_policy_gradient", "expert iteration", "RFT", "expert_iteration"),
+  ("without_policy_gradient", "DPO", "expert iteration", "dpo"),
+  ("without_policy_gradient", "ORPO", "expert iteration", "orpo"),
+  ("without_policy_gradient", "hindsight", "immediate ratings", "hindsight"),
 ]
 
 

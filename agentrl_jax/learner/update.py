@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -229,9 +229,8 @@ class Learner:
     truncates = self.sampling.top_k or self.sampling.top_p < 1
     cotangents = self.loss.cotangents(targets, weights)
     if cotangents is None or truncates or not on_one_cpu(self.decoder):
-      for micro_batch, tokens in zip(
-        micro_batches, self._listed(batch, chosen, micro_batches), strict=True
-      ):
+      for micro_batch in micro_batches:
+        tokens = self._listed(batch, chosen, micro_batch)
         inputs = self.loss, self.sampling, micro_batch, targets, weights, others, tokens
         gradient, share = add_gradient(micro_batch_loss, self.decoder, gradient, params, *inputs)
         statistics.update(jax.device_get(share))  # Waiting frees this micro-batch's activations.
@@ -251,18 +250,18 @@ class Learner:
     return {name: float(x) for name, x in batch_statistics(self.loss.batch, inputs).items()}
 
   def _listed(
-    self, batch: Batch, chosen: np.ndarray, packed: Sequence[packing.MicroBatch]
-  ) -> Iterable[logits.PolicyTokens | None]:
-    """This gives what a logit objective needs of each micro-batch of the episodes `chosen` [n]."""
+    self, batch: Batch, chosen: np.ndarray, packed: packing.MicroBatch
+  ) -> logits.PolicyTokens | None:
+    """This gives what a logit objective needs of a micro-batch of the episodes `chosen` [n]."""
     if not isinstance(self.loss.objective, LogitObjective):
-      return [None] * len(packed)
+      return None
     rewards = np.zeros(self.minibatch_shape, np.float32)
     episodes = [batch.episodes[index] for index in chosen]
     rewards[: len(chosen)] = batches.token_rewards(episodes, self.max_policy_tokens)
     teacher = batch.teacher and batch.teacher._replace(
       states=[batch.teacher.states[n] for n in chosen]
     )
-    return (logits.policy_tokens(each, rewards, teacher) for each in packed)
+    return logits.policy_tokens(packed, rewards, teacher)
 
   def _with_logprobs(
     self,

@@ -63,9 +63,10 @@ def get_study() -> Study:
       Higher("Digi-Q", than="filtered cloning"),
     ],
     differences="The papers train pretrained models on dialogue games and on Android, with critics "
-    "that are heads on an encoder. Here a one-layer policy crosses two rooms of `corridor`, for one "
-    "reward at the end, and each twin critic is a copy of it. Every arm plays 16 episodes in each of "
-    "48 steps, and those with a buffer add 112 earlier ones. Digi-Q ranks 4 actions. A first pilot "
-    "tuned only PPO's epochs, so the critics' arms were then also tuned in their epochs, updates and "
-    "warm-up. It advised 21 to 39 seeds for a gain of 0.1, and saw larger differences than that.",
+    "that are heads on an encoder. Here a one-layer policy crosses two rooms of `corridor`, for "
+    "one reward at the end, and each twin critic is a copy of it. Every arm plays 16 episodes in "
+    "each of 48 steps, and those with a buffer add 112 earlier ones. Digi-Q ranks 4 actions. A "
+    "first pilot tuned only PPO's epochs, so the critics' arms were then also tuned in their "
+    "epochs, updates and warm-up. It advised 21 to 39 seeds for a gain of 0.1, and saw larger "
+    "differences than that.",
   )

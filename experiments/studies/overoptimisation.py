@@ -38,10 +38,10 @@ def get_study() -> Study:
       Higher("online", than="frozen"),
     ],
     differences="The paper has a large gold reward model, and proxies of many sizes. Here a "
-    "one-layer policy chooses only the length of its reply, in `verbosity`, which was built so that "
-    "a reward model extrapolates wrongly. That model learns from the starting policy's groups for "
-    "8 steps, or 64 with more labels. The policy then trains for 64 steps, or 8 if stopped early. "
-    "All arms share the config's learning rates, since tuning one for success would only slow the "
-    "optimisation. An earlier pilot on `short_corridor` found no over-optimisation: success there "
-    "stalled far below the true reward's, and did not fall with more RL.",
+    "one-layer policy chooses only the length of its reply, in `verbosity`, which was built so "
+    "that a reward model extrapolates wrongly. That model learns from the starting policy's groups "
+    "for 8 steps, or 64 with more labels. The policy then trains for 64 steps, or 8 if stopped "
+    "early. All arms share the config's learning rates, since tuning one for success would only "
+    "slow the optimisation. An earlier pilot on `short_corridor` found no over-optimisation: "
+    "success there stalled far below the true reward's, and did not fall with more RL.",
   )

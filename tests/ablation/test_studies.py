@@ -32,6 +32,8 @@ JOBS = {
   "long_horizon": ("", "GiGPO", 9, None),
   "noisy_tools": ("", "SimpleTIR", 12, 0.1),
   "noisy_verifier": ("", "backward", 8, None),
+  "off_policy_critics": ("", "ArCHer", 24, None),
+  "overoptimisation": ("", "true reward", 16, None),
   "process_rewards": ("", "true progress", 8, 0.3),
   "replay": ("", "oracle replay", 30, 0.1),
   "search_self_play": ("", "SSP", 60, None),
@@ -47,6 +49,7 @@ JOBS = {
   "test_time_search": ("", "best-of-N", 24, None),
   "tool_cost": ("", "OTC", 10, -0.05),
   "tricks": ("", "DAPO", 4, 0.15),
+  "without_policy_gradient": ("", "hindsight", 80, None),
 }
 # Processors round differently, so a run may drift from its record as another seed would.
 SLACK = 0.06

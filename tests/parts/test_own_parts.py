@@ -18,6 +18,7 @@ from agentrl_jax.core.settings import Scope
 from agentrl_jax.methods import METHODS, Method
 from agentrl_jax.parts import NON_NEGATIVE, Needs, requirements, setting
 from agentrl_jax.parts.prms import PRMS
+from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm import Assessment, ProcessReward, on_turn_ends
 from agentrl_jax.prm.protocol import Learned, models_read
@@ -261,7 +262,7 @@ def test_an_own_prm_and_optimizer_get_their_options(chatml):
     "prm.name=HERE:Flat prm.options.bonus=0.25 optimizer.name=optax:sgd "
     "optimizer.options.momentum=0.5"
   )
-  resources = types.SimpleNamespace(scorer=None, chat=chatml, env=chosen.build_environment())
+  resources = LoopResources(chosen.build_environment(), chatml, None, None, None)
   assert chosen.prm.build(resources).bonus == 0.25 and not chosen.learns_prm
   sgd = chosen.learner.optimizer.build().transformation(0.1)
   first, state = sgd.update(np.float32(1), sgd.init(np.float32(0)))
@@ -271,6 +272,7 @@ def test_an_own_prm_and_optimizer_get_their_options(chatml):
 @pytest.mark.parametrize("name", [name for name, kind in PRMS.parts.items() if kind])
 def test_a_prm_declares_what_its_class_does(name):
   judge = "prm.judge=HERE:scaled" * (name in ("ppr", "atom_searcher"))
+  judge += "prm.classifier=x" * (name == "classifier")
   chosen = parts(f"prm.name={name} {judge}")
   kind = chosen.prm.load()
   assert chosen.learns_prm == issubclass(kind, Learned)

@@ -18,10 +18,14 @@ def checked(overrides):
 def test_every_name_has_a_part_and_the_terms_keep_their_order():
   grouped = "grpo dr_grpo rloo reinforce_pp_baseline lite_ppo bn_gspo dgrpo stratified gigpo"
   sizes = {name: kind.needs.group_size for name, kind in estimators.ESTIMATORS.parts.items()}
-  alone = "reinforce reinforce_pp none gae turn_gae vl_dac".split()
+  alone = "reinforce immediate reinforce_pp none gae turn_gae vl_dac".split()
   assert sizes == dict.fromkeys(grouped.split(), 2) | dict.fromkeys(alone, 1)
-  objectives = (checked(f"loss.objective={name}")[0].loss for name in losses.OBJECTIVES.parts)
-  assert len({type(loss.build(None).objective) for loss in objectives}) == 7
+  logits = "iq_learn", "ssb", "b_coder"  # These need the rest of their methods.
+  keys = {
+    name: "method" if name in logits else "loss.objective" for name in losses.OBJECTIVES.parts
+  }
+  objectives = (checked(f"{key}={name}")[0].loss for name, key in keys.items())
+  assert len({type(loss.build(None).objective) for loss in objectives}) == 10
   order = "verifier_noise backward_correction forward_correction overlong tool_rounds"
   order += " relative_length tool_bonus otc ikea saas hc_grpo trace router_r1 toolrl tool_star"
   order += " ans_f1 ssrl rubric c_grpo spo mars2 forfeit format role_baseline"

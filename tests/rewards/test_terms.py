@@ -224,7 +224,7 @@ def test_spo_needs_no_order_of_preferences():
     return [0.5, 1, 0][(first.tool_calls - second.tool_calls) % 3]
 
   rock, paper, scissors = lost(0), lost(1), lost(2)
-  check(verifiers.WinRate(prefer=beats), [rock, paper, scissors], [0.5] * 3)
-  check(verifiers.WinRate(prefer=beats), [rock, rock, paper], [0.25, 0.25, 1])
-  by_outcome = verifiers.WinRate(prefer=verifiers.ByOutcome()).build(None)
+  check(verifiers.WinRate(prefer=beats, hindsight=None), [rock, paper, scissors], [0.5] * 3)
+  check(verifiers.WinRate(prefer=beats, hindsight=None), [rock, rock, paper], [0.25, 0.25, 1])
+  by_outcome = verifiers.WinRate(prefer=verifiers.ByOutcome(), hindsight=None).build(None)
   check(by_outcome, [won(), lost(), lost()], [1, 0.25, 0.25])

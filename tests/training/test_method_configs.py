@@ -9,6 +9,8 @@ from tests import support
 
 pytestmark = pytest.mark.slow
 SHORT = "log.progress=false optimizer.decay_steps=20 eval.tasks=4 eval.sets={} rollout.tasks=4"
+WARM_UPS = dict.fromkeys(("archer", "digi_q"), "critic.warmup")
+WARM_UPS |= dict.fromkeys(("reward_model", "themis", "dr_irl"), "prm.warmup")
 
 
 def trained(method, steps, workdir):
@@ -20,6 +22,10 @@ def trained(method, steps, workdir):
     config.cold_start.steps = min(config.cold_start.steps, 60)
   if method == "coda":
     config.phases[0]["steps"] = 2
+  if method in WARM_UPS:
+    override(config, WARM_UPS[method], "2")
+  if method == "urpo":
+    config.mixture.weights = {}
   for text in SHORT.split():
     override(config, *text.split("=", 1))
   return agentrl_jax.train(config, workdir)["params_sha256"]

@@ -24,6 +24,7 @@ from agentrl_jax.runs import directory, saved
 from agentrl_jax.training.assembly import assemble
 from agentrl_jax.training.policy import choose_policy
 from agentrl_jax.training.run import run
+from agentrl_jax.training.start import with_new_models
 from experiments.survey_configs import TRIALS
 from tests import support
 from tests.parts.test_requirements import NOISY, checked
@@ -81,12 +82,12 @@ def steps(trained):
   @functools.cache
   def steps(overrides):
     parts, env = checked(f"{COMMON} {overrides.replace('TEACHER', str(trained))}")
-    loop = assemble(parts, env, policy, support.demonstrator_of(parts, env)).loop
-    step, rows = Step(0, 4), []
+    built = assemble(parts, env, policy, support.demonstrator_of(parts, env))
+    loop, step, rows = built.loop, Step(0, 4), []
     state = init_state(
       loop.learner.decoder, loop.learner.optimizer, jax.tree.map(jax.numpy.copy, start)
     )
-    states = {"policy": state}
+    states = with_new_models(built, {"policy": state})
     for _ in range(3):
       states, outcome = loop.step(step := next_step(step), states, start)
       rows.append(metrics.of_step(outcome.rewarded, outcome.trained, outcome.batch.trained, step))
@@ -146,6 +147,11 @@ MECHANISMS = [
   ("expert_iteration", "", "filter.successes=false", ""),
   ("dpo", "", "filter.extremes=false", "batch/margin"),
   ("orpo", "", "loss.orpo.weight=0", "batch/margin"),
+  ("step_dpo", "", "branching.every_turn=false", "spent/forks"),
+  ("iq_learn", "", "loss.iq_learn.weight=0", ""),
+  ("b_coder", "loss.b_coder.warmup=1", "loss.b_coder.gamma=0", ""),
+  ("ppo_separate", "", "critic.separate=false", "critic/grad_norm"),
+  ("grpo", "replay.groups=2", "replay.groups=0", "replay/episodes"),
   ("grpo", "loss.entropy_tokens=0.2", "loss.entropy_tokens=1", ""),
   ("grpo", "loss.cov=clip loss.cov_share=0.1 loss.cov_low=0", "loss.cov=none", "cov_tokens"),
   ("dapo", "loss.cov=kl loss.cov_share=0.5", "loss.cov=none", "cov_tokens"),
@@ -240,6 +246,13 @@ def test_parts_combine_and_resume_exactly(mixture, kept, train, tmp_path, monkey
   assert (broken / "checkpoints/2").exists() and train(settings, broken) == weights
   manifests = [json.loads((d / "checkpoints/4/manifest.json").read_text()) for d in (whole, broken)]
   assert manifests[0] == manifests[1] and set(manifests[0]["memory"]) == set(kept.split())
+
+
+@pytest.mark.parametrize("method", ["step_dpo", "iq_learn", "b_coder", "ppo_separate"])
+def test_it_resumes_exactly(method, train, tmp_path):
+  settings = f"method={method}" + " loss.b_coder.warmup=1" * (method == "b_coder")
+  first = train(f"{settings} steps=2", tmp_path / "broken")
+  assert first != train(settings, tmp_path / "broken") == train(settings, tmp_path / "whole")
 
 
 def drop_all(groups, step):
