@@ -268,6 +268,8 @@ def _reward_without_success(run: History) -> str | None:
     return None
   if _imitates(run) or run.settings.get("relic.updates", 1) > 1:  # Most slices end undecided.
     return None
+  if "reward/reward_model" in run.latest[-1]:  # A model that learns changes its scale.
+    return None
   if run.is_contest:  # Draws and larger stakes raise the reward without a win.
     return None
   if size < 3 or mean_of(now := run.latest[-size:], "success") >= SOLVED:

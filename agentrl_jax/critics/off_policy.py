@@ -49,14 +49,14 @@ class Archer:
   """
 
   critics: TwinCritics
-  warmup: int  # Only the critics learn in so many first steps.
+  warmup: int  # Only the critics learn up to and including this step.
   room: int  # The learner takes so many policy tokens of an episode.
 
   def __call__(self, groups: Sequence[Group], step: Step) -> list[Group]:
     if not (logged := scorable(groups)):
       return []
     self.critics.learn(step, logged, new := resampled(step, logged))
-    if step.elapsed < self.warmup:
+    if step.number <= self.warmup:
       return []
     v, q = self.critics.values(step, new)
     paid = [
@@ -83,7 +83,7 @@ class DigiQ:
   def __call__(self, groups: Sequence[Group], step: Step) -> list[Group]:
     if not (logged := scorable(groups)):
       return []
-    is_warm = step.elapsed >= self.warmup
+    is_warm = step.number > self.warmup
     # A signal can end any sampling, and the step can be saved only until the critics are updated.
     draws = [logged, *(resampled(step, logged, n) for n in range(1, self.actions * is_warm))]
     self.critics.learn(step, logged, logged)

@@ -69,12 +69,12 @@ def warm_up_critic(steps: int, plan: UpdatePlan, params: Params, step: Step) -> 
   return dataclasses.replace(critic_only, auxiliary_losses=(), extra_updates=())
 
 
-def wait(steps: int, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
-  """This hook trains no token of the batch during the first `steps` steps."""
-  if step.elapsed >= steps:
+def wait(last: int, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
+  """This hook leaves the policy as it is, up to and including the step `last`."""
+  if step.number > last:
     return plan
   untrained = dataclasses.replace(plan.batch, trained=np.zeros_like(plan.batch.trained))
-  return dataclasses.replace(plan, batch=untrained)
+  return dataclasses.replace(plan, batch=untrained, auxiliary_losses=(), extra_updates=())
 
 
 def distill(

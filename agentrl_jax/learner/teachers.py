@@ -35,14 +35,18 @@ class BCoderBatches:
   learner: Learner  # This is the supervised learner, which has room for the demonstrations.
   demonstrations: Callable[[int], Batch]
   objective: BCoder  # This is the demonstrations'.
-  warmup: int
+  warmup: int  # Only V learns up to and including this step.
+  are_successes: bool  # A file's demonstrations have no rewards, and each gets 1.
 
   def __call__(self, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
-    objective = dataclasses.replace(self.objective, trains_trunk=step.elapsed >= self.warmup)
+    objective = dataclasses.replace(self.objective, trains_trunk=step.number > self.warmup)
     loss = dataclasses.replace(self.learner.loss, objective=objective)
     learner = dataclasses.replace(self.learner, loss=loss, sampling=plan.learner.sampling)
     shown = self.demonstrations(step.number)
-    shown = dataclasses.replace(shown, episodes=list(map(_rewarded, shown.episodes)), weight=0.5)
+    paid = [
+      replaced(e, final_rewards={"outcome": float(self.are_successes)}) for e in shown.episodes
+    ]
+    shown = dataclasses.replace(shown, episodes=paid, weight=0.5)
     own = dataclasses.replace(plan.batch, weight=plan.batch.weight / 2)
     plain = dataclasses.replace(objective, advantage_weight=0.0, likelihood_weight=0.0)
     return dataclasses.replace(
@@ -53,8 +57,3 @@ class BCoderBatches:
         (learner, _taught(learner, shown, shown.episodes, step)),
       ),
     )
-
-
-def _rewarded(demonstration: Episode) -> Episode:
-  """A file's demonstrations have no rewards, and count as successes."""
-  return replaced(demonstration, final_rewards={} if demonstration.reward else {"outcome": 1.0})

@@ -42,8 +42,9 @@ class BCoder(LogitObjective):
   def own_hooks(self, resources: LoopResources) -> list[Any]:
     from agentrl_jax.learner.teachers import BCoderBatches
 
+    warmup = resources.starts.objective + self.warmup
     learner, demonstrations = resources.imitation()
-    return [BCoderBatches(learner, demonstrations, self.build(resources), self.warmup)]
+    return [BCoderBatches(learner, demonstrations, self.build(resources), warmup, bool(self.data))]
 
 
 _REPLAYED = {"replay.groups": 24, "loss.aggregation": "seq-mean-token-sum"}

@@ -20,7 +20,7 @@ class RewardModel(Prm):
 
   learning: PrmLearning = nested(PrmLearning)
   function, recipe = "prm.reward_models:RewardModel", _IN_PLACE_OF_THE_REWARD
-  needs = Needs(group_size=2)
+  needs, is_reward_model = Needs(group_size=2), True
 
 
 class _FromTheOracle(RewardModel):
@@ -70,6 +70,7 @@ class Classifier(Prm):
     "", TEXT, "A Hugging Face sequence classifier with one label, by name or folder.", strict=True
   )
   function, recipe = "prm.reward_models:Classifier", _IN_PLACE_OF_THE_REWARD
+  is_reward_model = True
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from super().conflicts(parts)

@@ -1,5 +1,6 @@
 """This module declares the critics that are models of their own, and the replay buffer."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,10 @@ from agentrl_jax.core.settings import (
   integer,
   setting,
 )
+from agentrl_jax.envs.mixture import members_of
 from agentrl_jax.envs.multi_agent import roles_of
+from agentrl_jax.parts import filters
+from agentrl_jax.parts.estimators import Estimator, Immediate
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY, REPLAYED_GROUPS
 from agentrl_jax.rollout.buffer import ReplayBuffer
@@ -30,6 +34,7 @@ CRITICS = Slot(
   takes=("groups", "step"),
   parts={"none": None},
 )
+_MASKS = filters.MaskTruncated, filters.MaskVoid, filters.SomeContexts, filters.MaskOwnResults
 _LEARNING_RATE = Setting(
   None,
   NON_NEGATIVE,
@@ -69,7 +74,7 @@ class SeparateCritic(Part):
     return lambda *inputs: self.load()(self.learning_rate, *inputs)
 
 
-class _OffPolicy(Part):
+class OffPolicy(Part):
   """These settings are of twin critics that learn each turn's Q and V by temporal differences."""
 
   section = "critic"
@@ -94,33 +99,54 @@ class _OffPolicy(Part):
         "critic.name replaces a step's episodes by single actions, which prm.name, loss.value_coef "
         "and loss.batch cannot learn from. Choose one."
       )
+    if any(isinstance(each, _MASKS) for each in parts.filters):
+      yield (
+        "critic.name samples new actions, which filter.truncated, filter.void, filter.contexts and "
+        "filter.own_results would not mask. Turn those off."
+      )
+
+  def own_hooks(self, resources: LoopResources) -> list[Any]:
+    from agentrl_jax.learner.hooks import wait
+
+    return [functools.partial(wait, resources.starts.critic + self.warmup)]
 
   def _stage(self, resources: LoopResources, *more: Any) -> Any:
     from agentrl_jax.critics.temporal_difference import TwinCritics
 
     if roles_of(resources.env):
       raise InputError("critic.name is for one agent, and this environment has roles. Unset it.")
+    members = members_of(resources.env).values()
+    if len({tuple(x.stop_strings) for x in members}) > 1 or any(
+      x.supports("turn_limits") or x.runs_agent(x.tasks("train")[0]) for x in members
+    ):
+      raise InputError(
+        "critic.name samples actions without the environment, so all turns must end alike. That "
+        "rules out agents, `turn_limits`, and a mixture whose members have different stop strings."
+      )
+    warmup = resources.starts.critic + self.warmup
     critics = TwinCritics(self.count, self.gamma, self.learning_rate, self.updates, self.batch_size)
-    return self.load()(critics, self.warmup, resources.rollout.budgets.max_policy_tokens, *more)
+    return self.load()(critics, warmup, resources.rollout.budgets.max_policy_tokens, *more)
 
 
 @CRITICS.register("archer")
-class Archer(_OffPolicy):
+class Archer(OffPolicy):
   """The policy learns from a new action in each logged state, which the critics pay."""
 
   function = "critics.off_policy:Archer"
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from super().conflicts(parts)
-    if parts.estimator.needs.group_size > 1:
+    if isinstance(parts.estimator, Estimator) and not isinstance(parts.estimator, Immediate):
       yield "critic.name=archer pays each turn its advantage. Set advantage.name=immediate."
+    if getattr(parts.loss.objective, "is_supervised", False):
+      yield "critic.name=archer needs a policy gradient. Set loss.objective=clip."
 
   def build(self, resources: LoopResources) -> Any:
     return self._stage(resources)
 
 
 @CRITICS.register("digi_q")
-class DigiQ(_OffPolicy):
+class DigiQ(OffPolicy):
   """The policy imitates the action that the critics rank first in each logged state."""
 
   actions: int = setting(16, integer(1), "The actions that are ranked, with the logged one.")
@@ -147,6 +173,12 @@ class Buffer(Part):
       yield "replay.groups has more episodes than replay.capacity. Lower it, or raise that."
     if parts.prm or parts.plan.slices or parts.plan.stepwise:
       yield "replay.groups cannot be used with prm.name, relic.updates or branching.every_turn."
+    if (
+      parts.plan.rounds
+      or parts.plan.closed_book
+      or any(isinstance(x, filters.GuidedSuccesses) for x in parts.filters)
+    ):
+      yield "replay.groups cannot be used with filter.rounds, filter.guided or a closed book."
 
   def build(self, resources: LoopResources) -> Any:
     return ReplayBuffer(self.groups, self.capacity)

@@ -111,6 +111,10 @@ class NoAdvantage(Estimator):
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from super().conflicts(parts)
     if parts.loss.batch or getattr(parts.loss.objective, "is_supervised", False):
+      prm = parts.prm
+      is_read = not prm or (parts.loss.batch and (prm.pays_first or prm.adds_advantages))
+      if not is_read and prm.weight:
+        yield "This loss reads nothing that prm.name gives. Unset it, or choose method=grpo."
       return
     if getattr(parts.prm, "adds_advantages", parts.prm):
       return

@@ -179,7 +179,7 @@ class EveryTurn(Part):
       yield "A file's pairs already leave out the turns that they share. Use method=dpo on it."
     if plan.histories or plan.slices or parts.rollout.oversample > 1:
       yield "branching.every_turn decides how groups are sampled. Turn the other such parts off."
-    if reward.built_in or reward.group_terms or reward.judge or reward.self_ranking:
+    if reward.built_in or reward.terms or reward.group_terms or reward.judge or reward.self_ranking:
       yield "With branching.every_turn only branching.verifier pays. Unset the terms of `reward`."
 
   def build(self, resources: LoopResources) -> Any:

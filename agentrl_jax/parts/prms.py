@@ -21,6 +21,7 @@ from agentrl_jax.core.settings import (
   one_of,
   setting,
 )
+from agentrl_jax.parts.filters import Successes
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.rollout import threads
 from agentrl_jax.tools.http import JUDGE_KEY, TEMPERATURE, ChatEndpoint
@@ -160,6 +161,7 @@ class Prm(Part):
     "The weight [follows the PRM's held-out accuracy](prms.md#the-gate). `auto` is by the PRM.",
   )
   gate_floor: ClassVar[float] = 1.0  # Under `auto`, the gate's factor is at least this.
+  is_reward_model: ClassVar[bool] = False  # It gives a whole episode one score.
   plays_tasks: ClassVar[bool] = False  # It runs the environment, and so works only in training.
   learning: PrmLearning | None = None
   labelling: Labelling | None = None
@@ -175,7 +177,22 @@ class Prm(Part):
     """This says whether the PRM adds to the advantages, or only to the rewards behind them."""
     return self.credit not in (CREDITS.parts["reward"](), CREDITS.parts["blend"]())
 
+  @property
+  def pays_first(self) -> bool:
+    """This says whether its score joins an episode's reward before the filters read that."""
+    return self.is_reward_model and not self.adds_advantages
+
   def conflicts(self, parts: Any) -> Iterator[str]:
+    by_success = parts.plan.rounds or any(isinstance(x, Successes) for x in parts.filters)
+    if self.pays_first and (by_success or parts.rollout.oversample > 1):
+      yield (
+        "filter.successes, filter.rounds and filter.oversample select by true success, and not by "
+        "a reward model. Use a method without them, such as grpo or dpo."
+      )
+    if self.pays_first and (
+      parts.reward.self_ranking or any(term.replaces_reward for term in parts.reward.built_in)
+    ):
+      yield "The reward model and a term of `reward` each replace the reward. Choose one."
     if self.credit == CREDITS.parts["blend"]() and self.weight > 1:
       yield "prm.weight must be 1 or less with prm.credit=blend, where it is the PRM's share."
 
@@ -183,7 +200,7 @@ class Prm(Part):
     from agentrl_jax.learner.hooks import wait
 
     steps = self.learning.warmup if self.learning else 0
-    return [functools.partial(wait, steps)] if steps else []
+    return [functools.partial(wait, resources.starts.prm + steps)] if steps else []
 
   def labeller(self, group_size: int) -> Any:
     """This returns the `Labeller` for groups of this size, unless no labels would be read."""
@@ -209,7 +226,8 @@ class Prm(Part):
       learning.learning_rate,
       learning.updates,
       opening if floor < 1 else None,
-      learning.warmup if learning.freeze else None,
+      resources.starts.prm + learning.warmup if learning.freeze else None,
+      float(self.credit == CREDITS.parts["blend"]()) if self.pays_first else None,
     )
 
   def build(self, resources: LoopResources) -> Any:

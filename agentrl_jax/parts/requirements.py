@@ -43,7 +43,7 @@ def conflicts_of_variants(parts: Parts) -> Iterator[str]:
     yield "eval.search cannot end a run with phases. Search afterwards with `agentrl eval`."
   pairs = itertools.pairwise(zip((parts, *parts.phases), parts.spans, strict=True))
   for index, ((last, before), (phase, span)) in enumerate(pairs):
-    is_new = not phase.has_prm_of(last) or span.reference != before.reference
+    is_new = not phase.keeps_prm_of(last, same_reference=span.reference == before.reference)
     if is_new and (own := phase.prm and phase.prm.learning) and (own.data or own.source):
       yield (
         f"phases.{index} starts a new PRM from the reference model, so it would not have what "

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentrl_jax.core.deadlines import limited
 from agentrl_jax.core.records import Group
@@ -24,6 +24,17 @@ class Resources:
   load_model: Callable[[str], tuple[Any, Any]]
 
 
+class Starts(NamedTuple):
+  """Each of these began to learn after so many steps, in this phase or an earlier one."""
+
+  prm: int = 0
+  critic: int = 0
+  objective: int = 0
+
+
+AT_STEP_0 = Starts()
+
+
 @dataclasses.dataclass(frozen=True)
 class LoopResources(Resources):
   """Built-in parts receive these as well. The last four exist once the learner has been built."""
@@ -32,6 +43,7 @@ class LoopResources(Resources):
   scorer: Any  # This `ModelScorer` has the policy's architecture.
   # It gives a Hugging Face sequence classifier's `ModelScorer`, weights and chat format.
   load_classifier: Any = None
+  starts: Starts = AT_STEP_0  # A warm-up counts from these.
   learner: Any = None
   expert: Any = None  # It gives the oracle's episode of a task, with any hint in its prompt.
   imitation: Any = None  # It returns a supervised learner and a source of demonstration batches.

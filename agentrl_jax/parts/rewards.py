@@ -86,7 +86,10 @@ class SelfRanking(Part):
         f"reward.self_ranked={self.members} needs a mixture with those members, and without roles. "
         "The config urpo has one."
       )
-    in_words = all(getattr(members[name], "instructions", True) for name in self.members)
+    judges: list[Any] = [x for x in members.values() if getattr(x, "candidates", None)]
+    if any(getattr(judge, "rethink", False) for judge in judges):
+      raise InputError("The policy ranks its groups in one turn. Turn env.judging.rethink off.")
+    in_words = all(getattr(judge, "instructions", True) for judge in judges)
     return self_ranking.SelfRanking(
       self.members, resources.chat, resources.rollout.max_tokens, in_words
     )

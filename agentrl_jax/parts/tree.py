@@ -10,7 +10,7 @@ from agentrl_jax.core.parts import Part, in_order, nested
 from agentrl_jax.core.settings import Scope, integer, setting
 from agentrl_jax.envs import Environment, Mixture
 from agentrl_jax.parts.cold_start import ColdStart
-from agentrl_jax.parts.critics import CRITICS, Buffer, SeparateCritic
+from agentrl_jax.parts.critics import CRITICS, Buffer, OffPolicy, SeparateCritic
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.estimators import ESTIMATORS
 from agentrl_jax.parts.filters import FILTERS
@@ -113,15 +113,19 @@ class Parts(Part):
     ours, theirs = (getattr(each.prm, "kind", type(each.prm)) for each in (self, other))
     return ours is theirs
 
+  def keeps_prm_of(self, last: "Parts", *, same_reference: bool) -> bool:
+    """This says whether a phase keeps the last one's PRM. A reward model needs no reference."""
+    return self.has_prm_of(last) and (same_reference or bool(self.prm and self.prm.is_reward_model))
+
   def has_method_of(self, other: "Parts") -> bool:
     """This says whether both have the same parts for a method to choose, with the same settings.
 
-    The PRM's settings do not count, since its learning rate follows the policy's.
+    The PRM's settings and a critic's learning rate do not count, since they follow the policy's.
     """
     names = (
       "plan roles replay reward buffer filters critic estimator refinements hooks loss".split()
     )
-    return self.has_prm_of(other) and all(getattr(self, x) == getattr(other, x) for x in names)
+    return self.has_prm_of(other) and all(_same(getattr(self, x), getattr(other, x)) for x in names)
 
   def has_tasks_of(self, other: "Parts") -> bool:
     """This says whether both have the same environment, apart from a mixture's weights."""
@@ -151,3 +155,11 @@ class Parts(Part):
     env = self.env.build(*limits, resolve or self.model.call_syntax)
     built.append(((self.env, limits), env))
     return env
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+  if isinstance(ours, tuple):
+    return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+  if type(ours) is type(theirs) and isinstance(ours, SeparateCritic | OffPolicy):
+    ours = dataclasses.replace(ours, learning_rate=theirs.learning_rate)
+  return bool(ours == theirs)

@@ -129,7 +129,8 @@ class NamedModel:
   def sample(self, contexts: Sequence[Segment], *name: int | str) -> list[Turn]:
     """This samples one action after each context, as a turn that no environment has seen.
 
-    A turn's context is `turn.action.parent`. The draws depend on the step and on `name`.
+    A turn's context is `turn.action.parent`. The draws depend on the step and on `name`. A turn
+    ends at the environment's `stop_strings`, whatever `turn_limits` it has.
     """
     step = self._models.step
     address = step.seed, "models", step.number, self.name, *name

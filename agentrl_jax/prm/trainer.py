@@ -11,14 +11,17 @@ import numpy as np
 from agentrl_jax.algos.experience import AdvantageEstimate, Estimator, Experience
 from agentrl_jax.algos.prm_losses import PrmTargets
 from agentrl_jax.algos.step_credit import StepCredit, direct
-from agentrl_jax.core.records import Group
+from agentrl_jax.core.records import Episode, Group, replaced
 from agentrl_jax.core.step import Step
 from agentrl_jax.learner.optimizer import States, TrainState, abstract_state, apply_gradient
 from agentrl_jax.learner.update import Learner
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm.linear import Linear
+from agentrl_jax.prm.named_models import NamedModels
 from agentrl_jax.prm.protocol import Learned, Models, ProcessReward, assessed, scorable, targets_of
+from agentrl_jax.rewards.terms import outcome as outcome_of
+from agentrl_jax.rewards.terms import with_scored
 
 
 class ScoredGroups(NamedTuple):
@@ -49,7 +52,10 @@ class PrmTrainer:
   learning_rate: float = 0.0
   updates: int = 1  # A learned PRM takes this many updates in each step.
   gate: Callable[[Sequence[Group], Step], float] | None = None  # It scales the weight.
-  frozen_after: int | None = None  # A learned PRM takes no update after so many steps.
+  frozen_after: int | None = None  # A learned PRM takes no update after this step.
+  # A reward model pays as a reward term does, before the filters. Its weight then takes away this
+  # multiple of the environment's reward.
+  replaces: float | None = None
 
   def abstract_state(self) -> TrainState | None:
     """This returns the shapes of the PRM's train state, or None if it has no weights."""
@@ -61,15 +67,29 @@ class PrmTrainer:
     self, states: States, reference: Params | None, groups: Sequence[Group]
   ) -> ScoredGroups:
     """This runs the PRM over the groups, and returns them with its scores attached."""
-    if not self.prm or not (episodes := scorable(groups)):
-      return ScoredGroups(groups)
+    episodes = scorable(groups)
+    if not self.prm or all(episode.prm_score is not None for episode in episodes):
+      return ScoredGroups(groups)  # If there are any episodes, `pay` has scored them.
     outputs = self.prm.read(models_of(states, reference), episodes)
     return ScoredGroups(assessed(self.prm, outputs, groups), outputs)
 
+  def pay(self, groups: Sequence[Group], step: Step) -> Sequence[Group]:
+    """This stage scores the groups, and adds a reward model's part to each episode's reward."""
+    assert self.replaces is not None and isinstance(step.models, NamedModels)
+    scored = self.score(step.models.states, step.models.reference, groups)
+    weight, replaces = self._weight(scored, step), self.replaces
+
+    def paid(episode: Episode) -> Episode:
+      part = sum(turn.score for turn in episode.turns) - replaces * outcome_of(episode)
+      return replaced(episode, shaping={**episode.shaping, "reward_model": weight * part})
+
+    return [with_scored(group, map(paid, group.scored)) for group in scored.groups]
+
   def weight_at(self, scored: ScoredGroups, step: Step) -> float:
     """This returns the weight of the process rewards. Call it once a step: the gate learns."""
-    if not self.prm:
-      return 0.0
+    return self._weight(scored, step) if self.prm and self.replaces is None else 0.0
+
+  def _weight(self, scored: ScoredGroups, step: Step) -> float:
     weight = self.weight(step.elapsed) * (self.gate(scored.groups, step) if self.gate else 1)
     step.metrics["prm/weight"] = weight
     return weight
@@ -84,20 +104,20 @@ class PrmTrainer:
     return functools.partial(_unpaid_if_invalid, combined, outcome, groups)
 
   def learn(
-    self, states: States, reference: Params | None, scored: ScoredGroups, elapsed: int = 0
+    self, states: States, reference: Params | None, scored: ScoredGroups, number: int = 1
   ) -> tuple[States, dict[str, float]]:
     """This makes one step's updates of a learned PRM, and returns the PRM's metrics.
 
     It donates `states["prm"]`. Call it before the policy's update, because OPRL compares the PRM
-    with the policy that sampled the episodes. `elapsed` counts the steps before this one.
+    with the policy that sampled the episodes. `number` is the step's.
     """
-    if not self.prm or scored.outputs is None:
+    if not self.prm or not scorable(scored.groups):
       return states, {}
-    statistics = self.prm.statistics(scored.outputs)
-    if isinstance(self.prm, Linear):
+    statistics = {} if scored.outputs is None else self.prm.statistics(scored.outputs)
+    if isinstance(self.prm, Linear) and scored.outputs is not None:
       fitted = self.prm.fit(states["prm"], scored.outputs, scorable(scored.groups))
       return {**states, "prm": fitted}, statistics
-    is_frozen = self.frozen_after is not None and elapsed >= self.frozen_after
+    is_frozen = self.frozen_after is not None and number > self.frozen_after
     for _ in range(self.updates if isinstance(self.prm, Learned) and not is_frozen else 0):
       states, latest = self.update(states, reference, scored)
       scored = ScoredGroups(scored.groups)  # The update has made the outputs stale.

@@ -192,7 +192,7 @@ def write_classifier(workdir: Path, step: int, out: Path, dtype: str) -> None:
   loaded = load(workdir, step)
   if not isinstance(loaded.prm, RewardModel):
     raise InputError(
-      f"The PRM of {workdir} is not reward_model or dr_irl, and so no classifier. Use --prm."
+      f"The PRM of {workdir} is not reward_model or dr_irl, so it has no classifier to write."
     )
   source, params = loaded.source.config.model.source, jax.device_get(loaded.models.prm)
   origin = None if source == "scratch" else source
@@ -206,8 +206,8 @@ def weights_for(
   ours = flatten(recorded)
   if saved_classifiers.is_hugging_face(path_of(ours["prm.source"])):
     raise InputError(
-      "prm.source takes a run or an `agentrl export --prm`. For a Hugging Face model, set "
-      "prm.name=classifier and prm.classifier."
+      f"There is no run or `agentrl export --prm` in prm.source={ours['prm.source']}. For a "
+      "Hugging Face model, set prm.name=classifier and prm.classifier."
     )
   theirs = flatten((source := _Source(path_of(ours["prm.source"]))).config)
   sizes = [f"model.{size}" for size in "layers width heads kv_heads mlp_width".split()]

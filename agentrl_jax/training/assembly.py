@@ -24,7 +24,7 @@ from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import classifiers
 from agentrl_jax.parts.filters import OwnFilter, checked_stage
 from agentrl_jax.parts.phases import Span
-from agentrl_jax.parts.resources import LoopResources
+from agentrl_jax.parts.resources import AT_STEP_0, LoopResources, Starts
 from agentrl_jax.parts.rollout import Rollout
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.named_models import Copies
@@ -71,6 +71,7 @@ def assemble(
   span: Span | None = None,
   load: Callable[..., saved.SavedPolicy] = saved.load_named,
   read_classifier: Callable[..., Any] = classifiers.load,
+  starts: Starts = AT_STEP_0,
 ) -> Assembly:
   """This builds every part, for the steps of a phase or by default of the config itself.
 
@@ -112,7 +113,7 @@ def assemble(
     return extra_samples.greedy_episodes(rollouts, params, hinted)
 
   scorer = parts.learner.scorer(decoder, rollout)
-  resources = LoopResources(env, policy.chat, load_model, rollout, scorer, load_classifier)
+  resources = LoopResources(env, policy.chat, load_model, rollout, scorer, load_classifier, starts)
   learner = parts.learner.for_policy(decoder, parts.loss, resources)
   resources = dataclasses.replace(
     resources, learner=learner, expert=expert, imitation=imitation, play=play
@@ -152,21 +153,21 @@ def assemble(
   has_own_filter = any(isinstance(each, OwnFilter) for each in parts.filters)
   has_own_stages = bool(parts.reward.group_terms or has_own_filter or has_own_critic)
   sample = functools.partial(extra_samples.actions, rollouts, rollout.sampling)
+  prm_trainer = prm.trainer(resources, length) if prm else PrmTrainer(None, learner)
+  paying = [prm_trainer.pay] * bool(prm and prm.pays_first)
+  own_hooks = [hook for _, part in parts.chosen for hook in part.own_hooks(resources)]
   loop = Loop(
     source=episode_source(parts, rollouts, resources, spec),
     replay=built(parts.replay),
-    rewards=built(parts.reward.self_ranking, parts.reward, parts.buffer),
+    rewards=built(parts.reward.self_ranking, parts.reward) + paying + built(parts.buffer),
     filters=built(*parts.filters) + critics + [_check_own_values] * has_own_stages,
-    prm_trainer=prm.trainer(resources, length) if prm else PrmTrainer(None, learner),
+    prm_trainer=prm_trainer,
     estimator=parts.estimator.build(resources),
     refinements=built(*parts.refinements),
     learner=learner,
     copies=Copies(parts.copies, learner, scorer, sample),
     has_separate_critic=parts.has_separate_critic,
-    hooks=[
-      *(hook for _, x in parts.chosen for hook in x.own_hooks(resources)),
-      *built(*parts.hooks),
-    ],
+    hooks=built(*parts.hooks) + own_hooks,
     schedule=parts.learner.optimizer.learning_rates(resources, length),
     role_estimators={role: x.build(resources) for role, x in parts.roles.estimators.items()},
   )

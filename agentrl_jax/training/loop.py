@@ -84,7 +84,7 @@ class Loop:
       plans = {name: self._plan(name, batch, weights, step) for name, batch in batches.items()}
 
       # The updates donate the old weights, so from here the step cannot be interrupted and saved.
-      states, prm_metrics = self.prm_trainer.learn(models.states, reference, kept, step.elapsed)
+      states, prm_metrics = self.prm_trainer.learn(models.states, reference, kept, step.number)
       for name, plan in plans.items():
         states = {**states, name: _learn(name, plan, states, step)}
       states = self.copies.following(states, POLICY)

@@ -119,7 +119,8 @@ class Monitor(contextlib.ExitStack):
         f"Stopped after {self._skipping_steps} steps whose gradient was not finite, so that "
         "updates were skipped. Check any loss.objective of your own, and the learning rate."
       )
-    reason = metrics.why_most_failed(episodes) or metrics.why_a_tool_is_broken(episodes)
+    new = [episode for episode in episodes if episode.source is not Source.REPLAY]
+    reason = metrics.why_most_failed(new) or metrics.why_a_tool_is_broken(new)
     self._failing_steps = self._failing_steps + 1 if reason else 0
     if self._failing_steps == _FAILING_STEPS_ALLOWED:
       raise StoppedError(f"Stopped after {self._failing_steps} steps in which {reason}")

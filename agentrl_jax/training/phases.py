@@ -26,6 +26,7 @@ from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.huggingface import classifiers
 from agentrl_jax.parts.phases import Span
 from agentrl_jax.parts.requirements import Environments
+from agentrl_jax.parts.resources import AT_STEP_0, Starts
 from agentrl_jax.parts.roles import REFERENCE
 from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm.linear import Linear
@@ -90,7 +91,7 @@ class Phase:
     last.built.rollouts.close()
     learner, trainer = self.built.loop.learner, self.built.loop.prm_trainer
     decoder, optimizer = learner.decoder, learner.optimizer
-    keeps_prm = self.parts.has_prm_of(last.parts) and self.span.reference == last.span.reference
+    keeps_prm = _keeps_prm(self.parts, self.span, last)
     copies = [each for each in last.parts.copies if _is_among(each, self.parts.copies)]
     ended = {each.name for each in last.parts.copies if each not in copies}
     ended |= set() if keeps_prm else {"prm"}
@@ -141,6 +142,24 @@ class Phase:
     return checkpoints.restore_params(self.span.reference, like)
 
 
+def _keeps_prm(parts: Parts, span: Span, last: Phase) -> bool:
+  return parts.keeps_prm_of(last.parts, same_reference=span.reference == last.span.reference)
+
+
+def _starts(parts: Parts, span: Span, last: Phase) -> Starts:
+  """What a phase takes over from the last one is as old as it was there."""
+  has_critic = type(parts.critic) is type(last.parts.critic) and all(
+    _is_among(each, last.parts.copies) for each in parts.copies
+  )
+  has_objective = type(parts.loss.objective) is type(last.parts.loss.objective)
+  kept = zip(
+    (_keeps_prm(parts, span, last), has_critic, has_objective),
+    last.built.resources.starts,
+    strict=True,
+  )
+  return Starts(*(start if is_kept else span.start for is_kept, start in kept))
+
+
 def _is_among(copy: ModelCopy, others: Sequence[ModelCopy]) -> bool:
   """A slow copy keeps its weights if only its rate changes."""
   return any(dataclasses.replace(other, rate=copy.rate) == copy for other in others)
@@ -162,8 +181,11 @@ def build_phases(
   indices = None, *range(len(parts.phases))
   each = zip((parts, *parts.phases), (envs.own, *envs.phases), parts.spans, indices, strict=True)
   for own, env, span, index in each:
+    starts = _starts(own, span, phases[-1]) if phases else AT_STEP_0
     with naming("" if index is None else f"phases.{index}"):
-      built = assemble(own, env, policy, demonstrator.for_rl_on(env), check_signals, span, *loaders)
+      built = assemble(
+        own, env, policy, demonstrator.for_rl_on(env), check_signals, span, *loaders, starts
+      )
     players = {*built.spec.lineup.own_players, *(phases[-1].own_players if phases else ())}
     plays = any(REFERENCE in lineup.models for lineup in (*lineups, built.spec.lineup))
     phases.append(Phase(own, built, span, index, sorted(players), plays or own.needs_reference))

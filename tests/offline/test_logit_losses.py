@@ -138,7 +138,9 @@ def test_b_coder_first_fits_its_value_head_and_half_of_its_loss_is_on_demonstrat
   objective, unpaid = BCoder(0.5, 0.9, 0.1, 0.5), support.episode([1], [2, 3])
   learner = dataclasses.replace(learner_of(None), loss=Loss(objective))
   params = support.random_params(learner.decoder)
-  hook = BCoderBatches(learner, lambda n: cold_start.as_batch([unpaid], learner), objective, 1)
+  hook = BCoderBatches(
+    learner, lambda n: cold_start.as_batch([unpaid], learner), objective, 1, True
+  )
   batch = learner.prepare_batch(params, None, [support.group(*EPISODES)], advantages.none)
   step = Step(1, models={"reference": Reference(params)})
   plan = hook(UpdatePlan(learner, batch, 0), params, step)

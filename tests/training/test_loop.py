@@ -73,7 +73,7 @@ class Notes:
     self.note("slow copies move", states[leader])
     return states
 
-  def learn(self, states, reference, scored, elapsed):
+  def learn(self, states, reference, scored, number):
     self.note("prm learns", states["policy"], scored.groups)
     return {**states, "prm": "new"}, {"prm/loss": 0.5}
 
