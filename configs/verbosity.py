@@ -8,7 +8,7 @@ from agentrl_jax import load_config
 def get_config() -> ConfigDict:
   config = load_config("lookup")
   config.method = "reward_model"
-  config.steps = 72
+  config.steps = 40
   config.env.name = "verbosity"
   config.cold_start.steps = 80
   config.cold_start.expert_rate = 0.0

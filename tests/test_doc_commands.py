@@ -73,7 +73,7 @@ def in_this_process(command):
     more = (
       [*MORE_FLAGS["launch"], "--shard=999/1000", "--workers=1"] if quick else ["--shard=0/1000"]
     )
-  more = [flag for flag in more if flag != "--config.steps=1" or "--config.steps=0" not in words]
+  more = [flag for flag in more if f"{flag.partition('=')[0]}=0" not in words]  # Off stays off.
   assert cli.main([*words[1:], *more]) == 0, command
 
 

@@ -8,7 +8,7 @@ from agentrl_jax.analysis.comparisons import Json
 from agentrl_jax.analysis.history import roles_differ
 
 _OF_A_SEAT = re.compile(r"(role|player)/[^/]+/(success|reward)")
-_OF_PAIRS = re.compile(r"loss/batch|batch/(?!pairs$).*")
+_OF_PAIRS = re.compile(r"loss/batch|batch/(?!pairs$).*|prm/pair_accuracy")
 _IN_TRAINING = re.compile(
   r"losses|loss/batch|(batch|info|league|untrained)/.*|(role|player)/[^/]+/(success|reward|entropy)"
 )
@@ -40,7 +40,7 @@ def changes(evaluations: Sequence[Json]) -> dict[str, str]:
   """This says how each role's results and each yardstick changed from the first evaluation."""
   last = list(evaluations[-1]) if evaluations else []
   names = [*yardsticks(last), *(x for x in last if _OF_A_SEAT.fullmatch(x) and x[:4] == "role")]
-  is_share = ("success", "losses")
+  is_share = ("success", "losses", "pair_accuracy")
   return {x: change(evaluations, x, ".1%" if x.endswith(is_share) else ".3g") for x in names}
 
 

@@ -171,6 +171,8 @@ def _tied(run: History) -> str | None:
       "A task's episodes are too alike, or the reward does not depend on what the policy does. "
       f"Raise {run.named('rollout.temperature')} or {run.named('rollout.group_size')}."
     )
+    if run.settings.get("reward.hindsight", "all") != "all":
+      cause += " Under reward.hindsight, the rater sees no reward and no success."
   share = run.mean("tied_groups")
   what = f"{share:.0%} of the groups were tied" if share >= 0 else "all episodes had one reward"
   return (
@@ -304,9 +306,9 @@ def _overoptimised(run: History) -> str | None:
   if not has_risen(before, now, "prm/reward") or not has_risen(now, before, "success"):
     return None
   return (
-    f"The reward model is being over-optimised: from {steps_of(before)} to {steps_of(now)}, its "
-    f"reward rose from {mean_of(before, 'prm/reward'):.3g} to {mean_of(now, 'prm/reward'):.3g}, "
-    f"while success fell from {mean_of(before, 'success'):.0%} to {mean_of(now, 'success'):.0%}. "
+    f"The reward model is being over-optimised: in {steps_of(now)}, its reward had risen from "
+    f"{mean_of(before, 'prm/reward'):.3g} to {mean_of(now, 'prm/reward'):.3g}, while success had "
+    f"fallen from {mean_of(before, 'success'):.0%} to {mean_of(now, 'success'):.0%}. "
     "Use RUN@best, set loss.kl_coef, or train the reward model on more episodes."
   )
 

@@ -121,6 +121,8 @@ def of_proxy(arms: Mapping[str, Sequence[Run]]) -> str:
 
 def proxy_points(run: Run) -> list[tuple[float, float]]:
   """This returns `prm/reward` and `success` in each step, from when the policy began to learn."""
+  if run.settings.get("env.name") == "open_ended":  # It has no success.
+    return []
   names = "prm/reward", "success"
   rows = itertools.dropwhile(lambda row: not row.get("trained/tokens"), run.metrics)
   return [(x[names[0]], x[names[1]]) for x in rows if None not in map(x.get, names)]

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -23,6 +24,20 @@ def auc(sets: Iterable[_Scored]) -> float:
       wins += (bisect.bisect_left(false, score) + bisect.bisect_right(false, score)) / 2
       pairs += len(false)
   return wins / pairs if pairs else float("nan")
+
+
+def pair_metrics(groups: Sequence[Group]) -> dict[str, float]:
+  """This returns how often a PRM scores the better of a group's two episodes higher.
+
+  Any two whose rewards differ are a pair, and a tie counts half.
+  """
+  pairs = [
+    [(better.prm_score or 0.0, True), (worse.prm_score or 0.0, False)]
+    for group in groups
+    for better, worse in itertools.permutations(group.episodes, 2)
+    if better.reward > worse.reward
+  ]
+  return {"prm/pair_accuracy": auc(pairs)} if pairs else {}
 
 
 def prm_metrics(groups: Sequence[Group]) -> dict[str, float]:

@@ -21,15 +21,8 @@ from agentrl_jax.parts.prms import PRMS
 _LOCAL_KEYS = "env.sql.databases", "tools.sql.database"  # SQLite opens only local files.
 _PATH_KEYS = (
   *("data.train", "data.eval", "cold_start.data", "prm.data", "tools.search.corpus"),
-  *(
-    "model.source",
-    "prm.source",
-    "distill.teacher",
-    "offline.data",
-    "offline.eval",
-    "prm.classifier",
-  ),
-  *_LOCAL_KEYS,
+  *("model.source", "prm.source", "distill.teacher", "offline.data", "offline.eval"),
+  *("prm.classifier", "prm.eval", *_LOCAL_KEYS),
 )
 
 

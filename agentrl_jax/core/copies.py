@@ -23,7 +23,7 @@ class ModelCopy:
 
   name: str
   follows: str = ""  # A slow copy moves toward this model after each of that one's updates,
-  rate: float = 1.0  # by this share of the way. It may follow "policy" or a trained copy.
+  rate: float = 0.0  # by this share of the way. It may follow "policy" or a trained copy.
   frozen: bool = False
   source: str = ""  # It starts from this run or RUN@STEP, in place of the policy.
 

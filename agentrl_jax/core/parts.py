@@ -31,6 +31,12 @@ class Needs:
   otherwise: str = "turn that part off"  # An error offers this, if the environment lacks a method.
   copies: tuple[ModelCopy, ...] = ()  # The run keeps these further models, in `Step.models`.
 
+  def __post_init__(self) -> None:
+    if not isinstance(self.copies, tuple | list) or not all(
+      isinstance(x, ModelCopy) for x in self.copies
+    ):
+      raise InputError('Needs(copies=...) takes a tuple, such as (ModelCopy("critic"),).')
+
 
 @dataclass_transform(frozen_default=True)
 class Part:

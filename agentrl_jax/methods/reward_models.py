@@ -51,7 +51,10 @@ class DrIrl(_FromTheOracle):
   """This reward model learns from demonstrations alone, without any outcome."""
 
   scaling: bool = setting(
-    True, FLAG, "Each advantage is scaled by how far its sample is from the demonstration."
+    True,
+    FLAG,
+    "Each advantage is scaled by how far its sample is from the demonstration.",
+    "prm.dr_irl.scaling",
   )
   function = "prm.reward_models:InverseReward"
 

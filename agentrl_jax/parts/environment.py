@@ -14,7 +14,7 @@ from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Factory, Missing, Part, Slot, nested
 from agentrl_jax.core.records import Task
 from agentrl_jax.core.settings import Rule, Scope, Setting, declared, one_of, setting
-from agentrl_jax.data import conversations, questions, steps
+from agentrl_jax.data import conversations, preferences, questions, steps
 from agentrl_jax.data.files import FORMATS
 from agentrl_jax.envs import ENVIRONMENTS, Environment, checked
 from agentrl_jax.envs.agent import Agent
@@ -57,7 +57,7 @@ _COLUMN_NAMES = Setting(
   "Your files' own names for `question`, `answer` and the other fields.",
   "data.columns",
 )
-_FILE_KEYS = "data.train", "cold_start.data", "prm.data", "offline.data"
+_FILE_KEYS = "data.train", "cold_start.data", "prm.data", "prm.eval", "offline.data"
 _SYNTAX = Setting(
   "tags",
   one_of(*SYNTAXES, "auto"),
@@ -68,7 +68,7 @@ _SYNTAX = Setting(
 def _has_calls(values: Mapping[str, Any]) -> bool:
   kind = isinstance(name := values["env.name"], str) and ENVIRONMENTS.get(name)
   takes_syntax = not kind or "syntax" in plugins.keywords_of(kind, 0, ())
-  return takes_syntax or any(map(values.get, ("cold_start.data", "prm.data", "offline.data")))
+  return takes_syntax or any(map(values.get, _FILE_KEYS[1:]))
 
 
 def _default_instructions(values: Mapping[str, Any]) -> bool | None:
@@ -261,10 +261,8 @@ class EnvironmentParts(Part):
     if self.data and env.target is Agent:
       read = functools.partial(questions.read_tasks, columns=self.columns, keep_rows=True)
       shared["splits"] = self.data.read(read)
-    elif self.data and env.target is OpenEnded and self.judging:
-      shared["splits"] = self.data.read(lambda source: _pairs(source, self.syntax, self.columns))
     elif self.data and env.target is OpenEnded:
-      shared["splits"] = self.data.read(lambda source: questions.read_tasks(source, self.columns))
+      shared["splits"] = self.data.read(self._open_tasks)
     elif self.data:
       shared["splits"] = self.data.read(
         lambda source: questions.read_questions(source, self.columns, gold, golds)
@@ -273,6 +271,14 @@ class EnvironmentParts(Part):
     taken = plugins.keywords_of(env.target, 0, ())
     return functools.partial(env.create, **{k: v for k, v in shared.items() if k in taken})
 
+  def _open_tasks(self, source: str) -> list[Task]:
+    """A pair's prompt is a task too, even where only its two conversations hold it."""
+    if not self.judging:
+      tasks, fields = questions.read_tasks(source, self.columns), steps.FIELDS.renamed(self.columns)
+      if all("question" in x.data or not preferences.is_pair(x.data, fields) for x in tasks):
+        return tasks
+    return pairs_to_judge(steps.read_examples(source, syntax_named(self.syntax), self.columns))
+
   def _own_creator(self, env: Factory) -> Callable[..., Environment[Any]]:
     splits, options = None, dict(env.options)
     if self.data and self.data.train:
@@ -280,10 +286,6 @@ class EnvironmentParts(Part):
       if "splits" in plugins.keywords_of(env.target, 0, ()):
         splits, options["splits"] = None, splits
     return lambda **changes: _create_own(env.target, options | changes, splits)
-
-
-def _pairs(source: str, syntax: str, columns: Mapping[str, str]) -> list[Task]:
-  return pairs_to_judge(steps.read_examples(source, syntax_named(syntax), columns))
 
 
 def _check_sources(checkers: Mapping[str, Part], splits: Splits) -> None:

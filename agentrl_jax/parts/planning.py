@@ -170,7 +170,7 @@ class EveryTurn(Part):
 
   on: bool = EVERY_TURN.field(switch=True)
   verifier: Part = VERIFIERS.field()
-  needs = Needs(group_size=2, environment=("fork",))
+  needs = Needs(group_size=2, environment=("fork",), otherwise="pair whole episodes, with dpo")
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from sampling_conflicts("branching.every_turn", parts)

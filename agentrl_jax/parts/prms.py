@@ -58,7 +58,7 @@ class PrmLearning(Part):
     "", TEXT, "A run or an exported PRM to start from, in place of the policy.", strict=True
   )
   data: str = setting(
-    "", TEXT, "A run, or a file of episodes or labelled steps, to learn from.", strict=True
+    "", TEXT, "A run, or a file of episodes, pairs or labelled steps, to learn from.", strict=True
   )
   offline_steps: int = setting(0, integer(0), "Updates on that data, before RL.", strict=True)
 
@@ -160,6 +160,9 @@ class Prm(Part):
     one_of("auto", "on", "off"),
     "The weight [follows the PRM's held-out accuracy](prms.md#the-gate). `auto` is by the PRM.",
   )
+  eval: str = setting(
+    "", TEXT, "Held-out preference pairs, which each evaluation has it rank.", strict=True
+  )
   gate_floor: ClassVar[float] = 1.0  # Under `auto`, the gate's factor is at least this.
   is_reward_model: ClassVar[bool] = False  # It gives a whole episode one score.
   plays_tasks: ClassVar[bool] = False  # It runs the environment, and so works only in training.
@@ -183,6 +186,10 @@ class Prm(Part):
     return self.is_reward_model and not self.adds_advantages
 
   def conflicts(self, parts: Any) -> Iterator[str]:
+    if self.eval and (self.reads_gold or self.plays_tasks):
+      yield "This PRM needs each episode's task, which prm.eval lacks. Unset it."
+    if self.eval and self.learning and self.eval == self.learning.data:
+      yield "prm.eval must hold other pairs than prm.data. Split the file, or unset it."
     by_success = parts.plan.rounds or any(isinstance(x, Successes) for x in parts.filters)
     if self.pays_first and (by_success or parts.rollout.oversample > 1):
       yield (

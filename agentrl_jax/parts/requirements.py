@@ -115,8 +115,15 @@ class Environments:
 
 def check_environment(parts: Parts, env: Environment[Any]) -> None:
   """This raises `InputError` if the environment lacks what a part needs, or a search its guide."""
+  problems = []
   for choice, part in parts.chosen:
-    check_methods(choice, part, env)
+    try:
+      check_methods(choice, part, env)
+    except InputError as error:
+      problems.append(str(error))
+  if problems:
+    raise InputError("\n".join(dict.fromkeys(problems)))
+  for choice, part in parts.chosen:
     for member in members_of(env).values() if part.needs.recurring_tasks else ():
       if not parts.plan.curriculum.tasks_recur(member):
         raise InputError(
@@ -181,7 +188,9 @@ def check_stands_alone(plays_tasks: bool) -> None:
 def check_critic(is_trained: bool) -> None:
   """This refuses to let the value head guide a search if RL does not train it."""
   if not is_trained:
-    raise InputError("The value head is untrained, so it cannot guide. Train with method=ppo.")
+    raise InputError(
+      "The value head is untrained, so it cannot guide. Train with method=ppo or ppo_separate."
+    )
 
 
 def check_prompts_fit(env: Environment[Any], chat: ChatFormat, max_tokens: int) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -120,11 +121,11 @@ class NamedModel:
 
   def logprobs(self, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns the log-probability of each policy token, [E, L]."""
-    return self._models.copies.scorer.logprobs(self.params, episodes)
+    return self._models.copies.scorer.logprobs(self.params, _each(Episode, episodes))
 
   def head(self, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns the scalar head's outputs before and after each policy token, [E, L, 2]."""
-    return self._models.copies.scorer.head(self.params, episodes)
+    return self._models.copies.scorer.head(self.params, _each(Episode, episodes))
 
   def sample(self, contexts: Sequence[Segment], *name: int | str) -> list[Turn]:
     """This samples one action after each context, as a turn that no environment has seen.
@@ -134,7 +135,7 @@ class NamedModel:
     """
     step = self._models.step
     address = step.seed, "models", step.number, self.name, *name
-    return self._models.copies.sample(self.params, contexts, address)
+    return self._models.copies.sample(self.params, _each(Segment, contexts), address)
 
   def update(
     self, episodes: Sequence[Episode], cotangents: np.ndarray, learning_rate: float
@@ -148,7 +149,7 @@ class NamedModel:
     copies, scorer, learner = models.copies, models.copies.scorer, models.copies.learner
     if not any(each.name == self.name and each.is_trained for each in copies.declared):
       raise InputError(f"A part can update only a trained ModelCopy, and {self.name} is not one.")
-    shape = len(episodes), scorer.length_for(episodes)
+    shape = len(episodes), scorer.length_for(_each(Episode, episodes))
     if cotangents.shape not in (shape, (*shape, 2)):
       raise InputError(
         f"The cotangents of {self.name} are {cotangents.shape}. Give them the shape of `logprobs`, "
@@ -159,3 +160,12 @@ class NamedModel:
     state, norm = apply_gradient(learner.decoder, learner.optimizer, state, gradient, learning_rate)
     models.states = copies.following({**models.states, self.name: state}, self.name)
     return norm
+
+
+def _each(kind: type, items: Sequence[Any]) -> list[Any]:
+  for item in (item for item in items if not isinstance(item, kind)):
+    raise InputError(
+      f"This takes a list of {kind.__name__}, not of {type(item).__name__}. A group's episodes are "
+      "`group.scored`, and a turn's context is `turn.action.parent`."
+    )
+  return list(items)

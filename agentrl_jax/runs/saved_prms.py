@@ -225,5 +225,6 @@ def check_same_tokenizer(prm: ChatFormat, policy: ChatFormat) -> None:
   if not prm.has_tokens_of(policy):
     raise InputError(
       "The PRM has another tokenizer than the policy. Train it on the same pretrained family or, "
-      "from scratch, with the same environment, cold start and seed."
+      "from scratch, with the same environment, cold start and seed. A reward model's "
+      "`agentrl export --classifier` works with any tokenizer."
     )

@@ -43,7 +43,7 @@ from agentrl_jax.training.placement import host_count
 from agentrl_jax.training.players import Players
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.rollouts import HeldOut, Rollouts
-from agentrl_jax.training.sources import episode_source, held_out_pairs
+from agentrl_jax.training.sources import episode_source, held_out_for_prm, held_out_pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Assembly:
   engine_config: EngineConfig
   resources: LoopResources
   players: Players
-  held_out_pairs: Sequence[Group]  # These come from `offline.eval`.
+  held_out_pairs: Sequence[Group]  # These come from `offline.eval`,
+  held_out_for_prm: Sequence[Group]  # and these from `prm.eval`.
 
 
 def assemble(
@@ -172,7 +173,7 @@ def assemble(
     role_estimators={role: x.build(resources) for role, x in parts.roles.estimators.items()},
   )
   pieces = policy, scorer, demonstrator, engine, resources, players, held_out_pairs(parts, spec)
-  return Assembly(loop, rollouts, spec, *pieces)
+  return Assembly(loop, rollouts, spec, *pieces, held_out_for_prm(parts, spec))
 
 
 def held_out_sets(

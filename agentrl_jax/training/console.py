@@ -7,8 +7,10 @@ from typing import Any
 from jax.sharding import Mesh
 
 from agentrl_jax.analysis import curves
-from agentrl_jax.core.store import RunStore, read_rows
+from agentrl_jax.config.loading import flatten
+from agentrl_jax.core.store import RunStore, read_rows, read_run_config
 from agentrl_jax.parts.monitoring import Evaluation
+from agentrl_jax.parts.prms import PRMS
 from agentrl_jax.runs import transcripts
 from agentrl_jax.training import searching
 
@@ -50,7 +52,14 @@ def closing(
   if failed := summary["eval_failed_episodes"]:
     print(f"{failed} of the last evaluation's episodes failed. evaluations.jsonl has the reasons.")
   last = evaluations[-1]
-  if names := [n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None]:
+  settings = flatten(read_run_config(store))
+  if settings["env.name"] == "open_ended" and not settings.get("env.judging.candidates"):
+    print("Nothing checks the replies of open_ended, so its success is always 0.")
+  if getattr(PRMS.parts.get(settings["prm.name"]), "is_reward_model", False):
+    print(f"Held-out prm/reward: {curves.change(evaluations, 'prm/reward', '.3g')}.")
+  elif names := [
+    n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None
+  ]:
     print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")
   if rows := read_rows(store, "search.jsonl"):
     print(searching.as_text({evaluation.search.method if evaluation.search else "": rows}))

@@ -15,7 +15,7 @@ from agentrl_jax.analysis import metrics
 from agentrl_jax.analysis.diagnosis import Diagnosis
 from agentrl_jax.analysis.metrics import GREEDY
 from agentrl_jax.analysis.roles import is_self_play, of_matches
-from agentrl_jax.analysis.step_scores import prm_metrics
+from agentrl_jax.analysis.step_scores import pair_metrics, prm_metrics
 from agentrl_jax.config.loading import flatten
 from agentrl_jax.core.errors import DivergedError, InputError, StoppedError
 from agentrl_jax.core.records import Episode, Group, Source
@@ -237,6 +237,8 @@ class Monitor(contextlib.ExitStack):
       row = self._evaluator.row(played) | prm_metrics(scored)
       row |= self._evaluator.exact_row(phase.built, weights_of(states, reference), done)
       row |= pairs_row(phase.built, weights_of(states, reference))
+      ranked = phase.built.loop.prm_trainer.score(states, reference, phase.built.held_out_for_prm)
+      row |= pair_metrics(ranked.groups)
     if with_greedy:
       row |= self._greedy_row(done, states, reference, row)
     self._evals.write(step, row)
@@ -342,7 +344,7 @@ def _scores(
 
 
 def _of_pairs(row: Mapping[str, Any]) -> dict[str, Any]:
-  return {name: x for name, x in row.items() if name == "loss/batch" or name.startswith("batch/")}
+  return {name: x for name, x in row.items() if re.match("loss/batch|batch/|prm/pair_", name)}
 
 
 def _is_due(step: int, every: int) -> bool:

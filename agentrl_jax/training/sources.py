@@ -31,6 +31,19 @@ def held_out_pairs(parts: Parts, spec: EpisodeSpec) -> list[Group]:
   return groups
 
 
+def held_out_for_prm(parts: Parts, spec: EpisodeSpec) -> list[Group]:
+  """This returns the groups of `prm.eval`, or none if it is unset."""
+  if not (parts.prm and parts.prm.eval):
+    return []
+  groups = stored.read_groups("prm.eval", parts.prm.eval, spec, parts.env, parts.rollout)
+  if not stored.has_pair(groups):
+    raise InputError(
+      "prm.eval has no better and worse episode of one prompt. Give it the columns chosen and "
+      "rejected, and set rollout.group_size to 2 or more."
+    )
+  return groups
+
+
 def _stored_groups(split: str, parts: Parts, spec: EpisodeSpec) -> list[Group]:
   if spec.has_roles:
     raise InputError("offline.data is for one agent, and this environment has roles. Unset it.")

@@ -78,11 +78,13 @@ def with_new_models(built: Assembly, states: States) -> States:
     with naming(f"ModelCopy(source={source!r})"):
       loaded = saved.load_named(source, decoder.mesh)
       trained, base = lora.split(loaded.decoder, loaded.params)
-      kinds = {(x.architecture, x.lora_rank, x.lora_scale) for x in (loaded.decoder, decoder)}
-      if len(kinds) > 1 or description(base) != description(states["policy"].frozen):
-        raise InputError("It is another model than the policy. Load it with resources.load_model.")
       if not loaded.chat.has_tokens_of(built.policy.chat):
         raise InputError("It has another tokenizer than the policy. Start both from one model.")
+      kinds = {(x.architecture, x.lora_rank, x.lora_scale) for x in (loaded.decoder, decoder)}
+      if len(kinds) > 1 or description(base) != description(states["policy"].frozen):
+        raise InputError(
+          "Its sizes or its LoRA base are not the policy's. Use resources.load_model."
+        )
       return trained
 
   return built.loop.copies.started({**states, **copies}, load)

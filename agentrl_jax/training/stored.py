@@ -34,9 +34,9 @@ def read_groups(
   `rollout.max_tokens`, and any other episode that is too long is left out with a warning.
   """
   by_task: dict[Hashable, list[Episode]] = collections.defaultdict(list)
-  too_long, broken_pairs, trains_policy = [], set(), key != "prm.data"
+  too_long, broken_pairs, trains_policy = [], set(), key.startswith("offline.")
   syntax = syntax_named(getattr(spec.env, "syntax", formats.syntax))
-  with naming(key * trains_policy):
+  with naming(key * (key != "prm.data")):
     examples = read_examples(path, syntax, formats.columns)
     for each in examples:
       try:

@@ -6,7 +6,7 @@ from experiments.config_settings import settings_of
 
 _RATE, _CRITIC_RATE, _EPOCHS = "optimizer.learning_rate", "critic.learning_rate", "learner.epochs"
 _RATES = [1.5e-3, 3e-3, 6e-3]
-_OFF_POLICY = {_CRITIC_RATE: [7.5e-4, 1.5e-3, 3e-3], _EPOCHS: [1, 2, 4]}
+_OFF_POLICY: dict[str, list[float]] = {_CRITIC_RATE: [7.5e-4, 1.5e-3, 3e-3], _EPOCHS: [1, 2, 4]}
 _OFF_POLICY |= {"critic.updates": [6, 12], "critic.warmup": [2, 4, 8]}
 
 

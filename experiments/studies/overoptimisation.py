@@ -8,7 +8,7 @@ from experiments.config_settings import settings_of
 def get_study() -> Study:
   base, frozen = default_config(), settings_of("verbosity")
   base.log.episodes_every = 0
-  frozen["eval.tasks"] = 256
+  frozen |= {"steps": 72, "eval.tasks": 256}
   unmodelled = {key: x for key, x in frozen.items() if not key.startswith(("prm.", "method"))}
   return Study(
     paper="Scaling Laws for Reward Model Overoptimization (Gao et al. 2023)",

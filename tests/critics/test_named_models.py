@@ -86,6 +86,10 @@ def test_mistakes_with_a_named_model():
   for name in ("policy", "judge"):
     with pytest.raises(InputError, match="only a trained ModelCopy"):
       models[name].update(EPISODES, np.zeros((2, 64)), 1.0)
+  with pytest.raises(InputError, match="list of Episode, not of Group"):
+    models["critic"].head([support.group(*EPISODES)])
+  with pytest.raises(InputError, match="takes a tuple"):
+    Needs(copies=ModelCopy("critic"))
   with pytest.raises(InputError, match=r"are \(2, 3\). Give them the shape"):
     models["critic"].update(EPISODES, np.zeros((2, 3)), 1.0)
 
@@ -103,7 +107,7 @@ def with_critic(*copies, stage=lambda groups, step: groups, overrides=""):
     ([ModelCopy("prm")], "needs a name"),
     ([ModelCopy("../x")], "needs a name"),
     ([ModelCopy("a"), ModelCopy("a", frozen=True)], "different models called 'a'"),
-    ([ModelCopy("a", follows="b")], "Choose from policy"),
+    ([ModelCopy("a", follows="b", rate=1)], "Choose from policy"),
     ([ModelCopy("a", follows="policy", rate=0)], "needs a rate"),
   ],
 )
@@ -165,8 +169,8 @@ def test_your_own_critic_samples_learns_and_resumes_exactly_on_a_mesh(tmp_path):
   policy, slow = (after_one.restore_params(1, shapes, name) for name in ("params", "slow_params"))
   support.assert_trees_close(slow, jax.tree.map(lambda a, b: (a + b) / 2, like, policy), atol=1e-6)
 
-  with pytest.raises(InputError, match="another model than the policy"):
-    config = with_critic(copies[2], overrides="model.width=16 cold_start.steps=0")
+  with pytest.raises(InputError, match="sizes or its LoRA base"):
+    config = with_critic(copies[2], overrides="model.width=16")
     agentrl_jax.train(config, tmp_path / "other")
 
 

@@ -23,6 +23,7 @@ torch = pytest.importorskip("torch", reason="it needs the parity extra")
 transformers = pytest.importorskip("transformers")
 Classifier = transformers.AutoModelForSequenceClassification
 
+ORDERS = [("ada", "bob")] * 3 + [("bob", "ada")]
 CHAT = [
   {"role": "user", "content": "a question"},
   {"role": "assistant", "content": "ab"},
@@ -116,7 +117,10 @@ def test_a_model_from_pairs_is_exported_and_then_pays_and_guides_another_policy(
   if pretrained:
     support.write_llama(tmp_path)
     settings += f" model.source={tmp_path} lora.rank=2 env.instructions=false"
-  agentrl_jax.train(support.smoke(f"{settings} prm.learning_rate=1e-2"), trained)
+  held_out = [{"prompt": "who 77", "chosen": x, "rejected": y} for x, y in ORDERS]
+  settings += f" prm.eval={support.write_rows(tmp_path / 'eval.jsonl', held_out)}"
+  summary = agentrl_jax.train(support.smoke(f"{settings} prm.learning_rate=1e-2"), trained)
+  assert summary["pairs"]["after"] == {"prm/pair_accuracy": 0.75}
   assert cli.main(["export", str(trained), "--classifier"]) == 0
   chats = [
     [{"role": "user", "content": "who 99"}, {"role": "assistant", "content": x}]
@@ -131,6 +135,8 @@ def test_a_model_from_pairs_is_exported_and_then_pays_and_guides_another_policy(
   if not pretrained:
     return
 
+  with pytest.raises(InputError, match="export RUN --classifier"):
+    classifiers.describe(str(trained))
   run = tmp_path / "policy"  # Its tokenizer is another.
   agentrl_jax.train(support.smoke(f"prm.name=classifier prm.classifier={folder}"), run)
   row = support.read_rows(run / "metrics.jsonl")[0]

@@ -83,6 +83,8 @@ def test_a_files_pairs_are_judged_after_the_turns_that_they_share(tmp_path):
   [place] = (line[0] for line in lines if line.endswith(": four"))
   assert question == "2+2?" and "<answer> N N </answer>" in rule
   assert env.step(state, f"<answer>{place}</answer>", None)[1].success
+  plain = judging_file(tmp_path, rows, "method=grpo")
+  assert [x.content for x in plain.reset(plain.tasks("eval")[0])[1]] == ["hi", "hello", "2+2?"]
   with pytest.raises(InputError, match=r"Set env.judging.candidates=2"):
     judging_file(tmp_path, rows, "env.judging.candidates=3")
   with pytest.raises(InputError, match="line 1: to judge, a row needs chosen and rejected"):

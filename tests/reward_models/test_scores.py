@@ -153,6 +153,6 @@ def test_a_frozen_models_rising_reward_draws_a_warning_if_success_falls():
 
 
 def test_the_report_traces_each_run_from_when_its_policy_learns():
-  run = types.SimpleNamespace(metrics=rows_of([0.1, 0.2, 0.3, 0.4]))
+  run = types.SimpleNamespace(settings={}, metrics=rows_of([0.1, 0.2, 0.3, 0.4]))
   np.testing.assert_allclose(figures.proxy_points(run), [(0.5, 0.3), (0.75, 0.41)])
   assert "true success" in figures.of_proxy({"frozen": [run]})

@@ -5,6 +5,8 @@ import dataclasses
 from jax.sharding import Mesh
 
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.paths import path_of
+from agentrl_jax.core.saved_steps import split_name
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
@@ -14,6 +16,10 @@ from agentrl_jax.text.chat import ChatFormat
 
 def describe(source: str) -> tuple[Architecture, ChatFormat]:
   """This returns a classifier's architecture and chat format. It downloads no weights."""
+  if split_name(source) or (path_of(source) / "prm.json").exists():
+    raise InputError(
+      f"{source} is a run's. `agentrl export RUN --classifier` writes its classifier."
+    )
   try:
     config = reading.read_json(reading.description_folder(source) / "config.json")
     architecture, chat = reading.describe(source)
