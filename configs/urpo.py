@@ -12,7 +12,7 @@ from agentrl_jax import load_config
 def get_config() -> ConfigDict:
   config = load_config("lookup")
   config.method = "urpo"
-  config.steps = 140
+  config.steps = 180
   config.mixture.members = {
     "solve": {"env.lookup.keys": 1},
     "rank": {"env.judging.candidates": 2},
@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
   config.rollout.tasks = 48
   config.rollout.group_size = 2
   config.optimizer.learning_rate = 1e-3
+  config.optimizer.schedule = "linear"  # At a constant rate, what `open` has gained can collapse.
   config.eval.tasks = 384
   config.eval.every = 20
   return config
