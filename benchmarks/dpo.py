@@ -26,17 +26,12 @@ def main() -> None:
 
   ours = run(trainers.OURS, "", None)
   peers = [run("trl", settings, args.trl_python) for settings in _TRL_SETTINGS]
-  fastest, least = min(peers, key=trainers.Result.median), min(x.peak_bytes for x in peers)
   # TRL also trains on the line break that the chat template puts after each reply's end token.
-  own, theirs = ours.steps[0], fastest.steps[0]
+  own, theirs = ours.steps[0], peers[0].steps[0]
   extra = theirs["sampled_tokens"] - own["sampled_tokens"]
   if own["prompt_tokens"] != theirs["prompt_tokens"] or extra not in (0, 2 * pairs.PAIRS):
     raise SystemExit("The trainers did not do the same work.")
-  print(
-    f"Against TRL's fastest settings: {fastest.median() / ours.median():.2f}x the speed in "
-    f"{ours.peak_bytes / fastest.peak_bytes:.2f}x the memory. Against its leanest: "
-    f"{ours.peak_bytes / least:.2f}x the memory."
-  )
+  print(trainers.against_trl(ours, peers))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,10 @@ from typing import Any
 
 OURS = "agentrl"
 CHECKOUT = Path(__file__).parents[1]
-PEER_PACKAGES = {"trl": ("torch==2.13.0", "trl==1.20.0"), "tunix": ("google-tunix==0.1.7",)}
+PEER_PACKAGES = {
+  "trl": ("torch==2.13.0", "trl==1.20.0", "pillow"),
+  "tunix": ("google-tunix==0.1.7",),
+}
 # Every side gets the same allocator settings. These keep freed memory, which spares page faults.
 ALLOCATORS = {
   "default": {},
@@ -52,6 +55,16 @@ def run(
   python = python or (sys.executable if trainer == OURS else _install(trainer))
   done = _python([python, "-m", f"benchmarks.run_{trainer}{job}", *arguments], checkout, allocator)
   return Result(**json.loads(done.splitlines()[-1]))
+
+
+def against_trl(ours: Result, peers: list[Result]) -> str:
+  """This compares our result with the fastest and the leanest of TRL's settings."""
+  fastest, least = min(peers, key=Result.median), min(each.peak_bytes for each in peers)
+  return (
+    f"Against TRL's fastest settings: {fastest.median() / ours.median():.2f}x the speed in "
+    f"{ours.peak_bytes / fastest.peak_bytes:.2f}x the memory. Against its leanest: "
+    f"{ours.peak_bytes / least:.2f}x the memory."
+  )
 
 
 def workloads_of(checkout: Path) -> list[str]:

@@ -46,6 +46,17 @@ TRIALS = {
   "dr_irl": Trial("dr_irl"),
   "generative_judge": Trial("judging"),
   "urpo": Trial("urpo", "member/open/success"),
+  "pixels": Trial("pixel_gridworld"),
+  "visual_tools": Trial("visual_tools"),
+  "deepeyes": Trial("zoom"),
+  "vrag": Trial("pages"),
+  "grpo_csv": Trial("frames"),
+  "agile": Trial("jigsaw"),
+  "caprl": Trial("captions"),
+  "gui_r1": Trial("click", settings=(("env.click.actions", True),)),
+  "gta1": Trial("click"),
+  "gui_g1": Trial("boxes"),
+  "dynamic_iou": Trial("boxes", settings=(("reward.iou_thresholds", [0.3, 0.5, 0.7]),)),
 }
 
 

@@ -135,6 +135,16 @@ def smollm():
   return name
 
 
+@pytest.fixture
+def optimized():
+  """This compiles as a user's run does. The suite's unoptimized code adds the softmax's 49,152
+  terms one by one, which loses 2e-4 to rounding."""
+  before = jax.config.read("jax_disable_most_optimizations")
+  jax.config.update("jax_disable_most_optimizations", False)
+  yield
+  jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(scope="session")
 def transformers():
   torch = pytest.importorskip("torch", reason="needs the parity extra")

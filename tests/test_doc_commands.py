@@ -19,7 +19,7 @@ from tests.test_docs import PAGES, ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 LEFT_OUT = {
-  r"pip install|gsm8k|svamp|SmolLM2": "needs a download",
+  r"pip install|gsm8k|svamp|SmolLM2|smolvlm": "needs a download",
   r"env\.openenv\.url": "needs a server, and tests/envs runs one",
   r"env\.verifiers\.taskset": "needs a taskset, and tests/envs has one",
   r"qwen3": "needs an accelerator, or its compiler",

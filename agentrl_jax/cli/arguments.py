@@ -108,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
   data.add_argument(
     "--episodes", action="store_true", help="read pairs or scored episodes, as offline.data does"
   )
+  data.add_argument("--images", action="store_true", help="read its images, as a policy that sees")
   _add_environment_commands(subparsers)
   return parser
 

@@ -42,7 +42,7 @@ def _read_stored_episodes(parts: Parts, env: Environment[Any]) -> None:
   for split, path in vars(parts.plan.offline).items() if parts.plan.offline else ():
     with naming(f"offline.{split}"):
       syntax = syntax_named(getattr(env, "syntax", parts.env.syntax))
-      if found := path and read_examples(path, syntax, parts.env.columns):
+      if found := path and read_examples(path, syntax, parts.env.columns, parts.env.sees):
         print(f"offline.{split} has {len(found)} episodes.")
 
 

@@ -16,7 +16,7 @@ def tasks(args: Namespace) -> Iterator[dict[str, Any]]:
   read = questions.read_tasks if args.own_env else questions.read_questions
   names = _columns(args, questions.FIELDS)
   try:
-    found = read(args.file, names)
+    found = read(args.file, names, sees=lambda: args.images)
   except InputError as error:
     hint = " For your own environment's tasks, add --own-env, and for pairs --episodes."
     raise InputError(f"{error}{hint * ('Fill in a column' in str(error))}") from error
@@ -25,7 +25,8 @@ def tasks(args: Namespace) -> Iterator[dict[str, Any]]:
 
 def episodes(args: Namespace) -> Iterator[dict[str, Any]]:
   """This yields each episode's messages and reward. A reply without a loss has the weight 0."""
-  for each in steps.read_examples(args.file, SYNTAXES["tags"], _columns(args, steps.FIELDS)):
+  names = _columns(args, steps.FIELDS)
+  for each in steps.read_examples(args.file, SYNTAXES["tags"], names, lambda: args.images):
     shown = each.conversation
     messages = list(map(message_to_json, shown.prompt))
     for turn, (text, feedback) in enumerate(shown.exchanges):
@@ -38,6 +39,7 @@ def episodes(args: Namespace) -> Iterator[dict[str, Any]]:
       "messages": messages[:-1],
       "reward": each.reward,
       "success": each.success,
+      **({"images": shown.images} if shown.images else {}),
     }
 
 

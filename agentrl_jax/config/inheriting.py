@@ -13,7 +13,8 @@ from agentrl_jax.envs import ENVIRONMENTS
 from agentrl_jax.parts.model import Scratch
 
 _MODEL = "model.source", *(f"model.{name}" for name in declared(Scratch))
-_KEPT_BY_DEFAULT = "env.syntax", "env.instructions", "model.template_variables", "model.long_rope"
+_KEPT_BY_DEFAULT = ["env.syntax", "env.instructions", "model.template_variables", "model.long_rope"]
+_KEPT_BY_DEFAULT += ["model.image_size"]
 
 
 def inherited(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def unknown_key(key: str, also: Iterable[str] = ()) -> InputError:
   close = (
     near or inside[:3] or short_for or same_name or difflib.get_close_matches(key, SETTINGS, n=2)
   )
-  if not (short_for or same_name) and (options := f"{key.rpartition('.')[0]}.options") in SETTINGS:
+  if not short_for and (options := f"{key.rpartition('.')[0]}.options") in SETTINGS:
     close = [*close, f"{options}.{name}, for a part of your own"]
   hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
   return InputError(f"Unknown config key {key}. {hint}")

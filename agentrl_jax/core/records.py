@@ -2,17 +2,21 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from agentrl_jax.core import aliases
+from agentrl_jax.core.images import IMAGE_MARK, Image, Media, as_images, with_marks
 
 __all__ = [
+  "IMAGE_MARK",
   "CallStatus",
   "Criterion",
   "Episode",
   "Feedback",
   "Group",
+  "Image",
   "Message",
   "Origin",
   "Segment",
@@ -39,6 +43,13 @@ class Task:
   data: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The environment reads this.
 
 
+def _convert_images(record: Any) -> None:
+  """This copies the user's images at once, since a simulator may draw its next frame over them."""
+  if type(record.images) is not tuple or record.images:
+    images = as_images(record.images, f"{type(record).__name__}.images")
+    object.__setattr__(record, "images", images)
+
+
 @dataclasses.dataclass(frozen=True)
 class Message:
   """A message is one entry of a chat, such as a part of a prompt."""
@@ -51,6 +62,12 @@ class Message:
   reasoning: str = ""  # An assistant thought this before its content.
   # A system message offers these tools, as JSON schemas that the chat template lists.
   tools: tuple[Mapping[str, Any], ...] = dataclasses.field(default=(), hash=False)
+  # Pillow images and arrays here become `Image`s. They come before the content, or take the place
+  # of each `IMAGE_MARK` in it.
+  images: Sequence[Any] = ()
+
+  def __post_init__(self) -> None:
+    _convert_images(self)
 
 
 class CallStatus(enum.StrEnum):
@@ -72,6 +89,10 @@ class ToolCall:
   status: CallStatus
   result: str  # The policy is shown this, which may be an error message.
   raised: bool = False  # The tool raised something other than ValueError, which is how it refuses.
+  images: Sequence[Any] = ()  # The tool returned these, and `result` has a mark for each.
+
+  def __post_init__(self) -> None:
+    _convert_images(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +119,10 @@ class Feedback:
   winners: tuple[str, ...] | None = None  # If set, only these succeeded, whatever `success` is.
   # These JSON values are for metrics and a method's parts. The mean of each number is logged.
   info: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+  images: Sequence[Any] = ()  # The observation shows these, as a `Message` shows its own.
+
+  def __post_init__(self) -> None:
+    _convert_images(self)
 
   @property
   def rewrites_context(self) -> bool:
@@ -109,6 +134,25 @@ class Feedback:
     """This is the reward as named parts. A plain number gets the name "env"."""
     reward = self.reward
     return reward if type(reward) is dict or isinstance(reward, Mapping) else {"env": reward}
+
+
+Shown = TypeVar("Shown", bound=Message | Feedback)
+
+
+def marked_text(shown: Message | Feedback) -> str:
+  """This returns a message's content or a feedback's observation, with a mark for each image."""
+  text = shown.content if isinstance(shown, Message) else shown.observation
+  return with_marks(text, len(shown.images)) if shown.images else text
+
+
+def with_images(shown: Sequence[Shown], images: Sequence[Any], default: int) -> list[Shown]:
+  """This deals images to their marks in order. If there is no mark, `shown[default]` gets all."""
+  counts, supply = [marked_text(each).count(IMAGE_MARK) for each in shown], iter(images)
+  counts[default] += len(images) * (not any(counts))
+  if sum(counts) != len(images):
+    raise ValueError(f"the text has {sum(counts)} IMAGE_MARK(s) for {len(images)} image(s)")
+  dealt = zip(shown, (list(itertools.islice(supply, count)) for count in counts), strict=True)
+  return [dataclasses.replace(each, images=own) if own else each for each, own in dealt]
 
 
 class Origin(enum.StrEnum):
@@ -138,6 +182,7 @@ class Segment:
   # A mixture of experts chose these, [n, sparse layers, k], for the n tokens before the last one
   # here. They reach back into the context, to where an earlier segment's record ends.
   routing: bytes = dataclasses.field(default=b"", repr=False)
+  media: tuple[Media, ...] = ()  # These say which of the tokens stand for images.
 
   def path(self) -> list["Segment"]:
     """This returns the segments from the root to this one, inclusive."""
@@ -287,6 +332,14 @@ class Episode:
   def calls(self) -> list[ToolCall]:
     """These are the tool calls of all turns in order, including those that failed."""
     return [call for turn in self.turns for call in turn.feedback.calls]
+
+  @property
+  def images(self) -> list[Image]:
+    """These are the distinct images of the prompt and the feedback, in the order of first use."""
+    shown: list[Message | Feedback] = list(self.prompt)
+    for turn in self.turns:
+      shown += [turn.feedback, *(turn.feedback.context or ())]
+    return list(dict.fromkeys(image for each in shown for image in each.images))
 
   @property
   def policy_tokens(self) -> int:

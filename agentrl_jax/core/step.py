@@ -130,4 +130,4 @@ def _is_json(value: Any) -> bool:
 
 def to_json(value: Any) -> str:
   """This encodes a value as JSON, in which NumPy and JAX arrays become lists."""
-  return json.dumps(value, default=lambda array: array.tolist())
+  return json.dumps(value, default=lambda x: dict(x) if isinstance(x, Mapping) else x.tolist())

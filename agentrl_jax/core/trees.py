@@ -17,7 +17,7 @@ def successors(episode: Episode) -> dict[int, int]:
     feedback, contexts = turn.feedback, (turn.action.parent, following.action.parent)
     if not feedback.rewrites_context:
       continued.setdefault(n - (feedback.follows or 0), n + 1)
-    elif feedback.observation or len({each and each.tokens for each in contexts}) > 1:
+    elif feedback.observation or len({x and (x.tokens, x.media) for x in contexts}) > 1:
       rewritten[n] = n + 1
   return rewritten | continued
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Feedback, Message
-from agentrl_jax.data import choices, messages, prompts
+from agentrl_jax.core.images import ImageFile
+from agentrl_jax.core.records import Feedback, Message, marked_text, with_images
+from agentrl_jax.data import choices, images, messages, prompts
 from agentrl_jax.data.fields import Fields, Row, without_nans
 from agentrl_jax.data.messages import Entry, as_text, turn_text, warn_once
 from agentrl_jax.data.rows import read_rows
@@ -50,15 +51,34 @@ class Conversation:
   cut: bool = False  # The last reply ran out of tokens, so it has no end token.
   untrained: frozenset[int] = frozenset()  # These exchanges are context, and get no loss.
   stop_strings: tuple[str, ...] | None = None  # A mixture's member has these in place of the run's.
+  images: tuple[ImageFile, ...] = ()  # A row's images wait here until `opened` decodes them.
+
+  def with_files(self, files: tuple[ImageFile, ...]) -> "Conversation":
+    """This adds a row's images, whose places the texts mark either all or not at all."""
+    shown: list[Message | Feedback] = [*self.prompt, *(feedback for _, feedback in self.exchanges)]
+    images.check_marks(self.place, map(marked_text, shown), files)
+    return dataclasses.replace(self, images=files) if files else self
+
+  def opened(self) -> "Conversation":
+    """This puts the row's images in their places, or else before the prompt's last message."""
+    if not self.images:
+      return self
+    (replies, feedback), count = zip(*self.exchanges, strict=True), len(self.prompt)
+    shown: list[Any] = with_images([*self.prompt, *feedback], self.images, count - 1)
+    exchanges = tuple(zip(replies, shown[count:], strict=True))
+    return dataclasses.replace(self, prompt=tuple(shown[:count]), exchanges=exchanges, images=())
 
 
 def read_conversations(
-  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None
+  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None, sees: images.Sees = bool
 ) -> list[Conversation]:
   """This reads a conversation from each row, with tool calls and results written in `syntax`."""
   fields, found = _FIELDS.renamed(columns or {}), []
-  for place, row in _with_prompts(read_rows(source, fields), fields):
-    conversation = _conversation(place, row, fields, syntax)
+  reader = images.ImageReader(columns or {}, sees)
+  split = [(place, *reader.split(place, row)) for place, row in read_rows(source, fields)]
+  rows = _with_prompts(((place, row) for place, row, _ in split), fields)
+  for (place, row), (*_, files) in zip(rows, split, strict=True):
+    conversation = _conversation(place, row, fields, syntax).with_files(files)
     if len(conversation.untrained) < len(conversation.exchanges):
       found.append(conversation)
     else:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentrl_jax.core.records import Episode, Message, Turn
+from agentrl_jax.core.records import Episode, Message, Turn, marked_text
 from agentrl_jax.text.calls import Syntax
 from agentrl_jax.text.shorten import MARKER
 
@@ -13,7 +13,8 @@ def rows_of(episode: Episode, syntax: Syntax, *, with_tools: bool = True) -> lis
   """This returns a row for each context or branch of an episode whose calls are in `syntax`.
 
   Each of the policy's replies is trained on in one row. Other replies have the weight 0. Without
-  `with_tools` the rows list no tools, as suits a policy that was not shown them.
+  `with_tools` the rows list no tools, as suits a policy that was not shown them. A row with
+  `images` has them as `Image`s, for the caller to store.
   """
   paths: list[list[int]] = []  # Each turn has the turns from the start of its context to itself,
   inputs: list[list[_Json]] = []  # and the messages that came just before it.
@@ -34,7 +35,11 @@ def rows_of(episode: Episode, syntax: Syntax, *, with_tools: bool = True) -> lis
         row[-1]["content"] = _without_opening(row[-1]["content"], syntax)
       reply = {"role": "assistant", "content": episode.turns[n].text}
       row += [*inputs[n], reply | {"weight": 0} if n in trained else reply]
-    rows.append({"task_id": episode.task.id, "messages": row})
+    images = [image for entry in row for image in entry.get("images", ())]
+    row = [{name: x for name, x in entry.items() if name != "images"} for entry in row]
+    rows.append(
+      {"task_id": episode.task.id, "messages": row} | ({"images": images} if images else {})
+    )
     trained.update(path)
   return rows
 
@@ -48,8 +53,8 @@ def _observation(turn: Turn, syntax: Syntax) -> tuple[Message, ...]:
   written = syntax.write_results(results, after=turn.text)
   start, is_shortened, _ = feedback.observation.partition(MARKER)
   if results and (written.startswith(start) if is_shortened else written == start):
-    return tuple(Message("tool", result) for result in results)
-  return (Message(feedback.role, feedback.observation),)
+    return tuple(Message("tool", call.result, images=call.images) for call in feedback.calls)
+  return (Message(feedback.role, feedback.observation, images=feedback.images),)
 
 
 def _without_opening(reply: str, syntax: Syntax) -> str:
@@ -63,7 +68,8 @@ def _untrained(message: Message, with_tools: bool) -> _Json:
     "tool_calls": [dict(call) for call in message.tool_calls],
     "reasoning_content": message.reasoning,
     "tools": [dict(tool) for tool in message.tools if with_tools],
+    "images": message.images,
   }
-  entry: _Json = {"role": message.role, "content": message.content}
+  entry: _Json = {"role": message.role, "content": marked_text(message)}
   entry |= {name: value for name, value in fields.items() if value}
   return entry | {"weight": 0} if message.role == "assistant" else entry

@@ -191,9 +191,10 @@ def _text_of(place: str, part: Any) -> str:
     return part
   if part.get("text") is None:
     kind = part.get("type") or next(iter(part), None)
+    is_image = "image" in str(kind)
     raise InputError(
       f"{place}: a message has a part of the type {kind!r:.40}, and only text can be "
-      "trained on. Remove the part or the row."
+      "trained on. Remove the part or the row." + " An image needs a policy that sees." * is_image
     )
   return part["text"]
 

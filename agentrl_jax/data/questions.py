@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import ImageFile
 from agentrl_jax.core.records import Task
-from agentrl_jax.data import choices, golds, prompts
+from agentrl_jax.data import choices, golds, images, prompts
 from agentrl_jax.data.fields import Fields, Row, column_name, without_nans
 from agentrl_jax.data.rows import read_any_rows, read_rows
 from agentrl_jax.data.tables import is_list_of_text, structured
@@ -27,6 +28,7 @@ FIELDS = Fields(
     "context": prompts.CONTEXTS,
     "choices": choices.LISTS,
     "id": ("id", "task_id", "question_id"),
+    "image": images.COLUMNS,
     "database": ("db_id", "database"),
     "data_source": ("data_source", "dataset"),
   },
@@ -44,13 +46,15 @@ def read_questions(
   columns: Mapping[str, str] | None = None,
   gold: str | None = None,
   gold_by_source: Mapping[str, str | None] | None = None,
+  sees: images.Sees = bool,
 ) -> list[Task]:
   """This reads tasks whose data holds `question`, `answers` and `solution`.
 
   Any of the answers is right, and the solution may be empty. The data may also hold `database`,
   `data_source`, `choices`, and `earlier`, the [role, content] of each message before the question.
   `gold` says that answers are "tests", a "schema", "sql" or a plain "answer", and `gold_by_source`
-  says so for the rows of a `data_source`. By default their column's name decides.
+  says so for the rows of a `data_source`. By default their column's name decides. If the
+  policy `sees`, the data also holds the row's `images`.
   """
   columns, by_source = columns or {}, gold_by_source or {}
   fields = {kind: _fields(kind).renamed(columns) for kind in (gold, *by_source.values())}
@@ -58,7 +62,7 @@ def read_questions(
   reader = _Reader(columns)
   for place, row in read_rows(source, of_file):
     kind = by_source.get(str(of_file.get("data_source", row)), gold) if by_source else gold
-    reader.add(place, row, fields[kind], kind)
+    reader.add(place, *images.ImageReader(columns, sees).split(place, row), fields[kind], kind)
   return reader.finish(source)
 
 
@@ -79,15 +83,17 @@ class _Reader:
   tasks: list[Task] = dataclasses.field(default_factory=list)
   with_choices: list[tuple[Task, choices.Choices]] = dataclasses.field(default_factory=list)
   seen: set[str] = dataclasses.field(default_factory=set)  # These are all the rows' columns.
-  questions: dict[str, str] = dataclasses.field(default_factory=dict)  # It has each id's first.
+  questions: dict[str, Any] = dataclasses.field(default_factory=dict)  # It has each id's first.
   # Each warning is given once, with the first of its places.
   warnings: dict[str, list[str]] = dataclasses.field(
     default_factory=lambda: collections.defaultdict(list)
   )
 
-  def add(self, place: str, row: Row, fields: Fields, gold: str | None) -> None:
+  def add(
+    self, place: str, row: Row, files: Sequence[ImageFile], fields: Fields, gold: str | None
+  ) -> None:
     """This reads one row as a task, or counts why it is left out."""
-    self.seen.update(row)
+    self.seen.update([*row, *[column_name(self.columns.get("image"))] * bool(files)])
     row = _in_usual_columns(without_nans(row, fields), fields)
     asked, column, others = _split_columns(row, fields)
     if not column:
@@ -106,6 +112,7 @@ class _Reader:
     found, listed = None, fields.column("choices", others)
     if kind == "answer" and (listed or any(map(choices.may_be_a_choice, others))):
       found = choices.choices_of(place, others | {column: row[column]}, listed, column)
+    data |= _image_data(place, data, files, found.texts if found else ())
     data |= golds.answers_of(place, row, column, kind, fields.get("solution", others, ""))
     if kind == "tests":
       question, [tests, *_] = data["question"], data["answers"]
@@ -115,7 +122,7 @@ class _Reader:
         data[field] = str(value)
     index = len(self.tasks)
     name = str(fields.get("id", row, index))
-    if self.questions.setdefault(name, data["question"]) != data["question"]:
+    if self.questions.setdefault(name, shown := (data["question"], *files)) != shown:
       name = f"{name}#{index}"  # Methods keep notes by id, and each of Search-R1's sources has a 0.
     self.tasks.append(Task(id=name, seed=index, data=data))
     if found:
@@ -132,6 +139,8 @@ class _Reader:
       self.warnings[
         f"the column {name} looks like part of the question, and the policy is not shown it. To "
         "show it, name it with data.columns.context or data.columns.choices."
+        + " For a policy that sees, data.columns.image names an image."
+        * name.startswith(("image", "figure", "diagram"))
       ].append(place)
 
   def _warn_of_gold(self, place: str, cell: Any, column: str, kind: str, gold: str | None) -> None:
@@ -152,7 +161,7 @@ class _Reader:
     """This returns the tasks, and warns of any rows and columns that were left out."""
     if not self.tasks:
       raise InputError(f"{source}: no row has an answer to check. {_NAME_IT}")
-    for field in sorted({"context", "choices", "data_source"} & {*self.columns}):
+    for field in sorted({"context", "choices", "data_source", "image"} & {*self.columns}):
       if column_name(self.columns[field]) not in self.seen:
         self.warnings[f"data.columns.{field} names no column."].append(source)
     if choices.are_operands(rows := [found for _, found in self.with_choices]):
@@ -172,6 +181,14 @@ class _Reader:
     return self.tasks
 
 
+def _image_data(
+  place: str, data: Row, files: Sequence[ImageFile], listed: Sequence[str] = ()
+) -> Row:
+  texts = [*(text for _, text in data.get("earlier", ())), str(data.get("question", "")), *listed]
+  images.check_marks(place, texts, files)
+  return {"images": files} if files else {}
+
+
 def _in_usual_columns(row: Row, fields: Fields) -> Row:
   """This moves what some datasets nest, or hold twice, to the columns that are read."""
   match asked := fields.column("question", row), row.get(asked or ""):
@@ -186,17 +203,23 @@ def _in_usual_columns(row: Row, fields: Fields) -> Row:
 
 
 def read_tasks(
-  source: str, columns: Mapping[str, str] | None = None, *, keep_rows: bool = False
+  source: str,
+  columns: Mapping[str, str] | None = None,
+  *,
+  keep_rows: bool = False,
+  sees: images.Sees = bool,
 ) -> list[Task]:
   """This reads the tasks of a user's own environment, which need no particular column.
 
   A task's data holds its row's columns, under their own names. It also holds `question`, `answers`
   and `solution`, each if the row has a usual column for it. Showing choices is left to the user.
   Those three may replace columns, so with `keep_rows` it also holds the row as it was, under `ROW`.
+  If the policy `sees`, `images` takes the place of the image column.
   """
   usual = {"question": _QUESTIONS, "answer": _ANSWERS, "context": ["context"]}
   fields, tasks = Fields({**FIELDS.names, **usual}, FIELDS.needed).renamed(columns or {}), []
   for index, (place, data) in enumerate(read_any_rows(source, fields)):
+    data, files = images.ImageReader(columns or {}, sees).split(place, data)
     row = without_nans({column_name(name): value for name, value in data.items()}, fields)
     kept = {ROW: dict(data)} if keep_rows else {}
     for field in {"question", "answer"} & {*(columns or {})}:
@@ -210,6 +233,7 @@ def read_tasks(
     with contextlib.suppress(InputError):
       found = column and golds.answers_of(place, row, column, golds.kind_of(column), solution)
       data |= {name: value for name, value in (found or {}).items() if value}
+    data |= _image_data(place, data, files)
     tasks.append(Task(id=str(fields.get("id", row, index)), seed=index, data=data | kept))
   return tasks
 

@@ -21,6 +21,12 @@ _TFDS_PREFIX = "tfds:"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
+class BinaryText(str):
+  """This is a cell of bytes that are not UTF-8, as text. They may be an image file's."""
+
+  content: bytes
+
+
 def read_rows(source: str, fields: Fields) -> Iterator[tuple[str, Row]]:
   """This yields each row with its place, and raises `InputError` if one lacks a needed field.
 
@@ -182,4 +188,11 @@ def _plain(value: Any) -> Any:
     return {key: _plain(item) for key, item in value.items()}
   if isinstance(value, list):
     return [_plain(item) for item in value]
-  return value.decode(errors="replace") if isinstance(value, bytes) else value
+  if not isinstance(value, bytes):
+    return value
+  try:
+    return value.decode()
+  except UnicodeDecodeError:
+    text = BinaryText(value.decode(errors="replace"))
+    text.content = value
+    return text

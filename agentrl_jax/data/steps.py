@@ -8,10 +8,11 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import Image, ImageFile, stored_image
 from agentrl_jax.core.paths import path_of
 from agentrl_jax.core.records import Feedback, Message, StopReason
-from agentrl_jax.core.serialization import message_from_json
-from agentrl_jax.data import conversations, preferences
+from agentrl_jax.core.serialization import message_from_json, with_pixels
+from agentrl_jax.data import conversations, images, preferences
 from agentrl_jax.data.conversations import Conversation
 from agentrl_jax.data.fields import Fields, Row
 from agentrl_jax.data.messages import Entry, parse
@@ -35,6 +36,7 @@ FIELDS = _Layouts(
     "turns": ("turns",),
     **{name: conversations.FIELDS.names[name] for name in ("messages", "question", "reply")},
     "reward": ("reward", "score"),
+    "image": images.COLUMNS,
     **preferences.NAMES,
   },
   needed=[
@@ -63,7 +65,7 @@ class Example:
 
 
 def read_examples(
-  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None
+  source: str, syntax: Syntax, columns: Mapping[str, str] | None = None, sees: images.Sees = bool
 ) -> list[Example]:
   """This reads a file, or a run directory's training episodes. It leaves out failed episodes."""
   fields, folder = FIELDS.renamed(columns or {}), path_of(source)
@@ -76,7 +78,8 @@ def read_examples(
   for place, row in rows:
     try:
       if not row.get("error") and row.get("turns") != []:
-        examples += _examples(place, row, pairs)
+        row, own = images.ImageReader(columns or {}, sees).split(place, row)
+        examples += (_with_files(each, own) for each in _examples(place, row, pairs))
     except preferences.UselessPairError as error:
       useless[str(error)].append(place)
   problems = [_left_out(reason, places) for reason, places in useless.items()]
@@ -87,6 +90,14 @@ def read_examples(
   if not examples:
     raise InputError(f"{source} holds no episodes. A run saves them if log.episodes_every is set.")
   return examples
+
+
+def _with_files(example: Example, files: tuple[ImageFile, ...]) -> Example:
+  """Rows with one prompt and different images are different tasks."""
+  if not files:
+    return example
+  conversation = example.conversation.with_files(files)
+  return dataclasses.replace(example, conversation=conversation, task=(example.task, files))
 
 
 def _examples(place: str, row: Row, pairs: preferences.PairReader) -> list[Example]:
@@ -131,15 +142,24 @@ def conversation_of(place: str, raw: Any, syntax: Syntax) -> Conversation:
 
 
 def _saved(place: str, row: Row) -> Example:
+  def image_of(name: str) -> Image:
+    try:
+      return stored_image(images.folder_of(place).parent, name)
+    except ValueError as error:
+      raise InputError(f"{place}: {error}. Keep the run's images folder beside it.") from None
+
   def messages(raw: Any) -> tuple[Message, ...]:
-    saved = tuple(map(message_from_json, structured(raw)))  # They stay as the policy saw them.
+    saved = tuple(
+      message_from_json(x, image_of) for x in structured(raw)
+    )  # As the policy saw them.
     if not saved or not all(isinstance(x, str) for m in saved for x in (m.role, m.content)):
       raise TypeError("a prompt is a list of messages with text")
     return saved
 
   def exchange(turn: Row) -> tuple[str, Feedback]:
     context = messages(turn["context"]) if turn.get("context") else None
-    form = {name: turn[name] for name in ("valid", "inline", "role") if name in turn}
+    names = "valid", "inline", "role", "images"
+    form = with_pixels({name: cell for name, cell in turn.items() if name in names}, image_of)
     return str(turn["action"]), Feedback(str(turn["observation"]), context=context, **form)
 
   try:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from agentrl_jax.core.records import Message, Segment
+from agentrl_jax.core.records import Message, Segment, marked_text
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.data.messages import turn_text
 from agentrl_jax.endpoint import parsing
@@ -120,26 +120,29 @@ class Renderer:
     written = []
     for role, group in itertools.groupby(run, lambda message: message.role):
       if role == "tool":
-        results = self._calls.write_results([message.content for message in group])
-        written.append(Message(self._calls.role, results))
+        written.append(self._results(list(group)))
       elif role == "assistant" and not isinstance(self._calls, Native):
         written.append(Message(role, turn_text(list(group), self._calls)))
       else:
         written += map(_with_short_ids, group)
     return written
 
+  def _results(self, results: Sequence[Message], after: str = "") -> Message:
+    text = self._calls.write_results(list(map(marked_text, results)), after)
+    return Message(self._calls.role, text, images=[x for each in results for x in each.images])
+
   def _after_reply(
     self, messages: Sequence[Message], text: str, first: Message, *, closed: bool
   ) -> list[int]:
     """This renders what follows a reply, in a conversation that opens with the message `first`."""
     tokens = []
-    results = [x.content for x in itertools.takewhile(lambda x: x.role == "tool", messages)]
+    results = list(itertools.takewhile(lambda x: x.role == "tool", messages))
     if results and self._calls.inline:
-      shown, messages = self._calls.write_results(results, after=text), messages[len(results) :]
+      shown, messages = self._results(results, after=text), messages[len(results) :]
       if closed:
-        messages = [Message(self._calls.role, shown), *messages]
+        messages = [shown, *messages]
       else:
-        tokens = self.chat.tokenizer.encode(shown)
+        tokens = self.chat.inline(shown.content, shown.images)
     if not messages:
       return tokens
     system = first if first.role == "system" else None

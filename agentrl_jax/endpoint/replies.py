@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from agentrl_jax.core.records import Message
+from agentrl_jax.core.images import IMAGE_MARK, data_url
+from agentrl_jax.core.records import Message, marked_text
 
 Json = dict[str, Any]
 
@@ -47,6 +48,11 @@ def message_object(message: Message) -> Json:
   """This returns a message in OpenAI's form."""
   calls = _calls(message)
   plain = {"role": message.role, "content": message.content or (None if calls else "")}
+  if message.images:
+    first, *later = ({"type": "text", "text": x} for x in marked_text(message).split(IMAGE_MARK))
+    images = ({"type": "image_url", "image_url": {"url": data_url(x)}} for x in message.images)
+    parts = [first, *(part for pair in zip(images, later, strict=True) for part in pair)]
+    return {"role": message.role, "content": parts}
   return plain | _present(reasoning_content=message.reasoning, tool_calls=calls)
 
 

@@ -3,17 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from agentrl_jax.core.images import IMAGE_MARK, MAX_PIXELS, Image, bytes_of_data_url, with_marks
 from agentrl_jax.core.records import Message
 from agentrl_jax.endpoint.errors import ApiError
 from agentrl_jax.text import nesting
 from agentrl_jax.text.calls import SYNTAXES, Schema
 from agentrl_jax.text.tokenizer import well_formed
 
+MAX_IMAGES = 64
 _LEAST_TEMPERATURE = 1e-5  # Below this, sampling is greedy. Dividing by less could overflow.
 # These fields do not change a reply, so they are accepted with any value.
 _IGNORED = "model user metadata store service_tier safety_identifier prediction".split()
@@ -53,13 +55,27 @@ class ChatRequest:
   model: str = dataclasses.field(default="", repr=False, compare=False)  # It changes no reply.
 
 
-def _joined(content: Any) -> Any:
-  """This joins a list of text parts. Content that is null is empty."""
-  if not isinstance(content, list):
-    return "" if content is None else content
-  if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-    raise ValueError('each part must be {"type": "text", "text": ...}, since only text is read')
-  return "".join(part["text"] for part in content)
+class _Content(NamedTuple):
+  """This is a message's text, with a mark for each of its image files."""
+
+  text: str = ""
+  files: tuple[bytes, ...] = ()
+
+
+def _joined(content: Any) -> _Content:
+  """This reads a text or a list of parts. An image must be inline, so that nothing is fetched."""
+  texts, files = list[str | None](), []
+  for part in content if isinstance(content, list) else [{"text": content}]:
+    match part:
+      case {"text": str(text)}:
+        texts.append(text)
+      case {"image_url": {"url": str(url)} | str(url)}:
+        texts.append(None)
+        files.append(bytes_of_data_url(url))
+      case _:
+        raise ValueError("it must be a string, or parts that each have a text or an image_url")
+  marked = (IMAGE_MARK if x is None else with_marks(x, 0) if files else x for x in texts)
+  return _Content("".join(marked), tuple(files))
 
 
 def _decoded(arguments: Any) -> Any:
@@ -121,7 +137,7 @@ class _Message(_Object):
   """This is an entry of `messages`. Clients send replies back with further keys of their own."""
 
   role: Literal["system", "developer", "user", "assistant", "tool"]
-  content: Annotated[str, BeforeValidator(_joined)] = ""
+  content: Annotated[_Content, pydantic.PlainValidator(_joined)] = _Content()
   reasoning_content: str = ""
   reasoning: str = ""
   tool_calls: list[_Call] = []
@@ -133,6 +149,8 @@ class _Message(_Object):
   def _check_role(self) -> "_Message":
     if self.role != "assistant" and self.tool_calls:
       raise ValueError("only an assistant's message can have tool_calls")
+    if self.role not in ("user", "tool") and self.content.files:
+      raise ValueError("only a user's or a tool's message can have images")
     if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
       raise ValueError("it has no content")
     return self
@@ -234,7 +252,20 @@ def _chosen_tools(body: _Body) -> tuple[Schema, ...]:
 
 def _messages(raw: Sequence[_Message]) -> tuple[Message, ...]:
   """This converts the messages. Templates match results with calls by order, so it sorts them."""
-  ordered: list[_Message] = []
+  ordered, room = list[_Message](), MAX_PIXELS
+  if sum(len(message.content.files) for message in raw) > MAX_IMAGES:
+    raise ApiError(f"A request may have {MAX_IMAGES} images.", param="messages")
+
+  def decoded(file: bytes) -> Image:
+    nonlocal room
+    try:
+      image = Image.decode(file)
+    except ValueError as error:
+      raise ApiError(f"messages: {error}.", param="messages") from None
+    if (room := room - image.height * image.width) < 0:
+      raise ApiError(f"A request's images may have {MAX_PIXELS:,} pixels in all.", param="messages")
+    return image
+
   for is_result, run in itertools.groupby(raw, lambda message: message.role == "tool"):
     calls = ordered[-1].tool_calls if ordered and is_result else []
     places = {call.id: n for n, call in enumerate(calls)}
@@ -242,9 +273,10 @@ def _messages(raw: Sequence[_Message]) -> tuple[Message, ...]:
   return tuple(
     Message(
       "system" if each.role == "developer" else each.role,
-      each.content,
+      each.content.text,
       tuple({**dict(call.function), "id": call.id} for call in each.tool_calls),
       each.reasoning_content or each.reasoning,
+      images=[decoded(file) for file in each.content.files],
     )
     for each in ordered
   )

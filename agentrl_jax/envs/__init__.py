@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from agentrl_jax.core.records import Criterion, Feedback, Message, Task
-from agentrl_jax.envs import search_teams, teams, two_player
+from agentrl_jax.core.records import Criterion, Feedback, Image, Message, Task
+from agentrl_jax.envs import search_teams, teams, two_player, visual
 from agentrl_jax.envs.adapters.agentgym import AgentGym
 from agentrl_jax.envs.adapters.gem import Gem
 from agentrl_jax.envs.adapters.gymnasium import Gymnasium
@@ -90,6 +90,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "verl_tool": VerlTool,
   "witnesses": Witnesses,
   "word_problems": WordProblems,
+  **visual.ENVIRONMENTS,
   **two_player.ENVIRONMENTS,
   **teams.ENVIRONMENTS,
   **search_teams.ENVIRONMENTS,
@@ -100,6 +101,7 @@ __all__ = [
   "Decision",
   "Environment",
   "Feedback",
+  "Image",
   "Message",
   "Mixture",
   "MultiAgentEnvironment",

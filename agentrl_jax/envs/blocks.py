@@ -5,7 +5,7 @@ import random
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
-from agentrl_jax.core.records import Feedback, Message, Task
+from agentrl_jax.core.records import Feedback, Message, Task, marked_text
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.core.settings import FLAG, integer, one_of, setting
 from agentrl_jax.envs import checked
@@ -82,15 +82,16 @@ class Blocks(Wrapper[BlockState]):
     feedback = dataclasses.replace(feedback, reward=reward, done=done, boundary=ended)
     if ended and not done:
       state, prompt = self._next_episode(state)
-      shown = [feedback.observation, "new episode", prompt[-1].content]
-      observation = "\n".join(filter(None, shown))
+      last, first = marked_text(feedback), marked_text(prompt[-1])
+      text = "\n".join(filter(None, [last, "new episode", first]))
+      images = [*feedback.images, *prompt[-1].images]
       feedback = Feedback(
-        observation, reward, valid=feedback.valid, calls=feedback.calls, boundary=True
+        text, reward, valid=feedback.valid, calls=feedback.calls, boundary=True, images=images
       )
       context = prompt if self.context == "episode" else None
     if self.context == "window":
-      exchange = Message("assistant", action), Message(feedback.role, feedback.observation)
-      exchanges = (*state.exchanges, exchange)
+      seen = Message(feedback.role, feedback.observation, images=feedback.images)
+      exchanges = (*state.exchanges, (Message("assistant", action), seen))
       state = dataclasses.replace(state, exchanges=exchanges[-self.window :])
       if len(exchanges) > self.window:
         context = (*state.prompt, *(message for pair in state.exchanges for message in pair))

@@ -104,7 +104,7 @@ def _feedback(feedback: Feedback) -> Feedback:
     feedback = replaced(feedback, **flags)
   return replaced(
     feedback,
-    observation=_cut(feedback.observation),
+    observation=shorten.around_images(feedback.observation, feedback.images, _cut),
     calls=tuple(map(_call, feedback.calls)),
     context=None if context is None else _messages(context, "Feedback.context", _cut),
     answer=None if feedback.answer is None else _cut(str(feedback.answer)),
@@ -142,7 +142,7 @@ def _call(call: ToolCall) -> ToolCall:
     call,
     arguments=dict(call.arguments),
     status=call.status if type(call.status) is CallStatus else CallStatus(call.status),
-    result=shorten.to_characters(call.result, shorten.MAX_RESULT_CHARACTERS),
+    result=shorten.tool_result(call.result, call.images),
     raised=verdict(call.raised, "ToolCall.raised"),
   )
 

@@ -208,7 +208,8 @@ def pairs_to_judge(examples: Sequence[Example]) -> list[Task]:
       shared += 1
     sides = ((x.conversation.exchanges[shared:], x.reward) for x in (better, worse))
     found = [(" ".join(f"{a} {f.observation}" for a, f in own), score) for own, score in sides]
-    data = {"question": messages[-1].content, CANDIDATES: found}
+    data: dict[str, Any] = {"question": messages[-1].content, CANDIDATES: found}
+    data |= {"images": files} if (files := better.conversation.images) else {}
     data["earlier"] = [(message.role, message.content) for message in messages[:-1]]
     tasks.append(Task(f"pair-{len(tasks) + 1}", len(tasks), data))
   return tasks

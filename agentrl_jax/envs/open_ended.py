@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Feedback, Task
 from agentrl_jax.envs.protocol import Prompt
-from agentrl_jax.envs.tool_use import ToolCalling, ToolState, with_history
+from agentrl_jax.envs.tool_use import ToolCalling, ToolState, row_images, tools_for, with_history
 from agentrl_jax.tools import TOOLSET
 from agentrl_jax.tools.toolbox import Tool, Toolbox
 
@@ -45,9 +45,9 @@ class OpenEnded(ToolCalling[ToolState]):
     return super().stop_strings if self.toolset else ()
 
   def reset(self, task: Task) -> tuple[ToolState, Prompt]:
-    toolbox = Toolbox(self.toolset)
+    toolbox = Toolbox(tools_for(task, self.toolset))
     prompt = self._prompt(task.data["question"], toolbox, "A reply without a call is your answer.")
-    return ToolState(task, toolbox), with_history(task, prompt)
+    return ToolState(task, toolbox), with_history(task, prompt, row_images(task))
 
   def step(self, state: ToolState, action: str, rng: random.Random) -> tuple[ToolState, Feedback]:
     return (super().step if self.toolset else self.respond)(state, action, rng)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -10,7 +11,17 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from agentrl_jax.core import aliases
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.faults import finite
-from agentrl_jax.core.records import Criterion, Feedback, Message, Segment, Task, ToolCall, replaced
+from agentrl_jax.core.records import (
+  IMAGE_MARK,
+  Criterion,
+  Feedback,
+  Message,
+  Segment,
+  Task,
+  ToolCall,
+  marked_text,
+  replaced,
+)
 from agentrl_jax.core.seeding import seed_at
 from agentrl_jax.rewards.answers import unmarked
 from agentrl_jax.rewards.mathematics import canonical
@@ -265,10 +276,27 @@ def action_for(
 
 def with_results(calls: Sequence[ToolCall], messages: Sequence[Message]) -> tuple[ToolCall, ...]:
   """This gives calls their results, if the messages hold one for each."""
-  results = [message.content for message in messages if message.role == "tool"]
+  results = [message for message in messages if message.role == "tool"]
   if len(results) != len(calls):
     return tuple(calls)
-  return tuple(replaced(call, result=text) for call, text in zip(calls, results, strict=True))
+  pairs = zip(calls, results, strict=True)
+  return tuple(replaced(call, result=x.content, images=x.images) for call, x in pairs)
+
+
+def without_tool_images(feedback: Feedback) -> Feedback:
+  """This writes [image] for each that a tool returned, as MCP servers do beside their text."""
+  if not (feedback.images and feedback.calls):
+    return feedback
+  _warn_of_unseen_images()
+  text = marked_text(feedback).replace(IMAGE_MARK, "[image]")
+  return replaced(feedback, observation=text, images=())
+
+
+@functools.cache
+def _warn_of_unseen_images() -> None:
+  logging.getLogger(__name__).warning(
+    'A tool returned an image, and this policy or team reads only text, so it is shown "[image]".'
+  )
 
 
 def with_ending(last: Feedback, ending: Feedback | None) -> Feedback:

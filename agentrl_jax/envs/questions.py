@@ -9,7 +9,7 @@ from agentrl_jax.core.faults import verdict
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import Task
 from agentrl_jax.envs.checkers import CHECKER, CHECKERS, Checker, checker_for
-from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState
+from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState, tools_for
 from agentrl_jax.rewards import math_equal
 from agentrl_jax.rewards.equality import same_answer
 from agentrl_jax.tools import TOOLSET
@@ -40,7 +40,7 @@ class QuestionAnswering(ToolEnvironment):
     return task.data["question"]
 
   def tools(self, task: Task) -> Sequence[Tool]:
-    return self.toolset
+    return tools_for(task, self.toolset)
 
   def is_correct(self, task: Task, answer: str) -> bool:
     checker = checker_for(task, self.checker, self.checkers)

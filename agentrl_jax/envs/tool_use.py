@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from agentrl_jax.core.faults import verdict
-from agentrl_jax.core.records import Feedback, Message, Task, ToolCall
+from agentrl_jax.core.images import ImageFile, with_marks
+from agentrl_jax.core.records import Feedback, Message, Task, ToolCall, with_images
 from agentrl_jax.envs.protocol import Environment, Prompt, Simulator, chat_prompt, without_thoughts
 from agentrl_jax.rewards import extract_answer
 from agentrl_jax.text.calls import SYNTAXES, Request, Syntax
@@ -78,8 +79,12 @@ class ToolCalling(Environment[State]):
     if len(requests) > MAX_CALLS_PER_TURN:
       requests[MAX_CALLS_PER_TURN:] = [Request(problem=f"over {MAX_CALLS_PER_TURN} calls a turn")]
     calls = state.toolbox.run_all(requests, concurrently=self.concurrent_calls)
-    observation = syntax.write_results([call.result for call in calls], after=action)
-    feedback = Feedback(observation, NO_REWARD, calls=calls, inline=syntax.inline, role=syntax.role)
+    images = tuple(image for call in calls for image in call.images)
+    results = [with_marks(x.result, len(x.images)) if images else x.result for x in calls]
+    observation = syntax.write_results(results, after=action)
+    feedback = Feedback(
+      observation, NO_REWARD, calls=calls, inline=syntax.inline, role=syntax.role, images=images
+    )
     return dataclasses.replace(state, calls=state.calls + calls), feedback
 
   def close(self, state: State) -> None:
@@ -104,6 +109,10 @@ class ToolEnvironment(ToolCalling[ToolState]):
   def is_correct(self, task: Task, answer: str) -> bool:
     """This grades the answer that was extracted from the policy's last turn."""
 
+  def question_images(self, task: Task) -> Sequence[Any]:
+    """This returns the images that open the episode. By default they are its data row's."""
+    return row_images(task)
+
   def rewards(self, task: Task, answer: str, correct: bool) -> Mapping[str, float]:
     """This returns the named parts of an answer's reward. Override it to give partial credit."""
     return {"correct": float(correct)}
@@ -115,7 +124,7 @@ class ToolEnvironment(ToolCalling[ToolState]):
   def reset(self, task: Task) -> tuple[ToolState, Prompt]:
     toolbox = Toolbox(self.tools(task))
     prompt = self._prompt(self.question(task), toolbox, HOW_TO_ANSWER)
-    return ToolState(task, toolbox), with_history(task, prompt)
+    return ToolState(task, toolbox), with_history(task, prompt, self.question_images(task))
 
   def respond(self, state: ToolState, text: str, rng: random.Random) -> tuple[ToolState, Feedback]:
     answer = extract_answer(text)
@@ -138,11 +147,26 @@ def call_format(env: Environment[Any]) -> dict[str, Any]:
   return {"syntax": syntax, "instructions": bool(getattr(env, "instructions", True))}
 
 
-def with_history(task: Task, prompt: Sequence[Message]) -> Prompt:
-  """This prepends the messages that the task's file has before its question.
+def row_images(task: Task) -> Sequence[ImageFile]:
+  """This returns the images that were read from a task's row."""
+  found = task.data.get("images")
+  return [each for each in found if isinstance(each, ImageFile)] if type(found) is tuple else ()
+
+
+def tools_for(task: Task, tools: Sequence[Tool]) -> Sequence[Tool]:
+  """This gives a task's images to those tools that have a `with_images` method."""
+  return [x.with_images(row_images(task)) if hasattr(x, "with_images") else x for x in tools]
+
+
+def with_history(
+  task: Task, prompt: Sequence[Message], images: Sequence[Any] = ()
+) -> list[Message]:
+  """This prepends the messages that the task's file has before its question, and adds its images.
 
   All system messages are merged into one, which comes first.
   """
+  if images:
+    return with_images(with_history(task, prompt), images, default=-1)
   if not task.data.get("earlier") and not any(m.role == "system" for m in prompt):
     return list(prompt)
   messages = [*(Message(*pair) for pair in task.data.get("earlier", ())), *prompt]

@@ -119,7 +119,17 @@ def innermost_state(env: Environment[Any], state: Any) -> Any:
   return state
 
 
-class TimeLimited(Wrapper[Any]):
+class StateWrapper(Wrapper[Any]):
+  """This wrapper's state is that of `env` itself."""
+
+  def fork(self, state: Any) -> Any:
+    return self._delegate("fork", state)
+
+  def baselines(self) -> Mapping[str, Player]:
+    return self.env.baselines()
+
+
+class TimeLimited(StateWrapper):
   """This wrapper gives each call about a state or a task a deadline, which covers its tools."""
 
   def __init__(self, env: Environment[Any], seconds: float) -> None:
@@ -133,9 +143,3 @@ class TimeLimited(Wrapper[Any]):
 
   def step(self, state: Any, action: str, rng: random.Random) -> tuple[Any, Feedback]:
     return self._call(self.env, "step", state, action, rng)
-
-  def fork(self, state: Any) -> Any:
-    return self._delegate("fork", state)
-
-  def baselines(self) -> Mapping[str, Player]:
-    return self.env.baselines()

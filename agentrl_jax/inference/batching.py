@@ -2,28 +2,36 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from agentrl_jax.core.images import Tile
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.inference.decoding import END_TOKENS, DecodeState
 from agentrl_jax.inference.engine_config import EngineConfig
+from agentrl_jax.inference.images import image_inputs
 from agentrl_jax.inference.pages import Key, Page
 from agentrl_jax.inference.requests import Request
 from agentrl_jax.inference.row_sampling import RowSampling
 from agentrl_jax.inference.scheduler import CachedSequence
 from agentrl_jax.models.attention.paged import PagedAttention, SharedPrefixes
+from agentrl_jax.models.vision.inputs import ImageInputs, shift_after
 
 CHUNK_SIZES = (8, 32)  # A prefill cuts all its texts into chunks of one of these lengths.
 _GROUP_ROWS = 8  # Up to this many rows read a shared prefix together.
 
 
 def prefill_batches(
-  config: EngineConfig, prefills: Sequence[tuple[CachedSequence, int]]
-) -> Iterator[tuple[np.ndarray, PagedAttention]]:
-  """This yields tokens [B, T] and their attention context, for each sequence from its position."""
+  config: EngineConfig,
+  prefills: Sequence[tuple[CachedSequence, int]],
+  features: Mapping[Tile, np.ndarray] = {},
+) -> Iterator[tuple[np.ndarray, PagedAttention, ImageInputs | None]]:
+  """This yields tokens [B, T] with their attention context, for each sequence from its position.
+
+  If a sequence has images, the batch also has their inputs, from the tiles' `features`.
+  """
 
   def cut(size: int) -> list[tuple[int, int, int]]:
     # A recurrent model's state is stored at the end of each page, so no chunk may run past one.
@@ -46,10 +54,15 @@ def prefill_batches(
     sequences = [prefills[n][0] for n, _, _ in batch]
     for row, (sequence, (_, start, end)) in enumerate(zip(sequences, batch, strict=True)):
       spans[row] = start, end
-      tokens[row, : end - start] = sequence.tokens[start:end]
+      own = sequence.tokens[start:end]
+      tokens[row, : end - start] = [max(token, 0) for token in own] if sequence.media else own
     positions = spans[:, :1] + np.arange(size, dtype=np.int32)
     positions[positions >= spans[:, 1:]] = -1
-    yield tokens, config.attention(positions, _table(config, sequences, rows))
+    images = None
+    if any(sequence.media for sequence in sequences):
+      shown = [(prefills[n][0].media, start, end) for n, start, end in batch]
+      images = image_inputs(config.decoder, features, shown, tokens.shape)
+    yield tokens, config.attention(positions, _table(config, sequences, rows)), images
 
 
 def decoding_context(config: EngineConfig, sequences: Sequence[CachedSequence]) -> PagedAttention:
@@ -84,6 +97,9 @@ def decoding_state(
     sampling = RowSampling.of([(each.sampling, each.top_count > 0) for each in requests], rows)
     contexts = [(key, each.sampling) for key, each in zip(keys, requests, strict=True)]
   numbers: dict[Any, int] = {}
+  shift, a = None, config.decoder.architecture
+  if a.tower and a.rotary.sections:
+    shift = column([sum(shift_after(a.tower, x) for x in each.media) for each in sequences])
   seeds = column([request.seed for request in requests], np.uint64)
   random_keys: Any = np.stack(np.divmod(seeds, 1 << 32), 1).astype(np.uint32)
   return DecodeState(
@@ -95,6 +111,7 @@ def decoding_state(
     context=column([numbers.setdefault(context, len(numbers)) for context in contexts]),
     key=random_keys,
     sampling=sampling,
+    shift=shift,
   )
 
 

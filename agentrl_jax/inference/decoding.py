@@ -25,6 +25,7 @@ from agentrl_jax.models.compiling import Jit
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.sharding import constrain
 from agentrl_jax.models.stationary import near_weights
+from agentrl_jax.models.vision.inputs import ImageInputs
 from agentrl_jax.text.stops import STOPPED
 
 _Prediction = tuple[jax.Array, jax.Array]  # Log-probabilities [B, V], and their entropy [B].
@@ -43,6 +44,7 @@ class DecodeState(NamedTuple):
   context: jax.Array  # Rows with the same number here have the same tokens and settings.
   key: jax.Array  # [B, 2] uint32, the request's random key.
   sampling: RowSampling | None = None  # Without these, every row follows `Rules.sampling`.
+  shift: jax.Array | None = None  # Under M-RoPE, the row's images have moved its positions so far.
 
   @property
   def live(self) -> jax.Array:
@@ -102,7 +104,8 @@ class Rules(NamedTuple):
 def _inputs(decoder: Decoder, non_layer: Params, state: DecodeState) -> tuple[jax.Array, ...]:
   """This returns the newest tokens' positions [B, 1], with their embeddings and rotations."""
   positions = state.positions
-  embedded = transformer.embed(decoder, non_layer, state.last_token[:, None], positions)
+  turned = positions if state.shift is None else positions + state.shift[:, None]
+  embedded = transformer.embed(decoder, non_layer, state.last_token[:, None], turned)
   return positions, *jax.lax.optimization_barrier(embedded)  # Or each head computes the sines.
 
 
@@ -265,13 +268,18 @@ def decode_by_layer(
 
 
 def prefill(
-  decoder: Decoder, weights: Weights, cache: Cache, tokens: jax.Array, context: PagedAttention
+  decoder: Decoder,
+  weights: Weights,
+  cache: Cache,
+  tokens: jax.Array,
+  context: PagedAttention,
+  images: ImageInputs | None = None,
 ) -> Cache:
   """This writes the keys and values of known tokens, [B, T], to the cache, which it donates.
 
   It is not jitted whole, so that a new shape compiles only one layer.
   """
-  x, rotations = _embed(decoder, weights.non_layer, tokens, context.positions)
+  x, rotations = _embed(decoder, weights.non_layer, tokens, context.positions, images)
   cache, (*inner, last) = list(cache), transformer.local_layers(decoder)
   for n, is_local in enumerate(inner):
     x, cache[n] = cached_layer(

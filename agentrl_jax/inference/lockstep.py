@@ -242,8 +242,8 @@ class SharedEngine(Engine):
 
 
 def _stand_in(segment: Segment) -> Segment:
-  """Of a context, an engine reads only the tokens and which segments have recorded a routing."""
-  return Segment(segment.tokens, segment.origin, routing=segment.routing[:1])
+  """Of a context, an engine reads only the tokens, the media and where a routing was recorded."""
+  return Segment(segment.tokens, segment.origin, routing=segment.routing[:1], media=segment.media)
 
 
 def _after(context: Segment | None, sample: Sample) -> Sample:

@@ -8,18 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import Tile
 from agentrl_jax.core.records import Segment
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.inference import batching, cache, decoding, row_sampling
+from agentrl_jax.inference import batching, cache, decoding, images, row_sampling
 from agentrl_jax.inference.decoding import DECODE_STEPS
 from agentrl_jax.inference.engine import Engine, Sample, Stop
 from agentrl_jax.inference.engine_config import EngineConfig
 from agentrl_jax.inference.pages import PagePool
 from agentrl_jax.inference.requests import Request
-from agentrl_jax.inference.scheduler import CachedSequence, Scheduler
+from agentrl_jax.inference.scheduler import CachedSequence, Schedule, Scheduler
 from agentrl_jax.inference.weights import sampler_weights
 from agentrl_jax.models.compiling import on_one_cpu
 from agentrl_jax.models.sharding import sharding_for
+from agentrl_jax.models.vision.features import FeatureCache
+from agentrl_jax.models.vision.tower import TOWER
+from agentrl_jax.text.chat import CANNOT_SEE
 from agentrl_jax.text.stops import STOPPED
 
 _log = logging.getLogger(__name__)
@@ -46,6 +51,8 @@ class PagedEngine(Engine):
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
     self._weights, self._version = sampler_weights(self._config.decoder, params, copy=copy), version
+    if TOWER in self._weights.non_layer:
+      self._features = FeatureCache.of(self._config.decoder, params)
     self.free_cache()
 
   def free_cache(self) -> None:
@@ -73,7 +80,10 @@ class PagedEngine(Engine):
     ad_hoc: bool = False,
   ) -> Future[Sample]:
     sequence = self._idle.get(context.parent) if context.parent else None
-    tokens = [*sequence.tokens, *context.tokens] if sequence else list(context.all_tokens())
+    before = (sequence.tokens, sequence.media, [context]) if sequence else ((), (), context.path())
+    tokens, media = images.appended(*before)
+    if media and not self._config.decoder.architecture.tower:
+      raise InputError(CANNOT_SEE)
     least, most = len(begun.action.tokens) + 1 if begun else 1, self._config.max_tokens
     if not least <= budget <= most - len(tokens):  # JAX would silently misplace later tokens.
       raise ValueError(f"The budget must be {least} to {most} - {len(tokens)}, not {budget}.")
@@ -86,7 +96,7 @@ class PagedEngine(Engine):
       if replaces:
         self.release(replaces)
     sequence.tokens, self._requests[sequence] = [*tokens, *request.tokens], request
-    self._sequences[request.future] = sequence
+    self._sequences[request.future], sequence.media = sequence, media
     return request.future
 
   def peek(self, request: Future[Sample]) -> Sample:
@@ -116,7 +126,7 @@ class PagedEngine(Engine):
         "rollout.cache_tokens above that or lower rollout.slots."
       )
     self._grow_cache()
-    for batch in batching.prefill_batches(config, schedule.prefills):
+    for batch in batching.prefill_batches(config, schedule.prefills, self._encoded(schedule)):
       # Every layer takes these. On a CPU, passing them again is quicker than a transfer.
       inputs = batch if on_one_cpu(config.decoder) else self._to_device(batch)
       self._cache = decoding.prefill(config.decoder, self._weights, self._cache, *inputs)
@@ -148,6 +158,13 @@ class PagedEngine(Engine):
         request.future.set_result(sample)
       elif len(request.tokens) == request.limit:
         sequence.tokens += request.end_thought()
+
+  def _encoded(self, schedule: Schedule) -> Mapping[Tile, np.ndarray]:
+    """This returns the features [tokens, width] of the tiles that a step must prefill."""
+    spans = ((each.media, first, each.cached) for each, first in schedule.prefills if each.media)
+    if not (tiles := [media.tile for span in spans for media in images.overlapping(*span)]):
+      return {}
+    return self._features.features(self._config.decoder, self._weights.non_layer[TOWER], tiles)
 
   def _routing(self, sequence: CachedSequence, context: Segment) -> bytes:
     """This reads from the cache what `Segment.routing` holds for a sequence's newest action."""

@@ -5,9 +5,10 @@ a prefill never needs the vocabulary head.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from agentrl_jax.core.images import Media
 from agentrl_jax.inference.pages import Key, Page, PagePool
 
 
@@ -20,6 +21,7 @@ class CachedSequence:
   pages: list[Page] = dataclasses.field(default_factory=list)
   cached: int = 0  # The pages hold this many of the tokens.
   published: int = 0  # This many of the pages are full, and other sequences can find them.
+  media: Sequence[Media] = ()  # Their tokens have negative ids: see `images.appended`.
 
   @property
   def table(self) -> list[int]:

@@ -20,7 +20,7 @@ from agentrl_jax.models.transformer import abstract_params
 class Weights(NamedTuple):
   """These are the engine's weights, with the layers unstacked."""
 
-  non_layer: Params  # These are the embedding, the final norm and the heads.
+  non_layer: Params  # These are the embedding, the final norm, the heads and any tower.
   layers: list[Params]
 
 

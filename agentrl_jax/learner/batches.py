@@ -3,7 +3,7 @@
 The arrays leave out prompts and observations.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -90,29 +90,30 @@ def as_sampled(episodes: Sequence[Episode], length: int, field: str) -> np.ndarr
 
 def _states(episodes: Sequence[Episode], groups: Sequence[int], turn: np.ndarray) -> np.ndarray:
   """This numbers the distinct observations that a group's turns start from, [E, L] int32."""
-  numbers: dict[tuple[int, str | None], int] = {}
+  numbers: dict[tuple[int, Hashable], int] = {}
   by_turn = np.zeros_like(turn)
   for row, episode, group in zip(by_turn, episodes, groups, strict=True):
     seen = _seen_before_turns(episode)
-    row[: len(seen)] = [numbers.setdefault((group, text), len(numbers)) for text in seen]
+    row[: len(seen)] = [numbers.setdefault((group, shown), len(numbers)) for shown in seen]
   return np.take_along_axis(by_turn, turn, 1)
 
 
-def _seen_before_turns(episode: Episode) -> list[str | None]:
+def _seen_before_turns(episode: Episode) -> list[Hashable]:
   """This returns the observation that each turn starts from, or None for the prompt.
 
   In a tree, that may not be the observation of the turn before, which answers that turn's action.
   """
-  seen: list[str | None] = [None] * bool(episode.turns)
+  seen: list[Hashable] = [None] * bool(episode.turns)
   after = trees.successors(episode)
   for n, turn in enumerate(episode.turns[:-1]):
-    feedback = turn.feedback
+    last = trees.last_observations((feedback := turn.feedback).context or ())
+    images = (image for each in last for image in each.images)
     if not feedback.context or (feedback.rewrites_context and after.get(n) == n + 1):
-      seen.append(feedback.observation)
+      seen.append((feedback.observation, *feedback.images, *images))
     elif feedback.rewrites_context and feedback.context == episode.prompt:
       seen.append(None)
     else:
-      seen.append("\n".join(each.content for each in trees.last_observations(feedback.context)))
+      seen.append(("\n".join(each.content for each in last), *images))
   return seen
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -56,19 +56,30 @@ class Labels:
 
   def examples(self, sides: Sequence[Episode]) -> tuple[list[Episode], np.ndarray]:
     """This returns a one-turn episode for each distinct context and reply, and the weights [E]."""
-    weights = collections.defaultdict[tuple[tuple[int, ...], str], float](float)
+    weights = collections.defaultdict[tuple[Segment, str], float](float)
+    contexts: dict[Hashable, Segment] = {}  # Equal ones are merged.
     for turn, replies in (labelled for side in sides for labelled in _labelled_turns(side)):
       assert turn.action.parent
+      whole = _flattened(turn.action.parent)
+      context = contexts.setdefault((whole.tokens, whole.media), whole)
       for reply, weight in replies.items():
-        weights[turn.action.parent.all_tokens(), reply] += weight
+        weights[context, reply] += weight
     kept = {key: weight for key, weight in weights.items() if weight > 0}
     return [self._example(*key) for key in kept], np.array([*kept.values()], np.float32)
 
-  def _example(self, context: tuple[int, ...], reply: str) -> Episode:
-    tokens = self.chat.encode(self.chat.continuation(context, reply))
+  def _example(self, context: Segment, reply: str) -> Episode:
+    tokens = self.chat.encode(self.chat.continuation(context.tokens, reply))
     tokens += [self.chat.end_token] * (not reply.rstrip().endswith(self.stop_strings))
-    action = Segment(tuple(tokens), Origin.DEMONSTRATION, Segment(context, Origin.PROMPT))
+    action = Segment(tuple(tokens), Origin.DEMONSTRATION, context)
     return Episode(Task(""), (), (Turn(action, reply, Feedback()),), StopReason.DONE)
+
+
+def _flattened(context: Segment) -> Segment:
+  tokens, media = list[int](), []
+  for segment in context.path():
+    media += [each._replace(start=len(tokens) + each.start) for each in segment.media]
+    tokens += segment.tokens
+  return Segment(tuple(tokens), Origin.PROMPT, media=tuple(media))
 
 
 def _labelled_turns(side: Episode) -> Iterator[tuple[Turn, Mapping[str, float]]]:

@@ -88,7 +88,7 @@ class TrainState:
   params: Params  # These are the weights that are trained.
   optimizer_state: Any
   skipped: jax.Array  # [] int32, the updates skipped so far because a gradient was not finite.
-  frozen: Params = dataclasses.field(default_factory=dict)  # These are the base weights of LoRA.
+  frozen: Params = dataclasses.field(default_factory=dict)  # These are LoRA's base, or a tower.
 
   @property
   def full_params(self) -> Params:

@@ -7,14 +7,18 @@ and whatever episodes of a group happened to sample alike.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import Tile
 from agentrl_jax.core.records import Episode, Segment
 from agentrl_jax.models.head import CHUNK, LARGE_CHUNK
 from agentrl_jax.models.sharding import ROW_BLOCK
+from agentrl_jax.models.vision.inputs import ImageInputs
+from agentrl_jax.text.chat import CANNOT_SEE
 
 SMALLEST_BUCKET = 4 * ROW_BLOCK  # Less padding than this is not worth a compilation.
 
@@ -36,6 +40,7 @@ class MicroBatch:
   target_count: np.ndarray  # [] the most targets in a row.
   slots: np.ndarray  # [E, L] each policy token's index in targets.ravel(); -1 if not here.
   routing: np.ndarray | None = None  # [R, T, sparse layers, k] int16: see `routing.with_routing`.
+  images: ImageInputs | None = None  # See `images.with_images`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +52,7 @@ class _Path:
   columns: np.ndarray  # [n] their indices among the episode's policy tokens.
 
 
-def _paths(episode: Episode) -> list[_Path]:
+def _paths(episode: Episode, ids: Mapping[Tile, int]) -> list[_Path]:
   """This returns an episode's paths. There is one, unless a turn does not extend the one before.
 
   Each action is trained through just one of the paths that hold it.
@@ -65,7 +70,12 @@ def _paths(episode: Episode) -> list[_Path]:
       if segment in columns:
         acted += range(len(tokens), len(tokens) + len(segment.tokens))
         taken += columns.pop(segment)
+      first = len(tokens)
       tokens += segment.tokens
+      for tile, start, length in segment.media:
+        if tile not in ids:
+          raise InputError(CANNOT_SEE)
+        tokens[first + start : first + start + length] = [ids[tile]] * length
     paths.append(_Path(*[np.array(x, np.int32) for x in (tokens, acted, taken)]))
   if len(paths) > 1 and any(turn.feedback.follows for turn in episode.turns):
     paths.sort(key=lambda path: path.tokens.tobytes())  # Branches were sampled in any order.
@@ -132,13 +142,16 @@ def pack(
   limit: int,
   smallest: int = SMALLEST_BUCKET,
   groups: np.ndarray | None = None,
+  tiles: Sequence[Tile] = (),
 ) -> list[MicroBatch]:
   """This packs episodes into micro-batches of `rows` rows, each of up to `limit` tokens.
 
   `shape` is (E, L). The limit doubles until the longest episode fits. `smallest` is the shortest
   bucket of row lengths. With the episodes' `groups` [E], a group that fits one row is not split.
+  The placeholders of the `tiles` get the ids -1, -2 and so on, which keep different images apart.
   """
-  paths = {index: _paths(episode) for index, episode in enumerate(episodes) if episode.turns}
+  ids = {tile: -1 - n for n, tile in enumerate(tiles)}
+  paths = {index: _paths(episode, ids) for index, episode in enumerate(episodes) if episode.turns}
   order = sorted(paths, key=lambda index: paths[index][0].tokens.tobytes())
   runs = [order]
   if groups is not None:

@@ -54,7 +54,7 @@ class RouterLosses:
 
   def __call__(self, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
     learner, episodes, shape = plan.learner, plan.batch.episodes, plan.learner.minibatch_shape
-    if not (packed := learner.pack(episodes, shape)):
+    if not (packed := learner.pack(episodes, shape, params)):
       return plan
     inputs = sum(np.asarray(_router_inputs(learner.decoder, params, each)) for each in packed)
     slow = step.memory.get("_slow_router")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.core.sampling import Sampling
+from agentrl_jax.learner.images import encoded
 from agentrl_jax.learner.packing import MicroBatch
 from agentrl_jax.models import transformer
 from agentrl_jax.models.decoder import Decoder, Params
@@ -80,9 +81,10 @@ def flat_predictor_states(decoder: Decoder, params: Params, batch: MicroBatch) -
 
 def router_inputs(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
   """This returns what the last layer's router reads before each policy token, [E, L, width]."""
-  *rows, predictors = _by_row(
+  tokens, positions, ends, predictors = _by_row(
     decoder, batch.tokens, batch.positions, batch.subtree_end, batch.predictors
   )
+  rows = tokens, positions, ends, encoded(decoder, params, batch.images)
   inputs = _gather(transformer.last_router_input(decoder, params, *rows), predictors)
   own = inputs.reshape(-1, inputs.shape[-1])[batch.slots]
   return constrain(jnp.where(batch.slots[..., None] >= 0, own, 0), decoder.mesh)
@@ -93,9 +95,10 @@ def _by_row(decoder: Decoder, *arrays: np.ndarray) -> list[jax.Array]:
 
 
 def _hidden(decoder: Decoder, params: Params, batch: MicroBatch) -> jax.Array:
-  rows = _by_row(decoder, batch.tokens, batch.positions, batch.subtree_end)
-  routing = [] if batch.routing is None else _by_row(decoder, batch.routing)
-  return transformer.forward(decoder, params, *rows, *routing)
+  tokens, positions, ends = _by_row(decoder, batch.tokens, batch.positions, batch.subtree_end)
+  [routing] = [None] if batch.routing is None else _by_row(decoder, batch.routing)
+  images = encoded(decoder, params, batch.images)
+  return transformer.forward(decoder, params, tokens, positions, ends, routing, images)
 
 
 _gather = jax.vmap(lambda row, index: row[index])

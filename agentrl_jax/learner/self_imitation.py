@@ -14,7 +14,7 @@ from agentrl_jax.algos.experience import AdvantageEstimate
 from agentrl_jax.algos.refinements import clip_cov
 from agentrl_jax.core.records import Episode, Task
 from agentrl_jax.core.roles import role_of
-from agentrl_jax.core.serialization import episode_from_json, episode_to_json
+from agentrl_jax.core.serialization import episode_from_json, episode_to_json, forget_unused_images
 from agentrl_jax.core.step import Step, to_json
 from agentrl_jax.learner import batches
 from agentrl_jax.learner.gradients import LossInputs
@@ -44,9 +44,10 @@ class SelfImitation:
     better = [x for x in buffer if x["reward"] > baselines[x.get("role", "")] and weight]
     chosen = step.rng("wins").sample(better, min(len(better), self.learner.batch_size))
     step.metrics.update({"self_imitation/weight": weight, "self_imitation/episodes": len(chosen)})
-    if not chosen:
+    replayed = chosen and (self.learner, self._batch(chosen, baselines, weight, step))
+    forget_unused_images(step.memory)
+    if not replayed:
       return plan
-    replayed = self.learner, self._batch(chosen, baselines, weight, step)
     return dataclasses.replace(plan, auxiliary_losses=(*plan.auxiliary_losses, replayed))
 
   def _batch(
@@ -56,7 +57,7 @@ class SelfImitation:
 
     The importance ratio is taken against the policy that sampled each episode.
     """
-    episodes = [episode_from_json(entry["episode"], Task("")) for entry in entries]
+    episodes = [episode_from_json(entry["episode"], Task(""), step.memory) for entry in entries]
     experience = batches.experience(episodes, range(len(episodes)), self.learner.max_policy_tokens)
     old, gains, trained = np.zeros((3, *experience.mask.shape), np.float32)
     for row, entry in enumerate(entries):
@@ -83,7 +84,7 @@ def _buffer_entries(batch: Batch, step: Step) -> list[dict[str, Any]]:
       "step": step.number,
       "reward": episode.reward,
       **({"role": role_of(episode.agent)} if episode.agent else {}),
-      "episode": episode_to_json(episode),
+      "episode": episode_to_json(episode, step.memory),
       "tokens": to_json([logprobs, trained[: len(logprobs)]]),  # Text is quick to copy.
     }
 

@@ -15,7 +15,7 @@ from agentrl_jax.algos.logit_losses import LogitObjective
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Episode, Group, StopReason, Task
 from agentrl_jax.core.sampling import Sampling
-from agentrl_jax.learner import batches, logits, packing, routing, scoring
+from agentrl_jax.learner import batches, images, logits, packing, routing, scoring
 from agentrl_jax.learner.gradients import (
   Array,
   Loss,
@@ -224,7 +224,7 @@ class Learner:
     statistics = collections.Counter[str]()
     others = batch.inputs_of(chosen, shape[0]) if self.loss.batch else None
     groups = others.group if others else None
-    micro_batches = self.pack(episodes, shape, as_sampled=True, groups=groups)
+    micro_batches = self.pack(episodes, shape, params, as_sampled=True, groups=groups)
     others = others and self._with_logprobs(params, episodes, micro_batches, others)
     truncates = self.sampling.top_k or self.sampling.top_p < 1
     cotangents = self.loss.cotangents(targets, weights)
@@ -309,7 +309,7 @@ class Learner:
     """
     shape = (self.batch_size, self.max_policy_tokens)
     total = scoring.Scores(*np.zeros((3, *shape), np.float32))
-    for micro_batch in self.pack(episodes, shape, as_sampled=as_sampled):
+    for micro_batch in self.pack(episodes, shape, params, as_sampled=as_sampled):
       share = _score(self.decoder, False, params, micro_batch, self.sampling)
       total = jax.tree.map(np.add, total, jax.device_get(share))
     return jax.tree.map(lambda array: array[: len(episodes)], total)
@@ -317,7 +317,7 @@ class Learner:
   def predictor_states(self, params: Params, episodes: Sequence[Episode]) -> list[np.ndarray]:
     """This returns, for each episode, the hidden state before each policy token, [n, width]."""
     found = [np.zeros((0, self.decoder.architecture.width), np.float32)] * len(episodes)
-    for batch in self.pack(episodes, (self.batch_size, self.max_policy_tokens)):
+    for batch in self.pack(episodes, (self.batch_size, self.max_policy_tokens), params):
       states = np.asarray(_predictor_states(self.decoder, params, batch))
       for row in np.flatnonzero(batch.slots[:, 0] >= 0).tolist():
         found[row] = states[batch.slots[row, : episodes[row].policy_tokens]]
@@ -327,18 +327,23 @@ class Learner:
     self,
     episodes: Sequence[Episode],
     shape: tuple[int, int],
+    params: Params | None = None,
     *,
     as_sampled: bool = False,
     groups: np.ndarray | None = None,
   ) -> list[packing.MicroBatch]:
     """This packs episodes into micro-batches that have one row for each shard of the batch axis.
 
-    With the episodes' `groups` [E], each group stays in one row if it can.
+    With the episodes' `groups` [E], each group stays in one row if it can. A frozen tower in
+    `params` gives the features of any images.
     """
     rows = shard_count(self.decoder.mesh, "batch")
     # For a small model, one more compilation costs more than the padding of a whole run.
     bucket = packing.SMALLEST_BUCKET * (2 if is_small(self.decoder) else 1)
-    packed = packing.pack(episodes, shape, rows, self.micro_batch_tokens, bucket, groups)
+    tiles = images.tiles_of(episodes) if self.decoder.architecture.tower else []
+    packed = packing.pack(episodes, shape, rows, self.micro_batch_tokens, bucket, groups, tiles)
+    if tiles:
+      packed = [images.with_images(self.decoder, params or {}, tiles, each) for each in packed]
     if as_sampled and self.replays_routing:
       return [routing.with_routing(self.decoder.architecture, episodes, x) for x in packed]
     return packed

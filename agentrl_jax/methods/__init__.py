@@ -21,6 +21,7 @@ from agentrl_jax.methods import (
   self_play,
   supervision,
   teams,
+  vision,
 )
 from agentrl_jax.methods.recipe import Method
 
@@ -28,7 +29,7 @@ __all__ = ["Method"]
 
 _FAMILIES = (
   *(estimators, objectives, process_rewards, filters, exploration, supervision, rewards),
-  *(self_play, teams, search_teams, in_context, preferences, critics, reward_models),
+  *(self_play, teams, search_teams, in_context, preferences, critics, reward_models, vision),
 )
 METHODS: Mapping[str, Method] = {
   name: method for family in _FAMILIES for name, method in family.METHODS.items()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from agentrl_jax.models.rotary import Rotary
+from agentrl_jax.models.vision.tower import Tower
 
 
 class LayerKind(NamedTuple):
@@ -88,6 +89,7 @@ class Architecture:
   # The last so many experts form a second mixture (T2MIR). Each of the two picks half of the active
   # experts, and writes half of the output.
   task_experts: int = 0
+  tower: Tower | None = None  # A model that sees has this vision encoder.
 
   @functools.cached_property
   def kinds(self) -> tuple[LayerKind, ...]:

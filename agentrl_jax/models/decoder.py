@@ -28,3 +28,10 @@ class Decoder:
   lora_rank: int = 0  # 0 trains every weight.
   lora_scale: float = 1.0  # alpha / rank
   quantization: str = "none"  # The format of the frozen matrices: see `models.quantization`.
+  train_tower: bool = False  # A pretrained vision encoder is trained too, with its connector.
+
+  @property
+  def trains_tower(self) -> bool:
+    """This says whether the model has a vision encoder that is not frozen."""
+    tower = self.architecture.tower
+    return tower is not None and (self.train_tower or not tower.is_pretrained)

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.quantization import dense
 from agentrl_jax.models.transformer import abstract_params, init_params
+from agentrl_jax.models.vision.tower import TOWER
 
 _TRAINED_UNDER_LORA = ("_lora_a", "_lora_b", "value_head", "value_bias")
 # Qwen2.5's attention has a bias with the name of the value head's. Format 1 stores it among the
@@ -18,13 +19,15 @@ STORED_BASE_WEIGHT = ("layers", "value_bias")
 
 
 def split(decoder: Decoder, params: Params) -> tuple[Params, Params]:
-  """This returns the trained weights and the frozen ones. Without LoRA, none is frozen."""
+  """This returns the trained weights and the frozen ones. Without LoRA, only a tower can be."""
+
+  def is_frozen(path: tuple[str, ...]) -> bool:
+    if path[0] == TOWER:
+      return not decoder.trains_tower
+    return bool(decoder.lora_rank) and not path[-1].endswith(_TRAINED_UNDER_LORA)
+
   flat = flatten_dict(params)
-  frozen = {
-    path: weight
-    for path, weight in flat.items()
-    if decoder.lora_rank and not path[-1].endswith(_TRAINED_UNDER_LORA)
-  }
+  frozen = {path: weight for path, weight in flat.items() if is_frozen(path)}
   trained = {path: weight for path, weight in flat.items() if path not in frozen}
   return unflatten_dict(trained), unflatten_dict(frozen)
 
@@ -38,7 +41,8 @@ def join(trained: Params, frozen: Params) -> Params:
 def init_adapters(decoder: Decoder, key: jax.Array) -> Params:
   """This returns the initial trained weights: adapters with no effect, and a zero value head."""
   trained = flatten_dict(split(decoder, init_params(decoder, key))[0])
-  return unflatten_dict({path: x for path, x in trained.items() if path != STORED_BASE_WEIGHT})
+  new = (path for path in trained if path != STORED_BASE_WEIGHT and path[0] != TOWER)
+  return unflatten_dict({path: trained[path] for path in new})
 
 
 def sparing_base(decoder: Decoder, updates: Params) -> Params:

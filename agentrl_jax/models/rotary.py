@@ -16,6 +16,8 @@ class Rotary:
   ramp: tuple[int, float, float] | None = None
   amplitude: float = 1.0  # It multiplies the cosines and sines.
   fraction: float = 1.0  # This leading share of a head rotates.
+  # Under M-RoPE, so many of the frequencies in turn follow a token's time, row and column.
+  sections: tuple[int, ...] = ()
 
   def frequencies(self, head_dim: int) -> np.ndarray:
     """This returns the frequencies in radians per position, as [rotated features / 2] float32."""

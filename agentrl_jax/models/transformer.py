@@ -19,6 +19,9 @@ from agentrl_jax.models.layer import Context, Layer, Routed
 from agentrl_jax.models.module import PRODUCTS, Module
 from agentrl_jax.models.sharding import constrain, shard_like, sharding_for
 from agentrl_jax.models.stationary import is_stationary, near_weights
+from agentrl_jax.models.vision import encoders
+from agentrl_jax.models.vision.inputs import ImageInputs
+from agentrl_jax.models.vision.tower import TOWER
 
 # For each `remat` choice, these activations of a layer are saved, besides the layer's input.
 KEPT = {"elementwise": (*PRODUCTS, "attention"), "products": ("attention",), "everything": ()}
@@ -52,17 +55,26 @@ class _NonLayer(Module):
 
 
 def embed(
-  decoder: Decoder, params: Params, tokens: jax.Array, positions: jax.Array
+  decoder: Decoder,
+  params: Params,
+  tokens: jax.Array,
+  positions: jax.Array,
+  images: ImageInputs | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """This returns the first layer's input [B, T, width] and RoPE's cosines and sines.
 
   `tokens` and `positions` are [B, T]. The cosines and sines are [kinds, 2, B, T, 1, R/2], with a
-  second kind if the local layers have their own RoPE settings.
+  second kind if the local layers have their own RoPE settings. The `images` must have features.
   """
   a = decoder.architecture
   x: Any = _NonLayer(decoder).apply({"params": params}, tokens, method="embed")
   kinds = (a.rotary, a.local_rotary) if a.local_rotary else (a.rotary,)
-  angles = jnp.stack([positions[..., None, None] * kind.frequencies(a.head_dim) for kind in kinds])
+  positions = positions[..., None]
+  if images:
+    x = jnp.where(images.index[..., None] >= 0, images.features, x)
+  if images and a.rotary.sections:
+    positions = images.positions[..., np.repeat(range(3), a.rotary.sections)]
+  angles = jnp.stack([positions[..., None, :] * kind.frequencies(a.head_dim) for kind in kinds])
   rotations = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
   if any(kind.amplitude != 1 for kind in kinds):
     rotations = jnp.stack(
@@ -117,13 +129,14 @@ def forward(
   positions: jax.Array,
   subtree_end: jax.Array,
   routing: jax.Array | None = None,
+  images: ImageInputs | None = None,
 ) -> jax.Array:
   """This runs the model over packed token trees, and returns hidden states [B, T, width].
 
   `tokens`, `positions` and `subtree_end` are [B, T]. `attention.mask` defines the last two.
   `routing` [B, T, sparse layers, k] gives each token's experts, or -1 to let the router choose.
   """
-  a, (x, rotations) = decoder.architecture, embed(decoder, params, tokens, positions)
+  a, (x, rotations) = decoder.architecture, embed(decoder, params, tokens, positions, images)
   attention = TreeAttention(decoder, positions, subtree_end)
   tree: Any = Tree.of(subtree_end) if a.delta_layers else None
   policy = jax.checkpoint_policies.save_only_these_names("routing", *KEPT[decoder.remat])
@@ -151,10 +164,15 @@ def forward(
 
 
 def last_router_input(
-  decoder: Decoder, params: Params, tokens: jax.Array, positions: jax.Array, subtree_end: jax.Array
+  decoder: Decoder,
+  params: Params,
+  tokens: jax.Array,
+  positions: jax.Array,
+  subtree_end: jax.Array,
+  images: ImageInputs | None = None,
 ) -> jax.Array:
   """This is `forward` up to the last layer's router, and returns its input [B, T, width]."""
-  x, rotations = embed(decoder, params, tokens, positions)
+  x, rotations = embed(decoder, params, tokens, positions, images)
   attention, last = TreeAttention(decoder, positions, subtree_end), decoder.architecture.layers - 1
   policy = jax.checkpoint_policies.save_only_these_names(*KEPT[decoder.remat])
 
@@ -225,11 +243,14 @@ def abstract_params(decoder: Decoder) -> Params:
     return like
 
   boxes = jax.eval_shape(lambda: _boxed_params(decoder, jax.random.key(0)))
-  return jax.tree.map_with_path(describe, boxes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+  like = jax.tree.map_with_path(describe, boxes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+  return like | ({TOWER: encoders.abstract_weights(decoder)} if decoder.architecture.tower else {})
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_params(decoder: Decoder, key: jax.Array) -> Params:
   """This returns newly initialized weights, with the dtypes and shardings of `abstract_params`."""
   like, params = abstract_params(decoder), nn.unbox(_boxed_params(decoder, key))
+  if decoder.architecture.tower:
+    params[TOWER] = encoders.init_weights(decoder, jax.random.fold_in(key, 2))
   return shard_like(like, jax.tree.map(quantization.stored_like, params, like))

@@ -25,7 +25,10 @@ from agentrl_jax.envs.levels import Levels
 from agentrl_jax.envs.mixture import Mixture, check_weights, mixture_in
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.teams import TEAMS
+from agentrl_jax.envs.visual.pixels import Pixels
+from agentrl_jax.envs.visual.shuffled import ShuffledImages
 from agentrl_jax.envs.wrappers import TimeLimited
+from agentrl_jax.parts.model import IMAGE_SIZE, SOURCE, sees
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.native_calls import syntax_named
 
@@ -131,6 +134,8 @@ class EnvironmentParts(Part):
   mixture: Mixing | None = nested(Mixing)
   team: Factory | None = TEAM.field()
   judging: Factory | None = nested(Judging, "env.judging")
+  pixels: Factory | None = nested(Pixels, "env.pixels")
+  shuffled: Factory | None = nested(ShuffledImages, "env")
   block: Factory | None = nested(Blocks, "env.block")
   data: DataFiles | None = nested(DataFiles, "data")  # It is None if `env` reads no files.
   syntax: str = _SYNTAX.when("tools or a file of episodes", _has_calls).field()
@@ -150,11 +155,18 @@ class EnvironmentParts(Part):
     "For settings of the environment, a value at each [level](environments.md#curricula).",
     key="curriculum.levels",
   )
+  source: str = SOURCE.field()
+  image_size: int = IMAGE_SIZE.field()
+
+  def sees(self) -> bool:
+    """This says whether the policy sees, and so whether the images of data files are read."""
+    return sees(self.source, self.image_size)
 
   def __post_init__(self) -> None:
     """This drops the nested parts that have no effect, so that their keys count as unread."""
     if self.mixture:  # Its members read these keys, unless they have their own.
       vars(self).update(team=None, judging=None, block=None, data=None, levels={})
+      vars(self).update(pixels=None, shuffled=None)
     block = self.block and self.block.options
     if block and block["episodes"] == 1 and block["context"] != "window":
       object.__setattr__(self, "block", None)
@@ -213,6 +225,8 @@ class EnvironmentParts(Part):
       checked.check_attributes(env, call_seconds)
       given = self.instructions
       in_words = getattr(env, "instructions", True) if given is None else given
+      for wrapper in filter(None, (self.pixels, self.shuffled)):
+        env = wrapper.create(env=env)
       if self.judging:
         env = self.judging.create(env=env, max_turns=max_turns, instructions=in_words)
       if self.team:
@@ -265,7 +279,7 @@ class EnvironmentParts(Part):
       shared["splits"] = self.data.read(self._open_tasks)
     elif self.data:
       shared["splits"] = self.data.read(
-        lambda source: questions.read_questions(source, self.columns, gold, golds)
+        lambda source: questions.read_questions(source, self.columns, gold, golds, self.sees)
       )
       _check_sources(checkers, shared["splits"])
     taken = plugins.keywords_of(env.target, 0, ())
@@ -274,15 +288,19 @@ class EnvironmentParts(Part):
   def _open_tasks(self, source: str) -> list[Task]:
     """A pair's prompt is a task too, even where only its two conversations hold it."""
     if not self.judging:
-      tasks, fields = questions.read_tasks(source, self.columns), steps.FIELDS.renamed(self.columns)
-      if all("question" in x.data or not preferences.is_pair(x.data, fields) for x in tasks):
+      tasks, fields = self._tasks(source), steps.FIELDS.renamed(self.columns)
+      if all("question" in x.data or not preferences.is_pair({**x.data}, fields) for x in tasks):
         return tasks
-    return pairs_to_judge(steps.read_examples(source, syntax_named(self.syntax), self.columns))
+    syntax = syntax_named(self.syntax)
+    return pairs_to_judge(steps.read_examples(source, syntax, self.columns, self.sees))
+
+  def _tasks(self, source: str) -> list[Task]:
+    return questions.read_tasks(source, self.columns, sees=self.sees)
 
   def _own_creator(self, env: Factory) -> Callable[..., Environment[Any]]:
     splits, options = None, dict(env.options)
     if self.data and self.data.train:
-      splits = self.data.read(lambda source: questions.read_tasks(source, self.columns))
+      splits = self.data.read(self._tasks)
       if "splits" in plugins.keywords_of(env.target, 0, ()):
         splits, options["splits"] = None, splits
     return lambda **changes: _create_own(env.target, options | changes, splits)

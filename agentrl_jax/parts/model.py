@@ -1,5 +1,6 @@
 """This module declares the policy's model."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from agentrl_jax.core.settings import (
 )
 from agentrl_jax.text import native_calls
 from agentrl_jax.text.chat import ChatFormat, scratch_chat
+from agentrl_jax.text.image_formats import FixedSize
 
 _VOCAB_MULTIPLE = 64  # Spare rows let the embedding split evenly over devices.
 _ACTIVE_EXPERTS = 4  # Each of T2MIR's two mixtures picks two.
@@ -26,6 +28,35 @@ _EXPERTS = Rule(int, "0, or an integer of 3 or more", lambda value: value == 0 o
 _TOKEN_EXPERTS = Setting(6, integer(3), "The experts of the first of those mixtures.").when(
   "model.task_experts", lambda values: values["model.task_experts"]
 )
+_PATCH_SIZE = Setting(
+  8, integer(1), "The pixels along a side of a patch, which is one token."
+).when("model.image_size", lambda values: values["model.image_size"])
+_TRAIN_TOWER = Setting(
+  False, FLAG, "A pretrained vision encoder and its connector are trained, in full even with LoRA."
+).when("a pretrained model.source", lambda values: values["model.source"] != "scratch")
+SOURCE = Setting(
+  "scratch",
+  TEXT,
+  "`scratch`, a Hugging Face name or folder, `RUN`, `RUN@STEP` or `RUN@best`.",
+  "model.source",
+)
+IMAGE_SIZE = Setting(
+  0,
+  integer(0, 4096),
+  "The [size of images](images.md#policies-that-see), in pixels along a side. 0 is a pretrained "
+  "model's own, and gives a policy from scratch no vision encoder.",
+  "model.image_size",
+)
+
+
+@functools.cache
+def sees(source: str, image_size: int) -> bool:
+  """This says whether a policy has a vision encoder. It reads a pretrained one's config.json."""
+  if source == "scratch" or image_size:
+    return bool(image_size)
+  from agentrl_jax.models.huggingface import reading
+
+  return reading.shape_of(source).tower is not None
 
 
 class Scratch(Part):
@@ -51,6 +82,7 @@ class Scratch(Part):
     strict=True,
   )
   token_experts: int = _TOKEN_EXPERTS.field()
+  patch_size: int = _PATCH_SIZE.field()
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     if self.width % (2 * self.heads):
@@ -61,6 +93,8 @@ class Scratch(Part):
       yield f"model.attention={parts.model.attention} has no model.sink_kv. Use auto or xla."
     if self.task_experts and self.mlp_width % _ACTIVE_EXPERTS:
       yield f"With model.task_experts, make model.mlp_width a multiple of {_ACTIVE_EXPERTS}."
+    if (size := parts.model.image_size) % self.patch_size:
+      yield f"model.patch_size={self.patch_size} must divide model.image_size={size}."
     if parts.model.lora:
       yield "lora.rank adapts a pretrained model. Set model.source, or leave lora.rank at 0."
     if parts.model.template_variables:
@@ -68,12 +102,16 @@ class Scratch(Part):
     if parts.model.long_rope:
       yield "model.long_rope is for a pretrained model. Set model.source."
 
-  def architecture(self, token_count: int) -> Any:
+  def architecture(self, token_count: int, image_size: int = 0) -> Any:
     """This returns the `Architecture` for a tokenizer with so many pieces."""
     from agentrl_jax.models.architecture import Architecture
+    from agentrl_jax.models.vision.tower import Tower
 
     sizes: Any = vars(self) | {"vocab_size": token_count + -token_count % _VOCAB_MULTIPLE}
-    token_experts = sizes.pop("token_experts")
+    token_experts, patch = sizes.pop("token_experts"), sizes.pop("patch_size")
+    if image_size:
+      images = FixedSize(image_size, patch)
+      sizes["tower"] = Tower("patches", images, patch, side=image_size // patch)
     if self.task_experts:  # A token's experts have as many hidden units as the MLP would.
       sizes |= {"sparse_layers": (self.layers - 1,), "experts": token_experts + self.task_experts}
       sizes |= {"active_experts": _ACTIVE_EXPERTS, "normalized_gates": True}
@@ -93,9 +131,7 @@ class Model(Part):
   """These settings say which model the policy starts from, and how it is computed."""
 
   section = "model"
-  source: str = setting(
-    "scratch", TEXT, "`scratch`, a Hugging Face name or folder, `RUN`, `RUN@STEP` or `RUN@best`."
-  )
+  source: str = SOURCE.field()
   checkpoint: str = setting(
     "", TEXT, "The `RUN@STEP` that the weights start from. A run in `model.source` sets this."
   )
@@ -111,6 +147,8 @@ class Model(Part):
   long_rope: bool = setting(
     False, FLAG, "A LongRoPE model, such as Phi-4-mini, uses its factors for long contexts."
   )
+  image_size: int = IMAGE_SIZE.field()
+  train_tower: bool = _TRAIN_TOWER.field()
   attention: str = setting(
     "auto",
     one_of("auto", "xla", "pallas", "cudnn"),
@@ -144,7 +182,10 @@ class Model(Part):
     from agentrl_jax.models.huggingface import reading
 
     if not self.scratch:
-      architecture, chat = reading.describe(self.source, dict(self.template_variables))
+      variables = dict(self.template_variables)
+      architecture, chat = reading.describe(self.source, variables, self.image_size)
+      if self.train_tower and not architecture.tower:
+        raise InputError(f"model.train_tower is set, but {self.source} reads only text. Unset it.")
       if self.long_rope and not architecture.long_rotary:
         raise InputError(f"model.long_rope is set, but {self.source} has no LongRoPE. Unset it.")
       return architecture.for_context(math.inf if self.long_rope else 0), chat
@@ -152,8 +193,9 @@ class Model(Part):
       raise InputError(
         "The run has no tokenizer.model. Put back a copy, or launch it to train one."
       )
-    chat = scratch_chat(tokenizer)
-    return self.scratch.architecture(len(chat.tokenizer.pieces)), chat
+    size = self.image_size
+    chat = scratch_chat(tokenizer, FixedSize(size, self.scratch.patch_size) if size else None)
+    return self.scratch.architecture(len(chat.tokenizer.pieces), size), chat
 
   def call_syntax(self, name: str) -> str:
     """This resolves a value of `env.syntax`, and refuses one that the template cannot render."""
@@ -166,16 +208,17 @@ class Model(Part):
     from agentrl_jax.models.decoder import Decoder
 
     rank, scale = (self.lora.rank, self.lora.alpha / self.lora.rank) if self.lora else (0, 1.0)
-    return Decoder(
-      architecture, self.dtype, mesh, "xla", self.remat, rank, scale, self.quantization
-    )
+    frozen = self.quantization, self.train_tower
+    return Decoder(architecture, self.dtype, mesh, "xla", self.remat, rank, scale, *frozen)
 
   def frozen_params(self, decoder: Any) -> dict[str, Any]:
-    """This loads the weights that LoRA freezes, which checkpoints leave out."""
+    """This loads LoRA's base and any frozen tower, which checkpoints leave out."""
     from agentrl_jax.models import lora
     from agentrl_jax.models.huggingface import reading
+    from agentrl_jax.models.vision.tower import TOWER
 
-    if not self.lora:
+    if not self.lora and (decoder.trains_tower or not decoder.architecture.tower):
       return {}
     # A saved run opens on the weights that it was trained on, whatever else their file holds.
-    return lora.split(decoder, reading.load_params(self.source, decoder, check=False))[1]
+    params = reading.load_params(self.source, decoder, check=False, only=TOWER * (not self.lora))
+    return lora.split(decoder, params)[1]

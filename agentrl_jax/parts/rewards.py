@@ -13,7 +13,17 @@ from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.parts.judge import JUDGE, Judge
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY, REPLAYED
-from agentrl_jax.rewards.terms import Term, Terms, costs, graded, self_play, shaping, verifiers
+from agentrl_jax.rewards.terms import (
+  Term,
+  Terms,
+  costs,
+  graded,
+  grounding,
+  looking,
+  self_play,
+  shaping,
+  verifiers,
+)
 from agentrl_jax.rewards.terms.tree import TreeAdvantage
 from agentrl_jax.rollout.replay import ReplaySuccesses
 
@@ -37,6 +47,13 @@ TERMS: Mapping[str, type[Term]] = {  # They are applied in this order.
   "ssrl": shaping.SelfSearchFormat,
   "rubric": graded.RubricScore,
   "c_grpo": graded.RubricFactor,
+  "deepeyes": looking.DeepEyes,
+  "agile": looking.Agile,
+  "vrag": looking.Vrag,
+  "caprl": looking.CapRl,
+  "gui_r1": grounding.GuiR1,
+  "gui_g1": grounding.GuiG1,
+  "dynamic_iou": grounding.DynamicIou,
   "spo": verifiers.WinRate,
   "mars2": TreeAdvantage,
   "forfeit": self_play.Forfeit,
@@ -95,6 +112,28 @@ class SelfRanking(Part):
     )
 
 
+class SelfVerification(Part):
+  """This lets the policy answer again from the images that it found (TimeSearch-R)."""
+
+  is_on: bool = setting(
+    False,
+    FLAG,
+    "A right answer earns more if the policy [repeats it](images.md#methods) from the images.",
+    "reward.self_verification",
+    switch=True,
+  )
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if parts.reward.self_ranking or any(term.replaces_reward for term in parts.reward.built_in):
+      yield "reward.self_verification replaces the reward, and so does another part. Choose one."
+
+  def build(self, resources: LoopResources) -> Stage:
+    from agentrl_jax.prm import self_verification
+
+    limit, agree = resources.rollout.max_tokens, resources.env.same_answer
+    return self_verification.SelfVerification(resources.chat, limit, agree)
+
+
 class Reward(Part):
   """The reward is the environment's, plus the user's terms and the built-in ones, each weighted."""
 
@@ -117,6 +156,7 @@ class Reward(Part):
   # It comes before the other terms, and sees all of a step's groups, to ask about them at once.
   judge: Judge | None = _if_weighted(JUDGE, Judge).field()
   self_ranking: SelfRanking | None = nested(SelfRanking)
+  self_verification: SelfVerification | None = nested(SelfVerification)
 
   @property
   def named(self) -> dict[str, Term]:

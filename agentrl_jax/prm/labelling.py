@@ -108,7 +108,9 @@ class Labeller:
 
 def _history(episode: Episode, turns: int) -> _History:
   def seen(feedback: Feedback) -> Any:
-    return (feedback.observation, feedback.context) if episode.agent else feedback.observation
+    context = feedback.context or ()
+    shown = context if episode.agent else tuple(each.images for each in context if each.images)
+    return feedback.observation, feedback.images, shown
 
   so_far = tuple((turn.action.tokens, seen(turn.feedback)) for turn in episode.turns[:turns])
   return _History(episode.agent, episode.prompt if episode.agent else (), so_far)

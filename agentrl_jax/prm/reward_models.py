@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.algos import prm_losses
+from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import (
   Episode,
   Feedback,
@@ -24,7 +25,7 @@ from agentrl_jax.envs.judging import solution_text
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm.protocol import Assessment, Learned, Models, ProcessReward, scorable, sigmoid
 from agentrl_jax.prm.scorer import ModelScorer
-from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.text.chat import CANNOT_SEE, ChatFormat
 
 
 def _ending_in(episode: Episode, context: Segment | None, tokens: Sequence[int]) -> Episode:
@@ -193,7 +194,8 @@ def messages_of(episode: Episode) -> list[Message]:
   for turn in episode.turns:
     earlier = seen.pop().content if is_open else ""
     paths.append([*seen, Message("assistant", earlier + turn.text)])
-    feedback = turn.feedback
+    if (feedback := turn.feedback).images:
+      raise InputError(CANNOT_SEE)
     if is_open := feedback.inline and not feedback.context:
       seen = [*seen, Message("assistant", earlier + turn.text + feedback.observation)]
     elif feedback.context:

@@ -64,7 +64,7 @@ class ModelScorer:
     learner, parts = self._wide_enough(episodes), []
     for part in self._parts(episodes):
       total = np.zeros((*learner.minibatch_shape, 2), np.float32)
-      for batch in learner.pack(part, learner.minibatch_shape):
+      for batch in learner.pack(part, learner.minibatch_shape, params):
         total += jax.device_get(_head_outputs(learner.decoder, params, batch))
       parts.append(total[: len(part)])
     return np.concatenate(parts)
@@ -77,7 +77,7 @@ class ModelScorer:
     shape = len(episodes), max(len(episode.turns) for episode in episodes), self.width
     means, observed = np.zeros(shape, np.float32), list(map(observations_as_actions, episodes))
     learner = self._large_enough(observed)
-    for batch in learner.pack(observed, learner.minibatch_shape):
+    for batch in learner.pack(observed, learner.minibatch_shape, params):
       states = np.asarray(_target_states(learner.decoder, params, _without_slots(batch)))
       for row in np.flatnonzero(batch.slots[:, 0] >= 0):
         sizes = np.array([len(turn.action.tokens) for turn in observed[row].turns])
@@ -105,7 +105,8 @@ class ModelScorer:
     learner, [chosen] = self._large_enough(episodes), np.nonzero(cotangents.any((1, 2)))
     cotangents = np.pad(cotangents[chosen], ((0, learner.batch_size - len(chosen)), (0, 0), (0, 0)))
     total = zero_gradient(learner.decoder)
-    for batch in learner.pack([episodes[i] for i in chosen.tolist()], learner.minibatch_shape):
+    own = [episodes[index] for index in chosen.tolist()]
+    for batch in learner.pack(own, learner.minibatch_shape, params):
       total, _ = add_gradient(head_loss, learner.decoder, total, params, batch, cotangents)
       jax.block_until_ready(total)  # Waiting frees this micro-batch's activations.
     return total

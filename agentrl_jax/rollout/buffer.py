@@ -2,10 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.core.records import Episode, Group, Task, replaced
-from agentrl_jax.core.serialization import episode_from_json, episode_to_json
+from agentrl_jax.core.serialization import (
+  IMAGES,
+  episode_from_json,
+  episode_to_json,
+  forget_unused_images,
+)
 from agentrl_jax.core.step import Step
 
 
@@ -23,7 +29,7 @@ class ReplayBuffer:
     kept = step.memory.get("_buffer", [])
     drawn = step.rng("buffer").sample(kept, min(self.groups, len(kept)))
     kept = kept + [
-      [str(group.task.id), group.task.seed, list(map(_stored, group.scored))]
+      [str(group.task.id), group.task.seed, [_stored(each, step) for each in group.scored]]
       for group in groups
       if group.scored
     ]
@@ -31,17 +37,22 @@ class ReplayBuffer:
     while size > self.capacity:
       size -= len(kept.pop(0)[-1])
     step.memory["_buffer"], step.metrics["replay/buffer"] = kept, size
-    return [*groups, *(_group(name, seed, *texts) for name, seed, texts in drawn)]
+    read = functools.partial(_group, step.memory) if IMAGES in step.memory else _group_of_text
+    replayed = [read(name, seed, *texts) for name, seed, texts in drawn]
+    forget_unused_images(step.memory)
+    return [*groups, *replayed]
 
 
-def _stored(episode: Episode) -> str:
+def _stored(episode: Episode, step: Step) -> str:
   """The stored form has no `shaping`, so that joins the other rewards."""
   rewards = dict(episode.final_rewards)
   rewards |= {name: rewards.get(name, 0.0) + x for name, x in episode.shaping.items()}
-  return episode_to_json(replaced(episode, final_rewards=rewards))
+  return episode_to_json(replaced(episode, final_rewards=rewards), step.memory)
 
 
-@functools.lru_cache(maxsize=2048)
-def _group(name: str, seed: int, *texts: str) -> Group:
+def _group(memory: Mapping[str, Any], name: str, seed: int, *texts: str) -> Group:
   task = Task(name, seed)
-  return Group(task, tuple(episode_from_json(text, task) for text in texts))
+  return Group(task, tuple(episode_from_json(text, task, memory) for text in texts))
+
+
+_group_of_text = functools.lru_cache(maxsize=2048)(functools.partial(_group, {}))

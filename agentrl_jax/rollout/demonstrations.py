@@ -88,6 +88,7 @@ def tokenize(
 
   The episode ends before the first reply that does not fit the budgets.
   """
+  conversation = conversation.opened()
   task, root = Task(conversation.place), prompt_segment(chat, conversation.prompt)
   builder = EpisodeBuilder(chat, budgets, task, conversation.prompt, root)
   for turn, (text, feedback) in enumerate(conversation.exchanges, 1):

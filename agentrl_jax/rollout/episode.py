@@ -15,10 +15,11 @@ from agentrl_jax.core.records import (
   Turn,
   replaced,
 )
-from agentrl_jax.envs.protocol import ContextFormat, with_ending, with_results
+from agentrl_jax.envs.protocol import ContextFormat, with_ending, with_results, without_tool_images
 from agentrl_jax.text import shorten
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
+from agentrl_jax.text.image_formats import context_segment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Budgets:
 
 def prompt_segment(chat: ContextFormat, messages: Sequence[Message]) -> Segment:
   """This applies the chat template to messages, and returns the root segment of a context."""
-  return Segment(tuple(chat.prompt(messages)), Origin.PROMPT)
+  return context_segment(chat.prompt(messages), Origin.PROMPT)
 
 
 def with_hint(prompt: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
@@ -125,6 +126,8 @@ class EpisodeBuilder:
     self._length += len(action.tokens)
     self._unsampled -= len(action.tokens)
     closed = action.tokens[-1] in self.chat.end_tokens
+    if feedback.images and not self.chat.images:
+      feedback = without_tool_images(feedback)
     if self.own_format:
       feedback = replaced(feedback, observation=self._shortened(feedback.observation))
     else:
@@ -165,7 +168,7 @@ class EpisodeBuilder:
   def _observe(self, turn: Turn, *, closed: bool) -> None:
     """This makes the next context, from the turn's observation or its messages."""
     action, feedback = turn.action, turn.feedback
-    chat, text = self.chat, feedback.observation
+    chat, text, images = self.chat, feedback.observation, feedback.images
     if (messages := feedback.context) and feedback.follows is not None:
       self.context = self._after(self.turns[-1 - feedback.follows], messages)
       self._length = sum(len(segment.tokens) for segment in self.context.path()[:-1])
@@ -173,12 +176,13 @@ class EpisodeBuilder:
       self.context, self._length = prompt_segment(self._format, with_hint(messages, self.hint)), 0
       self._unhinted[self.context] = messages
     elif feedback.inline:
-      self.context = Segment(tuple(chat.tokenizer.encode(text)), Origin.OBSERVATION, action)
+      self.context = context_segment(chat.inline(text, images), Origin.OBSERVATION, action)
     else:
+      role, system = feedback.role, _system(self.prompt)
       tokens = chat.follow_up(
-        text, closed=closed, role=feedback.role, reply=turn.text, system=_system(self.prompt)
+        text, closed=closed, role=role, reply=turn.text, system=system, images=images
       )
-      self.context = Segment(tuple(tokens), Origin.OBSERVATION, action)
+      self.context = context_segment(tokens, Origin.OBSERVATION, action)
     self._length += len(self.context.tokens)
 
   def _after(self, turn: Turn, messages: Sequence[Message]) -> Segment:
@@ -187,7 +191,7 @@ class EpisodeBuilder:
     system = _system(self._unhinted[action.path()[0]])
     closed = action.tokens[-1] in self.chat.end_tokens
     tokens = self._format.follow_ups(messages, closed, turn.text, system)
-    return Segment(tuple(tokens), Origin.OBSERVATION, action)
+    return context_segment(tokens, Origin.OBSERVATION, action)
 
   def _shortened(self, text: str) -> str:
     """Several tools' results share the limit if they exceed it, so that none is lost whole."""

@@ -82,7 +82,7 @@ class Recorder:
 
     def episode(seed: int) -> Recorded:
       (state, prompt), luck = checked.reset(self.env, task), random.Random(seed)
-      seen, total, turns = prompt[-1].content, 0.0, list[Transition]()
+      seen, total, turns = (prompt[-1].content, *prompt[-1].images), 0.0, list[Transition]()
       try:
         for _ in range(self.max_turns):
           if learner:
@@ -94,7 +94,7 @@ class Recorder:
           state, feedback = checked.step(self.env, state, action, luck)
           reward = sum(feedback.reward_parts.values()) * member.episodes
           turns.append(((seen, total > 0), action, reward))
-          seen, total = feedback.observation, total + reward
+          seen, total = (feedback.observation, *feedback.images), total + reward
           if learner:
             learner.learn(turns, ended=feedback.boundary)
           if feedback.boundary:

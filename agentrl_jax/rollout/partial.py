@@ -214,7 +214,9 @@ def _close(runners: Iterable[EpisodeRunner]) -> None:
 
 
 def _digest(context: Segment | None) -> int:
-  return seed_at(*context.tokens) if context else 0
+  if not context:
+    return 0
+  return seed_at(*context.tokens, *(media.tile.image.sha256 for media in context.media))
 
 
 def _group_to_json(group: _GroupInFlight) -> str:

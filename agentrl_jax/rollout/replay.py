@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from agentrl_jax.core.faults import if_possible
 from agentrl_jax.core.records import Episode, Group, Source, Task
-from agentrl_jax.core.serialization import episode_from_json, episode_to_json
+from agentrl_jax.core.serialization import episode_from_json, episode_to_json, forget_unused_images
 from agentrl_jax.core.step import Step
 
 
@@ -19,7 +19,9 @@ class ReplaySuccesses:
   expert: Callable[[Task], Episode] | None = None  # It solves a task with none stored (DART).
 
   def __call__(self, groups: Sequence[Group], step: Step) -> list[Group]:
-    return [self._with_replay(index, group, step) for index, group in enumerate(groups)]
+    groups = [self._with_replay(index, group, step) for index, group in enumerate(groups)]
+    forget_unused_images(step.memory)
+    return groups
 
   def _with_replay(self, index: int, group: Group, step: Step) -> Group:
     task, kept = group.task, step.recall("_replay", group.task, [])
@@ -29,9 +31,10 @@ class ReplaySuccesses:
       demonstration = if_possible(functools.partial(self.expert, task), step.metrics)
       won = [demonstration] if demonstration and demonstration.success else []
     if won:
-      kept = [*kept, *map(episode_to_json, won[-self.per_task :])][-self.per_task :]
+      new = (episode_to_json(episode, step.memory) for episode in won[-self.per_task :])
+      kept = [*kept, *new][-self.per_task :]
       step.note("_replay", task, kept, self.capacity // self.per_task)
     if not unsolved or not kept:
       return group
-    earlier = episode_from_json(step.rng("replay", index).choice(kept), task)
+    earlier = episode_from_json(step.rng("replay", index).choice(kept), task, step.memory)
     return dataclasses.replace(group, episodes=(*group.episodes, earlier))

@@ -6,9 +6,11 @@ Each learns one task from observations and rewards alone, and keeps what it lear
 import collections
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-Situation = tuple[str, bool]  # It is the last observation, and whether the episode has paid yet.
+Situation = tuple[
+  Hashable, bool
+]  # It is the last observation, and whether the episode has paid yet.
 Transition = tuple[Situation, str, float]  # An action was taken there, and earned a reward.
 
 

@@ -3,10 +3,12 @@
 import io
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.core import storage
+from agentrl_jax.core.images import Image, stored_name
 from agentrl_jax.core.store import RunStore, read_rows
 from agentrl_jax.distributed import hosts
 from agentrl_jax.runs.board import EventWriter
@@ -70,7 +72,7 @@ def _truncate(store: RunStore, name: str, step: int) -> tuple[Row, Row]:
 
 
 class EpisodeLog:
-  """An episode log writes transcripts to `episodes/SPLIT-STEP.jsonl`.
+  """An episode log writes transcripts to `episodes/SPLIT-STEP.jsonl`, and images by their hashes.
 
   Of each split it keeps the first file and the newest `keep`. Opening it deletes the files after
   `resumed_step`.
@@ -85,12 +87,26 @@ class EpisodeLog:
 
     hosts.on_first(begin)
 
-  def write(self, split: str, step: int, transcripts: Sequence[Mapping[str, Any]]) -> None:
-    """This writes the transcripts of one step, and deletes the files that are no longer kept."""
+  def write(
+    self, split: str, step: int, transcripts: Sequence[Row], images: Sequence[Image] = ()
+  ) -> None:
+    """This writes the transcripts of one step, and deletes the files that are no longer kept.
+
+    Of the `images`, it stores those that the transcripts name.
+    """
 
     def replace_oldest() -> None:
-      self._store.write_atomic(_name(split, step), b"".join(map(storage.json_line, transcripts)))
-      self._store.delete(*self._files(split)[1 : -self._keep])
+      content = b"".join(map(storage.json_line, transcripts))
+      stored = set(self._store.list("images/*.png")) if images else set()
+      new = _images_in(content) - stored if images else ()
+      for name, image in {stored_name(image.sha256): image for image in images}.items():
+        if name in new:
+          self._store.write_atomic(name, image.to_png())
+      self._store.write_atomic(_name(split, step), content)
+      self._store.delete(*(old := self._files(split)[1 : -self._keep]))
+      if old and stored:
+        kept = (_images_in(self._store.read(name) or b"") for name in self._files("*"))
+        self._store.delete(*stored.difference(*kept))
 
     hosts.on_first(replace_oldest)
 
@@ -100,6 +116,10 @@ class EpisodeLog:
 
   def _files(self, split: str) -> Sequence[str]:
     return self._store.list(f"episodes/{split}-{'[0-9]' * 8}.jsonl")
+
+
+def _images_in(content: bytes) -> set[str]:
+  return {stored_name(name.decode()) for name in re.findall(b'"([0-9a-f]{64})"', content)}
 
 
 def _name(split: str, step: int) -> str:

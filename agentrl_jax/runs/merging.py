@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models import lora, merging
@@ -50,11 +50,11 @@ def _load(name: str) -> saved.SavedPolicy:
 
 def _dense(policy: saved.SavedPolicy) -> merging.Flat:
   """This returns the weights that an export would have, with any LoRA adapters merged in."""
-  decoder, params = policy.decoder, policy.params
+  decoder, params, flat = policy.decoder, policy.params, flatten_dict(policy.params, sep="/")
 
   def weight(name: str) -> np.ndarray:
-    if name in params:
-      return np.asarray(params[name], np.float32)
+    if not name.startswith("layers/"):
+      return np.asarray(flat[name], np.float32)
     layers = range(len(params["layers"][own := name.removeprefix("layers/")]))
     return np.stack([lora.merged(decoder, params["layers"], own, index) for index in layers])
 

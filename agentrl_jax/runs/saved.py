@@ -112,6 +112,11 @@ def params_to_go_on_from(name: str, decoder: Decoder, chat: ChatFormat) -> Param
     policy = load_named(name, decoder.mesh)
   except InputError as error:
     raise InputError(f"model.source: {error}") from error
+  if policy.decoder.trains_tower and not decoder.trains_tower:
+    raise InputError(
+      f"model.source: {name} trained its tower, which a run that freezes it would not save. Set "
+      "model.train_tower=true, or start from the folder that `agentrl export` writes."
+    )
   same = len({(d.lora_rank, d.lora_scale, d.quantization) for d in (policy.decoder, decoder)}) == 1
   fits = policy.decoder.architecture == decoder.architecture and (same or not decoder.lora_rank)
   if not fits or not policy.chat.has_tokens_of(chat):

@@ -211,8 +211,9 @@ def weights_for(
     )
   theirs = flatten((source := _Source(path_of(ours["prm.source"]))).config)
   sizes = [f"model.{size}" for size in "layers width heads kv_heads mlp_width".split()]
+  sight = "model.image_size", "model.patch_size", "model.train_tower"
   keys = ["lora.alpha"] * bool(model.lora) + sizes * bool(model.scratch)
-  for key in ("prm.name", "model.source", "lora.rank", "model.quantization", *keys):
+  for key in ("prm.name", "model.source", "lora.rank", "model.quantization", *keys, *sight):
     if ours[key] != theirs[key]:
       raise InputError(f"prm.source has {key}={theirs[key]}, and this run {ours[key]}. Match it.")
   check_same_tokenizer(model.describe(source.tokenizer)[1], chat)

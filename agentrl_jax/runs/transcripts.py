@@ -7,14 +7,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from agentrl_jax.core.images import Image
 from agentrl_jax.core.records import Episode, Group, Segment, Turn
 from agentrl_jax.core.roles import role_of
-from agentrl_jax.core.serialization import message_to_json
+from agentrl_jax.core.serialization import hashes_of, message_to_json
 from agentrl_jax.text.terminal import (
   format_message,
   message_text,
   outcome_line,
   printable,
+  with_image_words,
 )
 from agentrl_jax.text.tokenizer import Tokenizer
 
@@ -41,6 +43,12 @@ def of_groups(
   return found
 
 
+def images_of(groups: Sequence[Group]) -> list[Image]:
+  """This lists the images that the transcripts of these groups may name."""
+  episodes = (x for group in groups for each in group.episodes for x in (each, *each.sides))
+  return [image for episode in episodes for image in episode.images]
+
+
 def to_json(
   episode: Episode, tokenizer: Tokenizer | None, advantages: Sequence[float] = ()
 ) -> dict[str, Any]:
@@ -57,18 +65,23 @@ def to_json(
       return []
     # A character that is split over tokens goes to the last of them.
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    return [specials.get(token) or decode(tokenizer.pieces[token]) for token in segment.tokens]
+    repeats = {x.start + n for x in segment.media for n in range(1, x.length)}  # Of placeholders.
+    tokens = (token for n, token in enumerate(segment.tokens) if n not in repeats)
+    return [specials.get(token) or decode(tokenizer.pieces[token]) for token in tokens]
 
   def turn_json(turn: Turn) -> dict[str, Any]:
     action, feedback = turn.action, turn.feedback
+    shown = [x.tile.image.sha256 for x in (action.parent or action).media if not x.tile.number]
     return {
       "action": turn.text,
       "input_tokens": action.parent.tokens if action.parent else (),
       "input_text": "".join(pieces(action.parent)),
+      **({"input_images": shown} if shown else {}),
       "action_tokens": action.tokens,
       "action_pieces": pieces(action),
       "advantages": [float(f"{a:.4g}") for a in itertools.islice(remaining, len(action.tokens))],
       "observation": feedback.observation,
+      **hashes_of(feedback),
       "inline": feedback.inline,
       "role": feedback.role,
       "score": float(f"{turn.score:.4g}") if turn.process_rewards else None,
@@ -121,7 +134,7 @@ def to_text(episode: dict[str, Any]) -> str:
 def _dialogue(episode: dict[str, Any], sides: Sequence[bool]) -> str:
   lines = [(message["role"], message_text(message)) for message in episode["prompt"]]
   for number, turn in enumerate(episode["turns"], 1):
-    lines += [("agent", turn["action"]), ("env", turn["observation"])]
+    lines += [("agent", turn["action"]), ("env", with_image_words(turn["observation"], turn))]
     if back := turn.get("follows"):
       lines.append(("note", f"the next turn goes on from turn {number - back}"))
     elif sides and turn["context"]:  # A game may show each position as a new context.

@@ -21,6 +21,7 @@ from agentrl_jax.endpoint import (
   too_long,
 )
 from agentrl_jax.inference.engine import Engine, Sample, Stop
+from agentrl_jax.text.image_formats import context_segment
 
 MAX_WAITING = 1024  # So many replies may wait for a place in the batch.
 _STEP_TOKENS = 8  # Requests join, leave and stream after at most this many tokens.
@@ -71,7 +72,7 @@ class EngineBackend(Backend):
     least = sum(len(message.content) for message in request.messages) // self._longest_piece
     if least >= self.max_tokens:
       raise too_long(least, self.max_tokens)
-    context = Segment(tuple(self.renderer.prompt(request)), Origin.PROMPT)
+    context = context_segment(self.renderer.prompt(request), Origin.PROMPT)
     if (room := self.max_tokens - len(context.tokens)) <= 0:
       raise too_long(len(context.tokens), self.max_tokens)
     budget = min(request.max_tokens or self.reply_tokens or room, room)

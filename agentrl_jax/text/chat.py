@@ -1,5 +1,6 @@
 """This module applies chat templates so that a conversation's tokens are only ever appended to."""
 
+import dataclasses
 import datetime
 import functools
 import itertools
@@ -12,8 +13,10 @@ import jinja2
 import jinja2.sandbox
 
 from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import IMAGE_MARK, Image, with_marks
 from agentrl_jax.core.records import Message
 from agentrl_jax.text import calls, thoughts
+from agentrl_jax.text.image_formats import FixedSize, ImageFormat, with_tiles
 from agentrl_jax.text.tokenizer import (
   CACHED_TEXTS,
   MAX_CACHED_CHARACTERS,
@@ -27,6 +30,12 @@ _SCRATCH_TEMPLATE = (
   "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
   "{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
   "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# A model that sees gets each message's content as a list of texts and images.
+_SCRATCH_PARTS = "{% for x in m.content %}{{ x.get('text', '<|image|>') }}{% endfor %}"
+CANNOT_SEE = (
+  "The conversation has an image, and the model reads only text. Set model.image_size=32 for a "
+  "policy from scratch, or give a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct."
 )
 # Well-formed text holds no surrogate, so these two marks cannot be forged.
 _QUOTE = "\ud800"
@@ -47,7 +56,12 @@ class ChatFormat:
   `end_token` is the token that the template puts after an assistant's reply, and `end_tokens` holds
   every token that ends one. A special token's name inside a message is encoded as plain text,
   unless it marks a thought or a call. `pieces` has each token's text in a reply, with such marks.
+
+  A model that sees has an `images` format. Make its segments with `context_segment`, which records
+  where their images are.
   """
+
+  images: ImageFormat | None = None
 
   def __init__(
     self,
@@ -55,8 +69,11 @@ class ChatFormat:
     template: str,
     variables: Mapping[str, str] | None = None,
     end_tokens: Iterable[int] = (),
+    images: ImageFormat | None = None,
   ) -> None:
-    self.tokenizer, self.template = tokenizer, template
+    self.tokenizer, self.template, self.images = tokenizer, template, images
+    if images and images.placeholder not in tokenizer.specials:
+      raise InputError(f"model.source: the tokenizer has no special token {images.placeholder}.")
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
       trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -133,8 +150,8 @@ class ChatFormat:
 
   def prompt(self, messages: Sequence[Message]) -> list[int]:
     """This returns the tokens of the opening messages, followed by the assistant's header."""
-    # Calls and tools are dicts, which may change while a cache holds them.
-    is_plain = not any(message.tools or message.tool_calls for message in messages)
+    # Calls and tools are dicts, which may change while a cache holds them, and images are large.
+    is_plain = not any(each.tools or each.tool_calls or each.images for each in messages)
     if is_plain and sum(len(m.content + m.reasoning) for m in messages) <= MAX_CACHED_CHARACTERS:
       return self._prompt(tuple(messages)).copy()
     return self._encode_prompt(messages)
@@ -142,11 +159,11 @@ class ChatFormat:
   def _encode_prompt(self, messages: Sequence[Message]) -> list[int]:
     if any(message.tools for message in messages) and not re.search(r"\btools\b", self.template):
       raise InputError("A message has tools, but the chat template of model.source lists none.")
-    return self._encode(self.render(messages))
+    return self._encode(self.render(messages), messages)
 
   def conversation(self, messages: Sequence[Message]) -> list[int]:
     """This returns the tokens of a whole conversation, without a header for a further reply."""
-    return self._encode(self.render(messages, is_whole=True))
+    return self._encode(self.render(messages, is_whole=True), messages)
 
   @functools.cached_property
   def closing(self) -> list[int]:
@@ -165,6 +182,7 @@ class ChatFormat:
     role: str = "user",
     reply: str = "",
     system: Message | None = None,
+    images: Sequence[Image] = (),
   ) -> list[int]:
     """This returns the tokens after a reply: a user's message or tools' results, then the header.
 
@@ -172,7 +190,25 @@ class ChatFormat:
     The results repeat any ids of the reply's calls. The header may depend on the `system` message.
     """
     ids = tuple(_CALL_ID.findall(reply)) if role == "tool" else ()
+    if images:
+      tokens = self._encode_messages([Message(role, text, images=images)], ids, system)
+      return [self.end_token] * (not closed) + tokens
     return [self.end_token] * (not closed) + self._message(text, role, ids, system)
+
+  def inline(self, text: str, images: Sequence[Image] = ()) -> list[int]:
+    """This returns the tokens of an observation that continues the policy's own message."""
+    if not images:
+      return self.tokenizer.encode(text)
+    first, *later = map(self.tokenizer.encode, with_marks(text, len(images)).split(IMAGE_MARK))
+    for image, tokens in zip(images, later, strict=True):
+      first += self._encode(self._sight.marker, [Message("user", "", images=[image])]) + tokens
+    return first
+
+  @property
+  def _sight(self) -> ImageFormat:
+    if not self.images:
+      raise InputError(CANNOT_SEE)
+    return self.images
 
   def follow_ups(
     self, messages: Sequence[Message], closed: bool, reply: str, system: Message | None
@@ -191,7 +227,7 @@ class ChatFormat:
   ) -> list[int]:
     markup = self._after_reply(messages, ids, system)
     # Some tokenizers treat the start of a text specially, so encode it behind a special token.
-    return self._encode(self._special_names[0] + markup[self._closer_length :])[1:]
+    return self._encode(self._special_names[0] + markup[self._closer_length :], messages)[1:]
 
   def _after_reply(
     self, messages: Sequence[Message], ids: Sequence[str] = (), system: Message | None = None
@@ -209,13 +245,15 @@ class ChatFormat:
 
   def render(self, messages: Sequence[Message], *, is_whole: bool = False) -> str:
     """This returns the template's text, which ends in the assistant's header unless `is_whole`."""
-    shown = [each for each in messages if each.content or not each.tools]  # It may only hold tools.
+    shown = [each for each in messages if each.content or each.images or not each.tools]
     schemas = [schema for each in messages for schema in each.tools]
     return self._render(self._entries(shown), schemas, is_whole=is_whole)
 
   def _entries(self, messages: Sequence[Message], ids: Sequence[str] = ()) -> list[dict[str, Any]]:
     """This puts messages in the form that templates read. `ids` are those of the first results."""
     entries, answered = list[dict[str, Any]](), 0
+    if self.images:
+      messages = [_with_text(x, with_marks(x.content, len(x.images))) for x in messages]
     for message in itertools.chain.from_iterable(map(_one_result_each, messages)):
       entry: dict[str, Any] = {"role": message.role, "content": message.content}
       if message.reasoning:
@@ -239,6 +277,8 @@ class ChatFormat:
     self, entries: list[dict[str, Any]], schemas: Sequence[calls.Schema], *, is_whole: bool = False
   ) -> str:
     tools = [x if "function" in x else {"type": "function", "function": x} for x in schemas]
+    if self.images:
+      entries = [entry | {"content": _parts(entry["content"])} for entry in entries]
     try:
       return self._template.render(
         messages=entries, tools=self._quote(tools) or None, add_generation_prompt=not is_whole
@@ -258,7 +298,16 @@ class ChatFormat:
       lambda match: f"{_QUOTE}{self._special_names.index(match[0])}{_QUOTE}", well_formed(value)
     )
 
-  def _encode(self, markup: str) -> list[int]:
+  def _encode(self, markup: str, shown: Sequence[Message] = ()) -> list[int]:
+    """This encodes markup that has a marker for each image of the messages that it has `shown`."""
+    if images := [image for message in shown for image in message.images]:
+      form = self._sight
+      first, *later = markup.split(form.marker)
+      if len(later) != len(images):
+        _refuse(f"it shows {len(later)} of its {len(images)} image(s). Put them in user messages.")
+      markup = first + "".join(form.markup(x) + text for x, text in zip(images, later, strict=True))
+      placeholder = self.tokenizer.specials[form.placeholder]
+      return with_tiles(self._encode(markup), placeholder, images, form)
     tokens = []
     for index, part in enumerate(markup.split(_QUOTE)):
       if index % 2:
@@ -268,9 +317,16 @@ class ChatFormat:
     return tokens
 
 
-def scratch_chat(sentencepiece_model: bytes) -> ChatFormat:
+def scratch_specials(*, sees: bool) -> tuple[str, ...]:
+  """This lists the special tokens of a policy that is trained from scratch."""
+  return SCRATCH_SPECIALS + (FixedSize.placeholder, FixedSize.closing) * sees
+
+
+def scratch_chat(sentencepiece_model: bytes, images: FixedSize | None = None) -> ChatFormat:
   """This returns the chat format of a policy trained from scratch, with one token for each role."""
-  return ChatFormat(SentencePieceTokenizer(sentencepiece_model), _SCRATCH_TEMPLATE)
+  content = "{{ m.content }}"
+  template = _SCRATCH_TEMPLATE.replace(content, _SCRATCH_PARTS if images else content)
+  return ChatFormat(SentencePieceTokenizer(sentencepiece_model), template, images=images)
 
 
 def with_variables(template: str, variables: Mapping[str, Any]) -> str:
@@ -287,6 +343,17 @@ def with_variables(template: str, variables: Mapping[str, Any]) -> str:
   return (
     "".join(line.format(*pair) for pair in variables.items()) + "\n" * bool(variables) + template
   )
+
+
+def _with_text(message: Message, content: str) -> Message:
+  return message if content == message.content else dataclasses.replace(message, content=content)
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+  """This splits a text at its images' marks, into the parts that a template reads."""
+  first, *later = ({"type": "text", "text": text} for text in content.split(IMAGE_MARK))
+  parts = [first, *(part for text in later for part in ({"type": "image"}, text))]
+  return [part for part in parts if part.get("text") != ""] or [first]
 
 
 def _one_result_each(message: Message) -> list[Message]:

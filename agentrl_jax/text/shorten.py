@@ -1,8 +1,9 @@
 """This module shortens text by cutting out its middle, so opening and closing delimiters stay."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 
+from agentrl_jax.core.images import IMAGE_MARK
 from agentrl_jax.core.records import Feedback, Message, replaced
 from agentrl_jax.text.tokenizer import Tokenizer
 
@@ -32,10 +33,22 @@ def to_tokens(text: str, limit: int, tokenizer: Tokenizer) -> str:
   return MARKER
 
 
+def around_images(text: str, images: Sized, cut: Callable[[str], str]) -> str:
+  """This applies `cut` to a text, or to its parts between the marks of any images."""
+  if (short := cut(text)) == text or not images:
+    return short
+  return IMAGE_MARK.join(map(cut, text.split(IMAGE_MARK, len(images))))
+
+
+def tool_result(text: str, images: Sized) -> str:
+  """This shortens what a tool returned to `MAX_RESULT_CHARACTERS`, around any images."""
+  return around_images(text, images, lambda part: to_characters(part, MAX_RESULT_CHARACTERS))
+
+
 def observations(context: Sequence[Message], cut: Callable[[str], str]) -> tuple[Message, ...]:
   """This applies `cut` to a context's observations, which are the messages after a reply."""
   return tuple(
-    dataclasses.replace(m, content=cut(m.content))
+    dataclasses.replace(m, content=around_images(m.content, m.images, cut))
     if n and context[n - 1].role == "assistant"
     else m
     for n, m in enumerate(context)
@@ -45,6 +58,7 @@ def observations(context: Sequence[Message], cut: Callable[[str], str]) -> tuple
 def feedback(whole: Feedback, cut: Callable[[str], str]) -> Feedback:
   """This applies `cut` to the feedback's observation, and to those of a rewritten context."""
   context = whole.context and observations(whole.context, cut)
-  if (observation := cut(whole.observation)) == whole.observation and context is None:
+  observation = around_images(whole.observation, whole.images, cut)
+  if observation == whole.observation and context is None:
     return whole
   return replaced(whole, observation=observation, context=context)

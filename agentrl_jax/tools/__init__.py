@@ -7,6 +7,7 @@ from agentrl_jax.core.errors import InputError, ToolUnavailableError
 from agentrl_jax.core.parts import Chooser, Factory, Slot
 from agentrl_jax.core.settings import PARTS
 from agentrl_jax.tools.arithmetic import CalculatorPart, calculator
+from agentrl_jax.tools.images import Crop, Draw
 from agentrl_jax.tools.mcp import McpPart, mcp_tools
 from agentrl_jax.tools.python import Python, PythonPart
 from agentrl_jax.tools.retrieval import CorpusSearch, CorpusSearchPart, Retriever, RetrieverPart
@@ -15,6 +16,8 @@ from agentrl_jax.tools.toolbox import Tool
 
 TOOLS: dict[str, type] = {
   "calculator": CalculatorPart,
+  "crop": Crop,
+  "draw": Draw,
   "mcp": McpPart,
   "python": PythonPart,
   "retriever": RetrieverPart,
@@ -52,7 +55,9 @@ TOOLSET = Slot(
 
 __all__ = [
   "CorpusSearch",
+  "Crop",
   "Database",
+  "Draw",
   "Python",
   "Retriever",
   "ToolUnavailableError",

@@ -16,6 +16,7 @@ from typing import Any
 
 from agentrl_jax.core import plugins
 from agentrl_jax.core.errors import InputError, ToolUnavailableError
+from agentrl_jax.core.images import Image
 from agentrl_jax.core.parts import Part
 from agentrl_jax.core.settings import TEXT, WORDS, setting
 from agentrl_jax.text import schemas
@@ -101,15 +102,26 @@ def _is_callable(tool: Any) -> bool:
   return not problem
 
 
-def _call(connection: "_Connection", name: str, arguments: Mapping[str, Any]) -> str:
+def _call(connection: "_Connection", name: str, arguments: Mapping[str, Any]) -> Any:
+  """This returns a result's text, or else the list of its texts and images."""
   result = connection.ask(lambda client: client.call_tool(name, dict(arguments)))
-  lines = list(filter(None, map(_block_text, result.content)))
+  lines = list(filter(None, map(_block_content, result.content)))
   has_text = any(block.type == "text" and block.text for block in result.content)
   if result.structured_content is not None and not has_text:  # A text block would repeat it.
     lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+  texts = [line for line in lines if isinstance(line, str)]
   if result.is_error:
-    raise ValueError("\n".join(lines) or "the tool failed")
-  return "\n".join(lines)
+    raise ValueError("\n".join(texts) or "the tool failed")
+  return "\n".join(texts) if len(texts) == len(lines) else lines
+
+
+def _block_content(block: Any) -> str | Image:
+  """This returns a content block's image, or else its text, as for an image in another format."""
+  resource = getattr(block, "resource", block)
+  if (getattr(resource, "mime_type", None) or "").startswith("image/"):
+    with contextlib.suppress(AttributeError, ValueError):
+      return Image.decode(base64.b64decode(block.data if resource is block else resource.blob))
+  return _block_text(block)
 
 
 def _block_text(block: Any) -> str:

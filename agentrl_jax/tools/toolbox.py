@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 
 from agentrl_jax.core.deadlines import CallThread
 from agentrl_jax.core.errors import InputError, ToolUnavailableError, describe
+from agentrl_jax.core.images import IMAGE_MARK, Image, is_image, with_marks
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import CallStatus, ToolCall
 from agentrl_jax.text import schemas, shorten
@@ -98,8 +99,10 @@ class Toolbox:
     A bad call or a tool's exception becomes an error that the policy reads. Only
     `ToolUnavailableError` is raised, since an outage is not the policy's fault.
     """
+    images: Sequence[Image] = ()
     try:
       (status, result), raised = self._outcome(request), False
+      result, images = _as_shown(result)
     except ToolUnavailableError:
       raise
     except ValueError as error:  # This is how a tool refuses its input.
@@ -113,13 +116,13 @@ class Toolbox:
           "is trained on that. For an outage, raise agentrl_jax.tools.ToolUnavailableError."
         )
     if status is CallStatus.OK:
-      result = shorten.to_characters(result, shorten.MAX_RESULT_CHARACTERS)
+      result = shorten.tool_result(result, images)
     else:
       result = shorten.to_characters(f"Error: {result}", MAX_ERROR_CHARACTERS)
     arguments = request.arguments if isinstance(request.arguments, dict) else {}
-    return ToolCall(request.name, arguments, status, result, raised)
+    return ToolCall(request.name, arguments, status, result, raised, images)
 
-  def _outcome(self, request: Request) -> tuple[CallStatus, str]:
+  def _outcome(self, request: Request) -> tuple[CallStatus, Any]:
     if request.problem:
       return CallStatus.MALFORMED, request.problem
     if request.name not in self._tools:
@@ -129,11 +132,21 @@ class Toolbox:
     arguments, problems = _checked_arguments(*self._described[request.name], request.arguments)
     if problems:
       return CallStatus.BAD_ARGUMENTS, "; ".join(problems)
-    if isinstance(result := self._tools[request.name](**arguments), str):
-      return CallStatus.OK, result
+    result = self._tools[request.name](**arguments)
     if isinstance(result, numbers.Real) and result != result:
       return CallStatus.FAILED, "the result is not a number"
-    return CallStatus.OK, json.dumps(result, ensure_ascii=False, default=str)
+    return CallStatus.OK, result
+
+
+def _as_shown(result: Any) -> tuple[str, Sequence[Image]]:
+  """This writes a tool's result as text, with a mark for each image that it is or that it lists."""
+  if isinstance(result, str):
+    return result, ()
+  parts = result if isinstance(result, list | tuple) else [result]
+  if not (images := [Image.of(part) for part in parts if is_image(part)]):
+    return json.dumps(result, ensure_ascii=False, default=str), ()
+  texts = (IMAGE_MARK if is_image(x) else with_marks(_as_shown(x)[0], 0) for x in parts)
+  return "\n".join(texts), images
 
 
 def _checked_arguments(

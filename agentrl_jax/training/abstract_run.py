@@ -176,7 +176,7 @@ class AbstractRun:
 
 def _architecture(model: Model) -> Architecture:
   if model.scratch:
-    return model.scratch.architecture(model.scratch.vocab_size)
+    return model.scratch.architecture(model.scratch.vocab_size, model.image_size)
   shape = SHAPES.get(model.source) or reading.shape_of(model.source)
   return shape.for_context(math.inf if model.long_rope else 0)
 

@@ -156,11 +156,12 @@ def assemble(
   sample = functools.partial(extra_samples.actions, rollouts, rollout.sampling)
   prm_trainer = prm.trainer(resources, length) if prm else PrmTrainer(None, learner)
   paying = [prm_trainer.pay] * bool(prm and prm.pays_first)
+  by_policy = parts.reward.self_ranking, parts.reward.self_verification
   own_hooks = [hook for _, part in parts.chosen for hook in part.own_hooks(resources)]
   loop = Loop(
     source=episode_source(parts, rollouts, resources, spec),
     replay=built(parts.replay),
-    rewards=built(parts.reward.self_ranking, parts.reward) + paying + built(parts.buffer),
+    rewards=built(*by_policy, parts.reward) + paying + built(parts.buffer),
     filters=built(*parts.filters) + critics + [_check_own_values] * has_own_stages,
     prm_trainer=prm_trainer,
     estimator=parts.estimator.build(resources),

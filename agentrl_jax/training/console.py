@@ -7,10 +7,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from agentrl_jax.analysis import curves
-from agentrl_jax.config.loading import flatten
-from agentrl_jax.core.store import RunStore, read_rows, read_run_config
-from agentrl_jax.parts.monitoring import Evaluation
-from agentrl_jax.parts.prms import PRMS
+from agentrl_jax.core.store import RunStore, read_rows
+from agentrl_jax.envs.open_ended import OpenEnded
+from agentrl_jax.parts.tree import Parts
 from agentrl_jax.runs import transcripts
 from agentrl_jax.training import searching
 
@@ -25,9 +24,10 @@ def opening(workdir: Path, resumed_step: int | None, mesh: Mesh) -> None:
 
 
 def closing(
-  store: RunStore, summary: dict[str, Any], held_out: list[dict[str, Any]], evaluation: Evaluation
+  store: RunStore, summary: dict[str, Any], held_out: list[dict[str, Any]], parts: Parts
 ) -> None:
   """This prints a held-out episode, the success before and after RL, and any search's table."""
+  evaluation = parts.eval
   for episode in held_out[:1]:
     print(f"The first held-out episode:\n{transcripts.to_text(episode)}\n")
   if count := len(summary["warnings"]):
@@ -52,10 +52,9 @@ def closing(
   if failed := summary["eval_failed_episodes"]:
     print(f"{failed} of the last evaluation's episodes failed. evaluations.jsonl has the reasons.")
   last = evaluations[-1]
-  settings = flatten(read_run_config(store))
-  if settings["env.name"] == "open_ended" and not settings.get("env.judging.candidates"):
+  if getattr(parts.env.env, "target", None) is OpenEnded and not parts.env.judging:
     print("Nothing checks the replies of open_ended, so its success is always 0.")
-  if getattr(PRMS.parts.get(settings["prm.name"]), "is_reward_model", False):
+  if parts.prm and parts.prm.is_reward_model:
     print(f"Held-out prm/reward: {curves.change(evaluations, 'prm/reward', '.3g')}.")
   elif names := [
     n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None

@@ -58,7 +58,7 @@ class Demonstrator:
     if settings.data:
       syntax = syntax_named(getattr(self.env, "syntax", self.formats.syntax))
       try:
-        found = read_conversations(settings.data, syntax, self.formats.columns)
+        found = read_conversations(settings.data, syntax, self.formats.columns, self.formats.sees)
       except InputError as error:
         raise InputError(f"cold_start.data: {error}") from error
       if limit > len(found):

@@ -288,7 +288,8 @@ class Monitor(contextlib.ExitStack):
     self, split: str, step: int, groups: Sequence[Group], advantages: Iterable[Any] = ()
   ) -> None:
     tokenizer, limit = self._phases[0].built.spec.chat.tokenizer, self._log.episodes
-    self.episodes.write(split, step, transcripts.of_groups(groups, tokenizer, limit, advantages))
+    rows = transcripts.of_groups(groups, tokenizer, limit, advantages)
+    self.episodes.write(split, step, rows, transcripts.images_of(groups))
 
   def _end_diagnosis(self) -> None:
     self._diagnosis.end()

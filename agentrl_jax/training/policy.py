@@ -21,7 +21,7 @@ from agentrl_jax.parts.mesh import Mesh
 from agentrl_jax.parts.model import Model
 from agentrl_jax.runs import directory, saved
 from agentrl_jax.runs.checkpoints import Checkpoints
-from agentrl_jax.text.chat import SCRATCH_SPECIALS, ChatFormat
+from agentrl_jax.text.chat import ChatFormat, scratch_specials
 from agentrl_jax.text.tokenizer import train_sentencepiece
 from agentrl_jax.training.placement import Decoders, place
 
@@ -77,7 +77,8 @@ def choose_policy(
   if model.scratch and not tokenizer and (run := split_name(split_player(model.checkpoint)[0])):
     tokenizer = directory.saved_tokenizer(RunStore(run[0]))
   if (scratch := model.scratch) and not tokenizer:
-    tokenizer = hosts.on_first(lambda: _train_tokenizer(list(text), scratch.vocab_size))
+    specials = scratch_specials(sees=bool(model.image_size))
+    tokenizer = hosts.on_first(lambda: _train_tokenizer(list(text), scratch.vocab_size, specials))
   architecture, chat = model.describe(tokenizer)
   decoders = place(model, mesh, architecture, jax.devices(), jax.process_index())
   return Policy(with_kernels(decoders, model.attention), chat, model, seed, tokenizer)
@@ -93,9 +94,9 @@ def with_kernels(decoders: Decoders, name: str) -> Decoders:
   return Decoders(*map(chosen, (choose_kernel, choose_paged_kernel), decoders))
 
 
-def _train_tokenizer(text: list[str], vocab_size: int) -> bytes:
+def _train_tokenizer(text: list[str], vocab_size: int, specials: tuple[str, ...]) -> bytes:
   try:
-    return train_sentencepiece(text, vocab_size, SCRATCH_SPECIALS)
+    return train_sentencepiece(text, vocab_size, specials)
   except (RuntimeError, ValueError) as error:
     raise InputError(
       f"Cannot train a tokenizer on the tasks' text. If it has many different characters, raise "

@@ -193,7 +193,7 @@ def _rl_steps(
     checkpoints.delete()
   if parts.log.progress and hosts.is_first():
     held_out = monitor.episodes.read("eval", finished.number)
-    console.closing(store, summary, held_out, parts.eval)
+    console.closing(store, summary, held_out, parts)
   return summary
 
 

@@ -37,7 +37,7 @@ def read_groups(
   too_long, broken_pairs, trains_policy = [], set(), key.startswith("offline.")
   syntax = syntax_named(getattr(spec.env, "syntax", formats.syntax))
   with naming(key * (key != "prm.data")):
-    examples = read_examples(path, syntax, formats.columns)
+    examples = read_examples(path, syntax, formats.columns, formats.sees)
     for each in examples:
       try:
         by_task[each.task].append(_episode(each, spec, trains_policy=trains_policy))

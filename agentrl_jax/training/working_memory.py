@@ -74,7 +74,8 @@ def probe_bytes(learner: Learner, longest: int) -> int:
 def decoding_bytes(sampler: EngineConfig, pages: int, sampling: Sampling) -> int:
   """This returns the working memory of decoding a full batch, over a cache of so many pages."""
   decoder, rows = sampler.decoder, sampler.slots
-  state = decoding.DecodeState._make([*_zeros(6, rows), _zeros(rows, 2).astype(np.uint32), None])
+  keys = _zeros(rows, 2).astype(np.uint32)
+  state = decoding.DecodeState._make([*_zeros(6, rows), keys, None, None])
   stops: tuple[Any, Any, Any] = sampler.stops.table, *batching.stop_columns(sampler, [], rows)
   context = sampler.attention(_zeros(rows, 1), _zeros(rows, sampler.table_width))
   rules = decoding.Rules(*stops, sampling, rows, sampler.patience, decoding.DECODE_STEPS)

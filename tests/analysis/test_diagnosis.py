@@ -151,6 +151,8 @@ def test_the_manual_explains_every_warning():
   page = (Path(__file__).parents[2] / "docs/diagnosis.md").read_text()
   titles = re.findall(r"^\| \*\*(.+?)\*\*", page, re.MULTILINE)
   warnings = [warnings_of(overrides, changes)[0] for overrides, changes, _ in CAUSES + TRENDS]
+  hacked = {"prm/reward": lambda step: step / 10, "success": lambda step: 0.8 - step / 40}
+  warnings += warnings_of("method=reward_model prm.learning_rate=0", hacked, steps=24)
   assert {next(t for t in titles if warning.startswith(t)) for warning in warnings} == set(titles)
 
 

@@ -34,7 +34,7 @@ def prefilled(monkeypatch):
   prefill, counts = decoding.prefill, []
 
   def counting(*arguments):
-    counts.append(int((arguments[-1].positions >= 0).sum()))
+    counts.append(int((arguments[4].positions >= 0).sum()))
     return prefill(*arguments)
 
   monkeypatch.setattr(decoding, "prefill", counting)

@@ -51,16 +51,6 @@ def scored_by(model, episodes):
   return np.array(rows)
 
 
-@pytest.fixture
-def optimized():
-  """This compiles as a user's run does. The suite's unoptimized code adds the softmax's 49,152
-  terms one by one, which loses 2e-4 to rounding."""
-  before = jax.config.read("jax_disable_most_optimizations")
-  jax.config.update("jax_disable_most_optimizations", False)
-  yield
-  jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.mark.slow
 def test_smollm2_360m_matches_transformers_and_peft(transformers, tmp_path, optimized):
   peft = pytest.importorskip("peft", reason="needs the parity extra")

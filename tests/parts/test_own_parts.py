@@ -95,6 +95,7 @@ FUNCTION_SLOTS = {
   "prm.credit": ("method=prime", lambda parts: parts.prm.credit),
   "prm.judge": ("method=ppr", lambda parts: parts.prm.judge.judge),
   "reward.preference": ("method=spo", lambda parts: parts.reward.named["spo"].prefer),
+  "reward.reader": ("method=caprl", lambda parts: parts.reward.named["caprl"].reader),
   "reward.hindsight": ("method=hindsight", lambda parts: parts.reward.named["spo"].hindsight),
   "branching.verifier": ("method=step_dpo", lambda parts: parts.plan.stepwise.verifier),
   "critic.name": ("", lambda parts: parts.critic),

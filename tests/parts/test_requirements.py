@@ -28,7 +28,8 @@ def test_every_name_has_a_part_and_the_terms_keep_their_order():
   assert len({type(loss.build(None).objective) for loss in objectives}) == 10
   order = "verifier_noise backward_correction forward_correction overlong tool_rounds"
   order += " relative_length tool_bonus otc ikea saas hc_grpo trace router_r1 toolrl tool_star"
-  order += " ans_f1 ssrl rubric c_grpo spo mars2 forfeit format role_baseline"
+  order += " ans_f1 ssrl rubric c_grpo deepeyes agile vrag caprl gui_r1 gui_g1 dynamic_iou"
+  order += " spo mars2 forfeit format role_baseline"
   assert list(rewards.TERMS) == order.split()
 
 

@@ -1,3 +1,4 @@
+import base64
 import math
 import random
 import socket
@@ -9,10 +10,12 @@ import pytest
 
 from agentrl_jax import InputError
 from agentrl_jax.envs import Task, check_environment
+from agentrl_jax.records import IMAGE_MARK
 from agentrl_jax.text.calls import Request
 from agentrl_jax.tools import CorpusSearch, ToolUnavailableError, mcp_tools
 from agentrl_jax.tools.toolbox import Toolbox
 from tests import support
+from tests.vision.test_records import A
 
 SERVER = '''
 import os, sys
@@ -148,6 +151,10 @@ def test_mcp_reads_every_page_and_every_kind_of_result(tmp_path, caplog):
   assert shown(resource(blob="aGk=", mimeType="application/gzip")) == "[resource: file:///a]"
   assert shown(link, image, image | {"type": "audio"}) == "[a: file:///a] Notes\n[image]\n[audio]"
   assert shown(image, structuredContent={"n": "é"}) == '[image]\n{"n": "é"}'
+  real = image | {"data": base64.b64encode(A.to_png()).decode()}
+  content = [text, real, resource(blob=real["data"], mimeType="image/png")]
+  call = toolbox.run(Request("reply", {"result": {"content": content}}))
+  assert (call.result, call.images) == (f"one\n{IMAGE_MARK}\n{IMAGE_MARK}", (A, A))
   assert shown(text, structuredContent={"result": "one"}) == "one"
   assert shown() == shown(text | {"text": ""}) == ""
   assert shown(text, isError=True) == "Error: one"

@@ -58,7 +58,11 @@ def open_monitor(chatml, store):
     rollouts = scripted_rollouts(chatml, env or Lottery())
     loop = SimpleNamespace(prm_trainer=PrmTrainer(None, None))
     built = SimpleNamespace(
-      loop=loop, rollouts=rollouts, spec=rollouts.worker.spec, held_out_pairs=()
+      loop=loop,
+      rollouts=rollouts,
+      spec=rollouts.worker.spec,
+      held_out_pairs=(),
+      held_out_for_prm=(),
     )
     phase = Phase(parts, built, parts.spans[0])
     tasks = rollouts.worker.spec.env.tasks("eval")[: parts.eval.tasks]
@@ -165,7 +169,7 @@ def test_greedy_success_costs_a_pass_at_each_end_unless_evaluation_is_greedy(
   assert greedy == dict.fromkeys(steps, 0.5) and env.steps == 8 * passes
   assert summary["success_before"] == summary["success_after"] == success
   assert summary["greedy_before"] == summary["greedy_after"] == 0.5
-  console.closing(store, summary, [], support.parts_of(support.smoke(override)).eval)
+  console.closing(store, summary, [], support.parts_of(support.smoke(override)))
   assert line in capsys.readouterr().out
 
 

@@ -11,13 +11,13 @@ import numpy as np
 from agentrl_jax.core import plugins
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.records import Feedback, Task
-from agentrl_jax.core.settings import OPTIONS, TEXT, WORDS, Rule, setting
+from agentrl_jax.core.settings import FLAG, OPTIONS, TEXT, WORDS, Rule, setting
 from agentrl_jax.envs.protocol import Environment, Prompt, chat_prompt, reply_of
 
 
 @dataclasses.dataclass
 class Gymnasium(Environment[Any]):
-  """This environment shows a Gymnasium environment as text, and takes an action's name.
+  """This environment shows a Gymnasium environment as text or pixels, and takes an action's name.
 
   Success is `info["is_success"]` if there is one. Otherwise it is reaching `winning_return` or, if
   that is unknown, terminating with a positive reward.
@@ -30,6 +30,7 @@ class Gymnasium(Environment[Any]):
     None, Rule(float, "a number"), "The return that counts as success. Unset: `reward_threshold`."
   )
   instructions: bool = True
+  pixels: bool = setting(False, FLAG, "The policy sees `rgb_array` frames, in place of text.")
 
   def __post_init__(self) -> None:
     self._library = plugins.optional("gymnasium", "gymnasium")
@@ -40,6 +41,8 @@ class Gymnasium(Environment[Any]):
       env = self._make()
     except (self._library.error.Error, TypeError) as error:
       raise InputError(f"env.gymnasium: cannot make {self.id}: {error}") from None
+    if self.pixels and "rgb_array" not in env.metadata.get("render_modes", ()):
+      raise InputError(f"env.gymnasium.pixels: {self.id} has no render mode rgb_array.")
     space = env.action_space
     if self.winning_return is None:
       self.winning_return = env.spec.reward_threshold
@@ -54,7 +57,8 @@ class Gymnasium(Environment[Any]):
       raise InputError(f"env.gymnasium.actions needs {space.n} different names for {self.id}.")
 
   def _make(self) -> Any:
-    return self._library.make(self.id, **self.options)
+    mode = {"render_mode": "rgb_array"} if self.pixels else {}
+    return self._library.make(self.id, **{**self.options, **mode})
 
   def reset(self, task: Task) -> tuple[Any, Prompt]:
     env = self._library.wrappers.RecordEpisodeStatistics(self._make())
@@ -62,7 +66,8 @@ class Gymnasium(Environment[Any]):
     mission = f"{observation['mission']}\n" if self._is_minigrid else ""
     rules = f"You are playing {self.id}. Reply with one of: {', '.join(self._actions)}."
     text = mission + self._view(env, observation)
-    return env, chat_prompt(text, rules if self.instructions else None)
+    *system, user = chat_prompt(text, rules if self.instructions else None)
+    return env, [*system, dataclasses.replace(user, images=self._frames(env))]
 
   def step(self, env: Any, action: str, rng: random.Random) -> tuple[Any, Feedback]:
     name = reply_of(action).lower().rstrip(".")
@@ -80,9 +85,18 @@ class Gymnasium(Environment[Any]):
       done=bool(terminated or truncated),
       success=bool(info.get("is_success", won)),
       truncated=bool(truncated and not terminated),
+      images=self._frames(env),
     )
 
+  def _frames(self, env: Any) -> list[Any]:
+    """MiniGrid would render its whole grid, of which its agent sees only a part."""
+    if not self.pixels:
+      return []
+    return [env.unwrapped.get_frame(agent_pov=True) if self._is_minigrid else env.render()]
+
   def _view(self, env: Any, observation: Any) -> str:
+    if self.pixels:
+      return ""
     if self._is_minigrid:
       return _describe_grid(observation["image"])
     return env.render() if env.render_mode == "ansi" else _describe(observation)
@@ -97,6 +111,8 @@ class Gymnasium(Environment[Any]):
     """An environment that wraps a physics engine cannot be forked, since a copy starts afresh."""
     if method != "fork":
       return super().supports(method)
+    if self.pixels and not self._is_minigrid:  # Nor can pygame's surfaces be copied.
+      return False
     with self._make() as env:
       return not isinstance(env.unwrapped, self._library.utils.EzPickle)
 

@@ -62,7 +62,7 @@ class History:
 def _extended(digest: int, message: Message) -> int:
   """This hashes one more message. Clients drop a reply's thoughts, strip it and renumber calls."""
   if message.role != "assistant":
-    return seed_at(digest, message.role, message.content)
+    return seed_at(digest, message.role, message.content, *(x.sha256 for x in message.images))
   calls = [[call["name"], call["arguments"]] for call in message.tool_calls]
   return seed_at(digest, "assistant", without_thoughts(message.content).strip(), _canonical(calls))
 

@@ -28,6 +28,7 @@ class DarkRoom(Walk[Cell, Cell]):
   """
 
   rules = f"A goal is hidden in a dark room. Find it and stay on it. {grid.CELL_NAMES}"
+  renders_hidden_cells = True
   moves = actions = _MOVES
 
   size: int = SIZE.field(default=9)
@@ -72,6 +73,7 @@ class KeyToDoor(Walk[tuple[Cell, Cell], Agent]):
   """In this game the agent finds a hidden key, which pays 1, and then a door, which pays 1."""
 
   rules = f"Find the key hidden in a dark room, and then the hidden door. {grid.CELL_NAMES}"
+  renders_hidden_cells = True
   moves = actions = _MOVES
 
   size: int = SIZE.field(default=9)

@@ -16,13 +16,14 @@ from agentrl_jax.core.records import Feedback, Message, Task, replaced
 from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.multi_agent import MultiAgentEnvironment
-from agentrl_jax.envs.protocol import Environment, Prompt, TurnLimits, reply_of
+from agentrl_jax.envs.protocol import Environment, Prompt, TurnLimits, reply_of, without_tool_images
 
 Messages = tuple[Message, ...]
 Result = TypeVar("Result")
 
 YES, NO = "yes", "no"
 LABELS = "labels"  # `imitation.name=labels` reads this entry of a match's last `Feedback.info`.
+_TEXT_ONLY = "A team passes only text between its roles, and this environment shows images."
 _VERDICT = TurnLimits((YES, NO, YES.title(), NO.title()))
 
 
@@ -196,6 +197,11 @@ class InnerEpisode:
   state: Any
   prompt: Messages
 
+  def __post_init__(self) -> None:
+    if any(message.images for message in self.prompt):
+      self.env.close(self.state)
+      raise InputError(_TEXT_ONLY)
+
   def request(self, agent: str, shown: Prompt) -> Request:
     """This asks an agent for the episode's next action."""
     env, state = self.env, self.state
@@ -205,6 +211,8 @@ class InnerEpisode:
   def step(self, action: str, rng: random.Random) -> Feedback:
     """This applies an action, and returns its checked feedback."""
     self.state, feedback = checked.step(self.env, self.state, action, rng)
+    if (feedback := without_tool_images(feedback)).images:
+      raise InputError(_TEXT_ONLY)
     return feedback
 
 

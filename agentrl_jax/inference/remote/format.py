@@ -9,6 +9,8 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from agentrl_jax.core.errors import InputError
+from agentrl_jax.core.images import Image
 from agentrl_jax.core.records import Message
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
@@ -66,6 +68,10 @@ class RemoteFormat(ChatFormat):
   def prompt(self, messages: Sequence[Message]) -> list[int]:
     tokens, encode = [], self.tokenizer.encode
     for message in messages:
+      if message.images:
+        raise InputError(
+          "The conversation has an image, and only text is sent to a model's server."
+        )
       tokens += [_MARKS[message.role], *encode(message.content)]
       if any(fields := (message.tool_calls, message.reasoning, message.tools)):
         tokens += [_FIELDS, *encode(json.dumps(fields, ensure_ascii=False, default=dict))]
@@ -79,8 +85,9 @@ class RemoteFormat(ChatFormat):
     role: str = "user",
     reply: str = "",
     system: Message | None = None,
+    images: Sequence[Image] = (),
   ) -> list[int]:
-    return self.prompt([Message(role, text)])
+    return self.prompt([Message(role, text, images=images)])
 
   def follow_ups(
     self, messages: Sequence[Message], closed: bool, reply: str, system: Message | None

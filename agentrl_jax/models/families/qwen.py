@@ -11,7 +11,12 @@ def _windows(config: Json) -> Json:
   return windows(config, lambda layer: layer >= config["max_window_layers"])
 
 
-QWEN2 = Family("Qwen2", _DEFAULTS, lambda config: _windows(config) | {"query_key_value_bias": True})
+QWEN2 = Family(
+  "Qwen2",
+  _DEFAULTS,
+  lambda config: _windows(config) | {"query_key_value_bias": True},
+  rope_aliases={"mrope": "default"},  # Qwen2.5-VL's text has the plain frequencies.
+)
 QWEN3 = Family(
   "Qwen3",
   _DEFAULTS | {"head_dim": 128},

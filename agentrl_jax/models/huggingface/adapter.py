@@ -1,6 +1,7 @@
 """This module exports LoRA's adapters alone, as a folder that PEFT can load."""
 
 import logging
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ import scipy.linalg
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models import lora
+from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import reading
-from agentrl_jax.models.huggingface.names import stored_tensors, weights_by_tensor
+from agentrl_jax.models.huggingface.names import nested, stored_tensors, weights_by_tensor
 from agentrl_jax.models.huggingface.writing import stored, write_json
 
 _log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, d
     reading.read_json(reading.description_folder(source) / "config.json")["model_type"] == "gemma3"
   ):
     raise InputError(f"PEFT would load {source} with its vision encoder. Leave out --adapter.")
+  if decoder.trains_tower:
+    raise InputError("The run trained its tower, which no adapter holds. Leave out --adapter.")
   if decoder.architecture.query_key_value_bias:
     _check_bias(decoder, params, source)
   if decoder.quantization != "none":
@@ -44,7 +48,7 @@ def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, d
     sides = [[np.asarray(params["layers"][f"{x}_lora_{side}"]) for x in names] for side in "ab"]
     for index, own in stored_tensors(decoder.architecture, ours[0], module).items():
       a, b = ([stack[index] for stack in stacks] for stacks in sides)
-      prefix = f"base_model.model.{own}"
+      prefix = f"base_model.model.{_module_name(decoder.architecture, own)}"
       tensors[f"{prefix}.lora_A.weight"] = stored(np.concatenate(a), dtype)
       tensors[f"{prefix}.lora_B.weight"] = stored(scipy.linalg.block_diag(*b), dtype)
   safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
@@ -59,7 +63,17 @@ def write_adapter(folder: Path, decoder: Decoder, params: Params, source: str, d
     "rank_pattern": stacked,
     "alpha_pattern": {module: decoder.lora_scale * rank for module, rank in stacked.items()},
   }
+  if decoder.architecture.tower:  # Its layers have modules of the same names, without adapters.
+    layers = _module_name(decoder.architecture, "model.layers.")
+    config["target_modules"] = rf"{re.escape(layers)}.*\.({'|'.join(ranks)})"
   write_json(folder / "adapter_config.json", config)
+
+
+def _module_name(a: Architecture, name: str) -> str:
+  """This returns a module's name in transformers, which for Qwen2.5-VL is not its tensors'."""
+  if a.tower and a.tower.kind == "qwen":
+    return name.replace("model.", "model.language_model.", 1)
+  return nested(a, name)
 
 
 def _check_bias(decoder: Decoder, params: Params, source: str) -> None:

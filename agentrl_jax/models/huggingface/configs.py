@@ -1,10 +1,12 @@
 """This module translates a config.json to an `Architecture`, and back."""
 
+import dataclasses
+
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.families import FAMILIES
 from agentrl_jax.models.families.family import Json
-from agentrl_jax.models.huggingface import rope
+from agentrl_jax.models.huggingface import rope, towers
 
 _ONLY_SUPPORTED = {
   "attention_bias": False,
@@ -14,7 +16,7 @@ _ONLY_SUPPORTED = {
   "use_bidirectional_attention": False,
   "hidden_activation": "gelu_pytorch_tanh",
 }
-# These types nest a text model, whose settings give way to these outer ones.
+# Of these types only the nested text model is read, whose settings give way to these outer ones.
 _WITH_VISION = {"gemma3": ["eos_token_id"], "qwen3_5": ["eos_token_id", "tie_word_embeddings"]}
 
 
@@ -29,10 +31,12 @@ def text_config(config: Json) -> Json:
   if (kind := config.get("model_type")) in _WITH_VISION:
     outer = {key: config[key] for key in _WITH_VISION[kind] if key in config}
     config = {**config.get("text_config", {}), **outer, "model_type": f"{kind}_text"}
+  if kind in towers.TYPES:
+    config = towers.text_config(config)
   if config.get("model_type") not in FAMILIES:
     raise InputError(
       f"model.source is a {config.get('model_type')!r} model. The supported types are "
-      f"{', '.join([*FAMILIES, *_WITH_VISION])}."
+      f"{', '.join([*FAMILIES, *_WITH_VISION, *towers.TYPES])}."
     )
   return FAMILIES[config["model_type"]].defaults | config
 
@@ -68,6 +72,20 @@ def architecture_of(config: Json) -> Architecture:
     raise InputError(f"model.source: config.json lacks {error}.") from None
   except IndexError:
     raise InputError("model.source: a list in config.json has too few layers.") from None
+
+
+def whole_architecture(config: Json, preprocessor: Json, image_size: int = 0) -> Architecture:
+  """This returns the architecture of a whole config.json, with the tower of a model that sees."""
+  a = architecture_of(text := text_config(config))
+  if config["model_type"] not in towers.TYPES:
+    if image_size:
+      raise InputError("model.image_size is set, but model.source reads only text. Unset it.")
+    return a
+  tower = towers.tower_of(config, preprocessor, image_size)
+  given = text.get("rope_parameters") or text.get("rope_scaling") or {}
+  sections = given.get("mrope_section", (16, 24, 24)) if tower.kind == "qwen" else ()
+  rotary = dataclasses.replace(a.rotary, sections=tuple(sections))
+  return dataclasses.replace(a, tower=tower, rotary=rotary)
 
 
 def llama_config(a: Architecture) -> Json:

@@ -1,6 +1,8 @@
 """This module says where a Hugging Face checkpoint keeps each of our weights."""
 
 from agentrl_jax.models.architecture import Architecture
+from agentrl_jax.models.vision.encoders import ENCODERS
+from agentrl_jax.models.vision.tower import TOWER
 
 _DELTA_NET = {
   **dict.fromkeys(("query", "key", "value"), "in_proj_qkv.weight"),
@@ -46,12 +48,30 @@ def tensor_names(a: Architecture) -> dict[str, str]:
     in_layer |= dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj.weight")
     in_layer |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj.weight")
   in_layer = {ours: theirs for ours, theirs in in_layer.items() if a.layers_with(ours)}
+  in_tower = ENCODERS[a.tower.kind].NAMES if a.tower else {}
   return {
+    **{f"{TOWER}/{ours}": theirs for ours, theirs in in_tower.items()},
     "embedding": "model.embed_tokens.weight",
     "final_norm": "model.norm.weight",
     **({} if a.tied_embeddings else {"unembedding": "lm_head.weight"}),
     **{f"layers/{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in in_layer.items()},
   }
+
+
+def unnested(name: str) -> str:
+  """This returns a checkpoint's name for a tensor as `tensor_names` has it.
+
+  A model that sees nests its language model, and some versions of transformers also its tower.
+  """
+  name = name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
+  return name.removeprefix("model.") if name.startswith("model.visual.") else name
+
+
+def nested(a: Architecture, name: str) -> str:
+  """This reverses `unnested`, for an export. Only SmolVLM needs its language model nested."""
+  is_text = name.startswith(("model.layers.", "model.norm.", "model.embed_tokens."))
+  is_nested = is_text and a.tower and a.tower.kind == "siglip"
+  return name.replace("model.", "model.text_model.", 1) if is_nested else name
 
 
 def weights_by_tensor(a: Architecture) -> dict[str, list[str]]:
@@ -64,6 +84,8 @@ def stored_tensors(a: Architecture, ours: str, theirs: str) -> dict[tuple[int, .
   """This fills in an entry of `tensor_names`, and gives each tensor by its index in our stack."""
   if "{}" not in theirs:
     return {(): theirs}
+  if a.tower and ours.startswith(TOWER):
+    return {(layer,): theirs.format(layer) for layer in range(a.tower.layers)}
   experts = [(expert,) for expert in range(a.experts)] if theirs.count("{}") > 1 else [()]
   layers = enumerate(a.layers_with(ours.removeprefix("layers/")))
   return {(n, *each): theirs.format(layer, *each) for n, layer in layers for each in experts}

@@ -22,19 +22,28 @@ from agentrl_jax.models import quantization
 from agentrl_jax.models.architecture import Architecture
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.families.family import Json
-from agentrl_jax.models.huggingface import configs
-from agentrl_jax.models.huggingface.names import stored_tensors, tensor_names, weights_by_tensor
+from agentrl_jax.models.huggingface import configs, towers
+from agentrl_jax.models.huggingface.names import (
+  stored_tensors,
+  tensor_names,
+  unnested,
+  weights_by_tensor,
+)
 from agentrl_jax.models.transformer import abstract_params
 from agentrl_jax.text.chat import ChatFormat, with_variables
+from agentrl_jax.text.image_formats import ImageFormat
 from agentrl_jax.text.tokenizer import HuggingFaceTokenizer
 
 INDEX, SCORE = "model.safetensors.index.json", "score.weight"
-_DESCRIPTION_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
-_HEAD = "lm_head.weight"
-# These are RoPE's constants, vision encoders, and Qwen3.5's head for multi-token prediction.
-_NEVER_READ = re.compile(
-  r"rotary_emb\.inv_freq|vision_tower\.|multi_modal_projector\.|^model\.visual\.|^mtp\."
+_DESCRIPTION_FILES = (
+  "*config.json",
+  "tokenizer.json",
+  "special_tokens_map.json",
+  "chat_template.*",
 )
+_HEAD = "lm_head.weight"
+# These are RoPE's constants, towers that are not supported, and Qwen3.5's multi-token head.
+_NEVER_READ = re.compile(r"inv_freq$|vision_tower\.|multi_modal_projector\.|^visual\.|^mtp\.")
 
 _log = logging.getLogger(__name__)
 
@@ -51,20 +60,23 @@ def read_config(folder: Path) -> Json:
 
 def shape_of(source: str) -> Architecture:
   """This returns the architecture from config.json alone, without loading the tokenizer."""
-  return configs.architecture_of(read_config(_folder(source, ["config.json"])))
+  return configs.whole_architecture(read_json(_folder(source, ["config.json"]) / "config.json"), {})
 
 
-def describe(source: str, variables: Json | None = None) -> tuple[Architecture, ChatFormat]:
+def describe(
+  source: str, variables: Json | None = None, image_size: int = 0
+) -> tuple[Architecture, ChatFormat]:
   """This returns a pretrained model's architecture and chat format, without its weights.
 
-  `variables` are passed to the chat template.
+  `variables` are passed to the chat template, and `image_size` is the setting of that name.
   """
   folder = description_folder(source)
-  config = read_config(folder)
-  architecture, chat = (
-    configs.architecture_of(config),
-    _chat_format(folder, config, variables or {}),
-  )
+  config = read_json(folder / "config.json")
+  sees = config.get("model_type") in towers.TYPES
+  preprocessor = read_json(folder / towers.PREPROCESSOR) if sees else {}
+  architecture = configs.whole_architecture(config, preprocessor, image_size)
+  images = architecture.tower.images if architecture.tower else None
+  chat = _chat_format(folder, configs.text_config(config), variables or {}, images)
   pieces = chat.tokenizer.pieces
   if any(pieces[architecture.vocab_size :]):  # Gemma has a special image token past the last row.
     raise InputError("model.source: the tokenizer has more tokens than the embedding has rows.")
@@ -78,8 +90,8 @@ def load_params(
   """This loads a pretrained model's weights, reading each device's shard separately.
 
   Weights that a checkpoint never has, such as the value head, are 0. With `check`, a tensor
-  that would be lost is refused. `only` names one weight to load alone, such as "layers/up".
-  `with_score` reads a sequence classifier's `score` as the value head.
+  that would be lost is refused. `only` names one weight to load alone, such as "layers/up", or a
+  group of them. `with_score` reads a sequence classifier's `score` as the value head.
   """
   folder = _folder(source, ("model*.safetensors", INDEX))
   if (folder / "adapter_config.json").exists():
@@ -93,8 +105,7 @@ def load_params(
         file = stack.enter_context(safetensors.safe_open(path, "numpy"))
       except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"model.source: cannot read {path} ({error}). Fetch it again.") from error
-      # A checkpoint with a vision tower nests the language model's tensors under this name.
-      tensors |= {k.replace("language_model.", "", 1): file.get_slice(k) for k in list(file.keys())}
+      tensors |= {unnested(name): file.get_slice(name) for name in list(file.keys())}
     score = _score_weights(tensors, decoder.architecture.width) if with_score else None
     if check:
       _check_unread(tensors, decoder.architecture)
@@ -134,7 +145,7 @@ def load_params(
         return quantization.load(like, shard)
       return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
-    wanted = [only] if only else abstract
+    wanted = [ours for ours in abstract if not only or f"{ours}/".startswith(f"{only}/")]
     return unflatten_dict({ours: load(ours, abstract[ours]) for ours in wanted}, sep="/")
 
 
@@ -214,10 +225,14 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     raise InputError(f"model.source: cannot read {path}: {error}") from error
 
 
-def _chat_format(folder: Path, config: Json, chosen: Json) -> ChatFormat:
+def _chat_format(
+  folder: Path, config: Json, chosen: Json, images: ImageFormat | None
+) -> ChatFormat:
   tokenizer = HuggingFaceTokenizer(json.dumps(read_json(folder / "tokenizer.json")))
   settings = read_json(folder / "special_tokens_map.json", optional=True)
   settings |= read_json(folder / "tokenizer_config.json", optional=True)
+  if images:  # The processor's template is the one that shows images.
+    settings |= read_json(folder / "chat_template.json", optional=True)
   template = settings.get("chat_template")
   if (folder / "chat_template.jinja").exists():
     template = (folder / "chat_template.jinja").read_text("utf-8")
@@ -243,4 +258,4 @@ def _chat_format(folder: Path, config: Json, chosen: Json) -> ChatFormat:
     tokenizer.specials.get(variables.get("eos_token", "")),
   ]
   end_tokens = [int(token) for ids in declared if ids is not None for token in np.ravel(ids)]
-  return ChatFormat(tokenizer, with_variables(template, chosen), variables, end_tokens)
+  return ChatFormat(tokenizer, with_variables(template, chosen), variables, end_tokens, images)

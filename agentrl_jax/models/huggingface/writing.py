@@ -10,18 +10,21 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from flax.traverse_util import flatten_dict
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.families import FAMILIES
 from agentrl_jax.models.families.family import Json
-from agentrl_jax.models.huggingface import configs, reading, rope
-from agentrl_jax.models.huggingface.names import stored_tensors, weights_by_tensor
+from agentrl_jax.models.huggingface import configs, reading, rope, towers
+from agentrl_jax.models.huggingface.names import nested, stored_tensors, weights_by_tensor
+from agentrl_jax.models.vision.tower import TOWER, Tower
 from agentrl_jax.text.chat import ChatFormat
 
 SHARD_BYTES = 4 << 30
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_COPIED_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_PROCESSOR_FILES = ("processor_config.json", "video_preprocessor_config.json")
 
 
 def write_model(
@@ -40,12 +43,15 @@ def write_model(
   `as_classifier` writes a sequence classifier, whose one score is the value head without its bias.
   """
   a, end_tokens = decoder.architecture, sorted(chat.end_tokens)
-  for key in ("sink_kv", "task_experts"):
-    if getattr(a, key):
+  is_ours = {"sink_kv": a.sink_kv, "task_experts": a.task_experts}
+  for key, is_used in (is_ours | {"image_size": a.tower and source is None}).items():
+    if is_used:
       raise InputError(
         f"transformers has no model with model.{key}, so this one cannot be written for it. Use "
         "the run itself, as with `agentrl serve` or model.source, or train without that key."
       )
+  if a.tower and as_classifier:
+    raise InputError("transformers has no classifier of this kind that sees. Export with --prm.")
   if source is None:
     a = dataclasses.replace(a, vocab_size=a.token_count)  # Spare rows were only for sharding.
     params = params | {"embedding": params["embedding"][: a.token_count]}
@@ -58,12 +64,14 @@ def write_model(
     original = reading.description_folder(source)
     config = reading.read_config(original)
     generation = reading.read_json(original / "generation_config.json", optional=True)
-    for name in _TOKENIZER_FILES:
+    for name in _COPIED_FILES + _PROCESSOR_FILES * bool(a.tower):
       if (original / name).exists():
         shutil.copyfile(original / name, folder / name)
   config |= rope.keys_for(config, a)
   head = "ForSequenceClassification" if as_classifier else "ForCausalLM"
   config |= {"architectures": [FAMILIES[config["model_type"]].class_name + head]}
+  if a.tower:
+    config = _with_tower(folder, original, a.tower, dtype)
   if as_classifier:
     # transformers scores the last token that is no padding, so padding must not end a conversation.
     pad = _pad_token(folder, chat)
@@ -75,11 +83,23 @@ def write_model(
   if not as_classifier:
     write_json(folder / "generation_config.json", generation)
   (folder / "chat_template.jinja").write_text(chat.template, "utf-8")
-  tensors = _tensors(decoder, params, dtype)
+  named = ((nested(a, name), x) for name, x in _tensors(decoder, params, dtype))
+  tensors: Iterator[tuple[str, np.ndarray]] = named
   if as_classifier:
     trunk = (each for each in tensors if not each[0].startswith("lm_head."))
     tensors = itertools.chain(trunk, [(reading.SCORE, stored(params["value_head"][None], dtype))])
   _write_tensors(folder, tensors)
+
+
+def _with_tower(folder: Path, original: Path, tower: Tower, dtype: str) -> Json:
+  """This writes the image preprocessor of a model that sees, and returns its whole config."""
+  preprocessor = reading.read_json(original / towers.PREPROCESSOR)
+  write_json(folder / towers.PREPROCESSOR, preprocessor | towers.preprocessor_keys(tower))
+  config, types = (
+    reading.read_json(original / "config.json"),
+    {"dtype": dtype, "torch_dtype": dtype},
+  )
+  return config | {x: config[x] | types for x in ("text_config", "vision_config") if x in config}
 
 
 def _pad_token(folder: Path, chat: ChatFormat) -> int:
@@ -102,6 +122,11 @@ def _tensors(decoder: Decoder, params: Params, dtype: str) -> Iterator[tuple[str
   for theirs, ours in weights_by_tensor(decoder.architecture).items():
     if ours[0] in params:
       yield theirs, stored(params[ours[0]], dtype)
+      continue
+    if ours[0].startswith(TOWER):
+      stack = np.asarray(flatten_dict(params, sep="/")[ours[0]])
+      for place, name in stored_tensors(decoder.architecture, ours[0], theirs).items():
+        yield name, stored(stack[place], dtype)
       continue
     names = [name.removeprefix("layers/") for name in ours]
     tensors = stored_tensors(decoder.architecture, ours[0], theirs)
