@@ -24,10 +24,10 @@ def main() -> None:
     )
     return result
 
-  ours = run(trainers.OURS, "", None)
+  ours, lean = (run(trainers.OURS, remat, None) for remat in ("elementwise", "everything"))
   peers = [run("trl", settings, args.trl_python) for settings in _TRL_SETTINGS]
   counts = "prompt_tokens", "sampled_tokens", "tied_groups"
-  work = {tuple(map(step.get, counts)) for each in (ours, *peers) for step in each.steps}
+  work = {tuple(map(step.get, counts)) for each in (ours, lean, *peers) for step in each.steps}
   if len(work) > 1:
     raise SystemExit(f"The trainers did not do the same work: {counts} were {work}.")
   print(trainers.against_trl(ours, peers))

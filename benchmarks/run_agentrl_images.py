@@ -26,13 +26,14 @@ class Pictures(Environment[None]):
     return None, Feedback(reward=workloads.reward(action), done=True)
 
 
-def main(steps: int) -> None:
+def main(steps: int, remat: str) -> None:
   config = default_config()
   config.model.update(source=visual.MODEL, image_size=visual.SIDE)
   config.env.name, config.optimizer.learning_rate = Pictures, workloads.LEARNING_RATE
   config.rollout.update(tasks=visual.PROMPTS, group_size=visual.GROUP_SIZE, max_turns=1)
   config.rollout.update(max_turn_tokens=visual.REPLY_TOKENS, max_tokens=128)
   config.learner.micro_batch_tokens = 384  # One group.
+  config.learner.remat = remat
   parts = choose_parts(resolve(config))
   env, policy = parts.build_environment(), choose_policy(parts.model, parts.mesh, 0, None, ())
   policy.chat.end_tokens = frozenset()  # Every turn runs to its full length.
@@ -59,4 +60,4 @@ def main(steps: int) -> None:
 
 
 if __name__ == "__main__":
-  main(int(sys.argv[1]))
+  main(int(sys.argv[1]), sys.argv[2])

@@ -25,4 +25,5 @@ def get_config() -> ConfigDict:
   config.optimizer.learning_rate = 1e-5
   config.eval.tasks = 96
   config.eval.every = 0
+  config.eval.sets = {"shuffled": {"env.shuffled_images": True}}
   return config
