@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
   # no cell stands out, and a policy can stay at chance for thousands of updates.
   config.curriculum.levels = {"cells": [1, 3, 8, 16]}
   config.curriculum.schedule = "hardest"
-  config.cold_start.steps = 800
+  config.cold_start.steps = 2000
   config.cold_start.expert_rate = 0.7
   config.rollout.tasks = 16
   config.rollout.max_turns = 3

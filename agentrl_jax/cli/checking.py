@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax.analysis.tables import Table
 from agentrl_jax.cli.configs import config_of, parts_of
-from agentrl_jax.core.errors import naming
+from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.records import POLICY
 from agentrl_jax.core.roles import is_trained
 from agentrl_jax.data.steps import read_examples
@@ -16,6 +16,7 @@ from agentrl_jax.envs.mixture import members_of
 from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.envs.protocol import Player, players
 from agentrl_jax.parts.tree import Parts
+from agentrl_jax.text.chat import CANNOT_SEE
 from agentrl_jax.text.native_calls import syntax_named
 
 
@@ -33,6 +34,8 @@ def check(args: argparse.Namespace) -> None:
   for member, env in members.items():
     with naming(member and f"the mixture's member {member}"):
       passed = conformance.run_checks(env, turns, min(tasks, 64), trained)
+      if conformance.shows_images(env) and not parts.env.sees():
+        raise InputError(CANNOT_SEE)
       print(f"{member}: " * bool(member) + f"Passed: {'; '.join(passed)}.")
       with checked.stopping_on_faults():
         (_print_roles if roles_of(env) else _print_players)(env, turns, tasks)

@@ -68,7 +68,7 @@ def place_of(frames: Sequence[traceback.FrameSummary]) -> str:
   package, standard = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")
 
   def is_user_code(file: str) -> bool:
-    is_standard = file.startswith((standard, "<frozen")) and "site-packages" not in file
+    is_standard = file.startswith((standard, "<frozen", "<string>")) and "site-packages" not in file
     return not is_standard and not file.startswith(package)
 
   places = [f" at {f.filename}:{f.lineno}" for f in reversed(frames) if is_user_code(f.filename)]

@@ -114,7 +114,9 @@ def _read(source: bytes | Path) -> bytes:
     return source
   try:
     if not source.is_file():
-      raise ValueError(f"there is no image file {source!s:.200}")
+      raise ValueError(
+        f"there is no image file {source!s:.200}. A path starts from its data file's folder"
+      )
     if source.stat().st_size > MAX_FILE_BYTES:
       raise ValueError(f"{source} is larger than {MAX_FILE_BYTES >> 20} MiB. Scale it down")
     return source.read_bytes()
@@ -215,7 +217,7 @@ def _checked(source: Any) -> np.ndarray:
   if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
     raise TypeError(
       "an image's array must be uint8 from 0 to 255, and [height, width] or [height, width, 3 or "
-      f"4], not {array.dtype} {list(array.shape)}"
+      f"4], not {array.dtype} {list(array.shape)}. Convert 0 to 1 with (255 * x).astype(np.uint8)"
     )
   _check_size(*array.shape[:2])
   if array.shape[2:] == (3,):

@@ -9,6 +9,7 @@ from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.images import IMAGE_MARK, ImageFile, bytes_of_data_url
 from agentrl_jax.core.paths import path_of
 from agentrl_jax.data.fields import Row, column_name
+from agentrl_jax.data.messages import warn_once
 from agentrl_jax.data.rows import BinaryText
 from agentrl_jax.data.tables import structured
 
@@ -16,6 +17,7 @@ Sees = Callable[
   [], bool
 ]  # It says whether the policy sees, and is asked only of a row with images.
 COLUMNS = ("images", "image", "image_path", "image_paths", "image_url", "img", "file_name")
+_IMAGE_PATH = re.compile(r"(?is)data:image/.*|[^\n?]{1,200}\.(png|jpe?g|webp|gif|bmp|tiff?)")
 _TAG = "<image>"  # LLaVA's, LLaMA-Factory's and verl's files mark an image's place with this.
 _PARTS = ("image", "image_url", "input_image")
 _TEXTS = ["messages", "conversations", "conversation", "question", "problem", "prompt", "query"]
@@ -40,6 +42,7 @@ class ImageReader(NamedTuple):
     chats = [name for name in texts if _has_parts(row[name])]
     has_tag = any(_TAG in str(row[name]) for name in texts)
     if not (columns or chats or has_tag) or not (named or self.sees()):
+      _warn_of_unread(place, row)
       return row, ()
     row, inline, rejected = dict(row), list[Any](), list[Any]()
     cells = next(filter(None, [_listed(row.pop(column)) for column in columns]), [])
@@ -64,12 +67,28 @@ class ImageReader(NamedTuple):
 def check_marks(place: str, texts: Iterable[str], files: Sequence[ImageFile]) -> None:
   """This refuses a row whose texts mark the places of some of its images, but not of all."""
   if files and (count := sum(text.count(IMAGE_MARK) for text in texts)) not in (0, len(files)):
-    raise InputError(f"{place}: it has {count} place(s) for {len(files)} image(s). Match them.")
+    raise InputError(
+      f"{place}: it has {count} place(s) for {len(files)} image(s). Write one {_TAG} or image part "
+      "for each, or none."
+    )
 
 
 def folder_of(place: str) -> Path:
   """This returns the folder of the file that a row is from."""
   return path_of(re.split(r", (?:line|row) \d", place)[0]).parent
+
+
+def _warn_of_unread(place: str, row: Row) -> None:
+  for name, cell in row.items():
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    is_text = column_name(name) in (*_TEXTS, "answer", "answers")
+    if not is_text and isinstance(first, str) and _IMAGE_PATH.fullmatch(first):
+      warn_once(
+        place,
+        f"the column {name} looks like images, and they are not read. They need a policy that "
+        f"sees, as with model.image_size=32 from scratch, and data.columns.image={name}. For "
+        f"agentrl data, add --images --column image={name}.",
+      )
 
 
 def _listed(cell: Any) -> list[Any]:
@@ -122,6 +141,8 @@ def _file(place: str, source: Any) -> ImageFile:
         return ImageFile.checked(bytes_of_data_url(source))
       case str() if re.match("https?://", source):
         raise ValueError(f"{source:.80} is an address, which is not fetched. Give a file's path")
+      case str() if re.fullmatch(r"[\w+/=\s]{256,}", source):
+        raise ValueError("the image looks like base64. Put data:image/png;base64, before it")
       case str():
         name = source.strip().removeprefix("file://").replace("\\", "/")
         return ImageFile.checked(path_of(name) if "://" in name else folder_of(place) / name)

@@ -139,8 +139,6 @@ class _Reader:
       self.warnings[
         f"the column {name} looks like part of the question, and the policy is not shown it. To "
         "show it, name it with data.columns.context or data.columns.choices."
-        + " For a policy that sees, data.columns.image names an image."
-        * name.startswith(("image", "figure", "diagram"))
       ].append(place)
 
   def _warn_of_gold(self, place: str, cell: Any, column: str, kind: str, gold: str | None) -> None:

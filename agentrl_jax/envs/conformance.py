@@ -128,9 +128,18 @@ def _of_matches(env: Environment[Any], trained: Collection[str]) -> _Checks:
   }
 
 
+def shows_images(env: Environment[Any]) -> bool:
+  """This says whether the prompt of the first held-out task has an image."""
+  harness = Harness(env, 1, env.tasks("eval")[:1])
+  for task in harness.playable:
+    with harness.started(task) as episode:
+      return any(message.images for message in episode.prompt or ())
+  return False
+
+
 def _splits_are_disjoint(harness: Harness) -> str | None:
   def content(task: Task) -> str:
-    return str(task.data.get("question", task))
+    return str([task.data.get("question", task), task.data.get("images")])
 
   trained = set(map(content, harness.env.tasks("train")[:10_000]))
   shared = [task.id for task in harness.tasks if content(task) in trained]
@@ -144,7 +153,7 @@ def _is_deterministic(harness: Harness) -> str | None:
       if any(each.run(player) != first.turns for each in (first, second)):
         return f"task {task.id} went two ways. Draw only from `rng`, and keep data in the state."
       if first.prompt != second.prompt:
-        return f"task {task.id} has two prompts. Build the world from the task alone."
+        return f"task {task.id} has two prompts, in text or images. Build the world from the task alone."
   return None
 
 

@@ -282,6 +282,7 @@ class EnvironmentParts(Part):
         lambda source: questions.read_questions(source, self.columns, gold, golds, self.sees)
       )
       _check_sources(checkers, shared["splits"])
+      _check_image_tools(shared.get("toolset", ()), shared["splits"])
     taken = plugins.keywords_of(env.target, 0, ())
     return functools.partial(env.create, **{k: v for k, v in shared.items() if k in taken})
 
@@ -313,6 +314,15 @@ def _check_sources(checkers: Mapping[str, Part], splits: Splits) -> None:
     raise InputError(
       f"env.qa.checkers: no task has the data_source {unknown[0]!r}. The files have "
       f"{sorted(map(str, sources))[:20]}. Use those names, or set data.columns.data_source."
+    )
+
+
+def _check_image_tools(toolset: Sequence[Any], splits: Splits) -> None:
+  has_images = any(task.data.get("images") for tasks in splits.values() for task in tasks)
+  if not has_images and (tools := [x for x in toolset if hasattr(x, "with_images")]):
+    raise InputError(
+      f"env.qa.tools: {tools[0].__name__} needs images, and no task has one. Set model.image_size=32 "
+      "for a policy from scratch, and name the column with data.columns.image."
     )
 
 

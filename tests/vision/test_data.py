@@ -125,7 +125,25 @@ def test_a_file_that_changes_during_a_run_is_not_read_as_another_image(folder):
 def test_a_policy_that_reads_only_text_leaves_the_column_as_it_was(folder, caplog):
   file = support.write_rows(folder / "rows.jsonl", [ROW | {"image": "python:3.11"}])
   assert read_tasks(file)[0].data["image"] == "python:3.11"
-  assert "images" not in read_questions(file)[0].data and "a policy that sees" in caplog.text
+  assert "images" not in read_questions(file)[0].data and "like images" not in caplog.text
+
+
+@pytest.mark.parametrize(("column", "seeing"), [("image", bool), ("photo", sees)])
+def test_images_that_are_not_read_draw_a_warning(folder, caplog, column, seeing):
+  read_tasks(support.write_rows(folder / "rows.jsonl", [ROW | {column: "a.png"}]), sees=seeing)
+  assert f"the column {column} looks like images" in caplog.text
+
+
+def test_check_tells_tasks_by_their_images_and_asks_for_a_policy_that_sees(folder, capsys):
+  train = support.write_rows(folder / "train.jsonl", [ROW | {"image": "a.png"}])
+  held_out = support.write_rows(folder / "eval.jsonl", [ROW | {"image": "my pictures/b.png"}])
+  flags = ["check", "--config=quickstart", "--config.env.name=qa", f"--config.data.train={train}"]
+  flags += [f"--config.data.eval={held_out}"]
+  assert not cli.main([*flags, "--config.model.image_size=32"])
+  assert cli.main([*flags, "--config.data.columns.image=image"])
+  assert "reads only text" in capsys.readouterr().err
+  assert cli.main([*flags, "--config.env.qa.tools=['crop']"])
+  assert "crop needs images" in capsys.readouterr().err
 
 
 def test_rows_with_one_id_and_question_but_other_images_are_other_tasks(folder):
