@@ -153,7 +153,7 @@ def _is_deterministic(harness: Harness) -> str | None:
       if any(each.run(player) != first.turns for each in (first, second)):
         return f"task {task.id} went two ways. Draw only from `rng`, and keep data in the state."
       if first.prompt != second.prompt:
-        return f"task {task.id} has two prompts, in text or images. Build the world from the task alone."
+        return f"task {task.id} has two prompts (text or images). Build them from the task alone."
   return None
 
 

@@ -321,8 +321,8 @@ def _check_image_tools(toolset: Sequence[Any], splits: Splits) -> None:
   has_images = any(task.data.get("images") for tasks in splits.values() for task in tasks)
   if not has_images and (tools := [x for x in toolset if hasattr(x, "with_images")]):
     raise InputError(
-      f"env.qa.tools: {tools[0].__name__} needs images, and no task has one. Set model.image_size=32 "
-      "for a policy from scratch, and name the column with data.columns.image."
+      f"env.qa.tools: {tools[0].__name__} needs images, and no task has one. Name their column "
+      "with data.columns.image, and set model.image_size=32 for a policy from scratch."
     )
 
 
