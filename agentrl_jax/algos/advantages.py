@@ -161,3 +161,15 @@ def gigpo(
   steps = turn_sums(experience, normalization.cluster_normalized(*flat).reshape(turn_returns.shape))
   episodes = _to_tokens(experience, _z(experience, by_turn))
   return AdvantageEstimate(episodes + omega * over_tokens(experience, steps))
+
+
+@compiled
+def by_turn(experience: Experience, gamma: float = 1.0) -> AdvantageEstimate:
+  """This compares each turn with the same turn of the group's other episodes (Rank-GRPO).
+
+  A_k = Z(sum_{j >= k} gamma^(j - k) r_j). An episode that ended earlier counts with a return of 0.
+  """
+  rewards = turn_sums(experience, experience.rewards)
+  returns = discounted_returns(rewards, jnp.ones(rewards.shape, bool), gamma)
+  scores = jax.lax.map(lambda x: group_normalized(x, experience.group), returns.T, batch_size=16)
+  return AdvantageEstimate(over_tokens(experience, scores.T))

@@ -6,6 +6,7 @@ probability, r is the ratio of the policy to the old policy, and sg stops the gr
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ class ObjectiveInputs:
   logprobs: jax.Array  # [E, L] float32, the only field that carries a gradient.
   old_logprobs: jax.Array  # [E, L] float32, under the weights before this step's first update.
   advantages: jax.Array  # [E, L] float32
+  turn: Any = None  # [E, L] int32, each token's turn, if the objective has `reads_turns = True`.
 
 
 Objective = Callable[[ObjectiveInputs], jax.Array]
@@ -83,9 +85,23 @@ class Gspo(ClippedSurrogate):
 
   def __call__(self, inputs: ObjectiveInputs) -> jax.Array:
     fixed = jax.lax.stop_gradient(inputs.logprobs)
-    log_ratio = jnp.minimum(_episode_mean(inputs, fixed - inputs.old_logprobs), 10)  # As in verl.
+    log_ratio = jnp.minimum(self._mean(inputs, fixed - inputs.old_logprobs), 10)  # As in verl.
     ratio = jnp.exp(log_ratio + (inputs.logprobs - fixed))
     return -inputs.advantages * self._clipped(ratio, inputs.advantages)
+
+  def _mean(self, inputs: ObjectiveInputs, x: jax.Array) -> jax.Array:
+    return _episode_mean(inputs, x)
+
+
+class TurnGspo(Gspo):
+  """This clips one ratio for each turn, which is exp(the turn's mean log r) (Rank-GRPO)."""
+
+  reads_turns = True
+
+  def _mean(self, inputs: ObjectiveInputs, x: jax.Array) -> jax.Array:
+    place = jnp.arange(len(x))[:, None], inputs.turn
+    total, count = (jnp.zeros(x.shape).at[place].add(y * inputs.mask) for y in (x, 1.0))
+    return (total / jnp.maximum(count, 1))[place]
 
 
 class Cispo(ClippedSurrogate):

@@ -131,3 +131,14 @@ def kl_cov(
   kl_weights.flat[np.argsort(-covariances, kind="stable")[:count]] = coef
   step.metrics["cov_tokens"] = count
   return dataclasses.replace(estimate, kl_weights=kl_weights)
+
+
+def within_budget(
+  tokens: int, experience: Experience, estimate: AdvantageEstimate, step: Step
+) -> AdvantageEstimate:
+  """C3PO trains on only so many tokens, from episodes in a random order (Ling Team 2025)."""
+  order = step.rng("budget").sample(range(count := len(estimate.trained)), count)
+  dropped = np.zeros_like(estimate.trained)
+  dropped[order] = np.cumsum(estimate.trained[order]).reshape(dropped.shape) > tokens
+  step.metrics["budget_share"] = min(tokens / int(estimate.trained.sum()), 1)
+  return _without(dropped, estimate)

@@ -85,6 +85,21 @@ def accumulated(experience: Experience) -> jax.Array:
 
 @_added
 @compiled
+def accumulated_by_episode(experience: Experience) -> jax.Array:
+  """This sums the standardized rewards from each turn onward (AgentEvolver, Zhai et al. 2025).
+
+  A_t = sum_{k >= t} z(r_k). In the group's mean and deviation, each episode has the same weight.
+  """
+  steps, taken = (turn_sums(experience, x) for x in (experience.process_rewards, experience.mask))
+  weights = (taken > 0) / jnp.maximum((taken > 0).sum(-1, keepdims=True), 1)
+  centred = jnp.where(taken > 0, steps - _group_mean(steps, weights, experience.group), 0)
+  spread = jnp.sqrt(_group_mean(centred**2, weights, experience.group))
+  scores = jnp.where(spread > _NOISE, centred / (spread + 1e-6), 0)
+  return over_tokens(experience, _suffix_sums(scores))
+
+
+@_added
+@compiled
 def token_returns(experience: Experience) -> jax.Array:
   """This sums the token rewards to come, less a leave-one-out baseline (PRIME, Cui et al. 2025).
 

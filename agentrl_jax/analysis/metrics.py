@@ -99,8 +99,9 @@ def of_step(
   episodes = episodes_of(scored)
   row = episode_metrics([e for e in episodes if e.source is Source.OWN]) | prm_metrics(trained)
   for source in sorted({episode.source for episode in episodes} - {Source.OWN}):
-    outcomes = [episode.success for episode in episodes if episode.source is source]
-    row |= {f"{source}/episodes": len(outcomes), f"{source}/success": _mean(outcomes)}
+    own = [episode for episode in episodes if episode.source is source]
+    row |= {f"{source}/episodes": len(own), f"{source}/success": _mean(e.success for e in own)}
+    row[f"{source}/reward"] = _mean(episode.reward for episode in own if not episode.failed)
   row |= {"tied_groups": tied_groups(scored), **spent(scored), **step.metrics}
   if mask is not None:
     row |= {"trained/episodes": int(mask.any(-1).sum()), "trained/tokens": int(mask.sum())}

@@ -249,7 +249,7 @@ def _add_eval_command(subparsers: Any) -> None:
     "--search",
     type=lambda text: text.split(","),
     metavar="METHODS",
-    help="some of majority,best_of_n,weighted,beam,mcts",
+    help="some of majority,best_of_n,weighted,beam,mcts,a_star",
   )
   search.add_argument(
     "--budgets", type=_counts, help="episodes for a task, or as many steps (default: 1,4,16)"

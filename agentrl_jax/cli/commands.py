@@ -103,10 +103,12 @@ def play(args: Namespace) -> None:
     from agentrl_jax.cli import seating
     from agentrl_jax.runs import compilation_cache, transcripts
     from agentrl_jax.training import evaluation
-    from agentrl_jax.training.roster import Roster, players_of_run
+    from agentrl_jax.training.roster import Roster, roster_of_run
 
     compilation_cache.enable()
-    roster = Roster(parts, players_of_run(workdir, step_of(workdir, step), own) if workdir else {})
+    roster = (
+      roster_of_run(parts, workdir, step_of(workdir, step), own) if workdir else Roster(parts)
+    )
   if run and not args.role:
     groups = evaluation.play_out(parts, env, roster, dict(enumerate(tasks, args.task)))
     episodes = (transcripts.to_json(group.episodes[0], None) for group in groups)

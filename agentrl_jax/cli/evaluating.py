@@ -31,7 +31,7 @@ from agentrl_jax.text.terminal import printable
 from agentrl_jax.training import evaluation
 from agentrl_jax.training.evaluator import Played, subsets_of, why_failed
 from agentrl_jax.training.measuring import Measurer
-from agentrl_jax.training.roster import Roster, players_of_run, snapshots_of
+from agentrl_jax.training.roster import Roster, roster_of_run, snapshots_of
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def evaluate(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     equal += [] if server else [REFERENCE]
     roster = Roster(parts, dict.fromkeys(equal, server or saved.load_pretrained(parts.model)))
   else:
-    roster = Roster(parts, players_of_run(workdir, step, player))
+    roster = roster_of_run(parts, workdir, step, player)
   policy = roster.models([POLICY])[POLICY]
 
   split, started = "train" if args.demonstrations else "eval", time.perf_counter()

@@ -18,13 +18,22 @@ WEIGHTS = "mixture.weights"
 _ENVIRONMENT = "env.", "tools.", "data.", "curriculum.levels"
 _ALLOWED = {
   MEMBERS: _ENVIRONMENT,
-  SETS: (*_ENVIRONMENT[:3], MEMBERS, "eval.tasks", "eval.players", "eval.opponent", "rollout.max_"),
+  SETS: (
+    *_ENVIRONMENT[:3],
+    MEMBERS,
+    "eval.tasks",
+    "eval.players",
+    "eval.opponent",
+    "rollout.max_",
+    "memory.shuffled",
+  ),
 }
 _FIXED = {  # A phase cannot set a key that starts with one of these.
   ("model.", "lora.", "learner.remat", "mesh."): "the policy is built and placed once",
   ("optimizer.name", "optimizer.options"): "a run's checkpoints hold one optimizer's state",
   ("cold_start.", "prm.data", "prm.offline_steps", "prm.source"): "it is used before RL",
   ("eval.", "checkpoint.", "log."): "a run has one record, whose scores must be comparable",
+  ("memory.", "rollout.endpoint"): "a run with a memory has no phases",
   ("seed",): "a run has one seed",
   (PHASES,): "phases do not nest",
 }

@@ -248,9 +248,12 @@ class Source(enum.StrEnum):
   GUIDED = "guided"  # The policy saw a hint, which its segments no longer hold.
   CLOSED_BOOK = "closed_book"  # The policy had only one turn, and so saw no tool's result.
   REPLAY = "replay"  # It was sampled in an earlier step.
-  OFFLINE = "offline"  # It was read from a file or from another run.
+  OFFLINE = "offline"  # It is a demonstration, or was read from a file or another run.
   RESAMPLED = "resampled"  # Its actions were sampled in another episode's states, and never run.
   SEARCHED = "searched"  # A verifier chose its earlier actions, among several in each turn.
+  RUNNER_UP = "runner_up"  # It branched from another episode, at the second likeliest token.
+  PROBE = "probe"  # It went on after a hint that took the place of another episode's answer.
+  ASSISTED = "assisted"  # A guide took its first or its last turns, which are masked.
 
 
 @aliases.old_fields

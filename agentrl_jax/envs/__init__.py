@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentrl_jax.core.records import Criterion, Feedback, Image, Message, Task
-from agentrl_jax.envs import search_teams, teams, two_player, visual
+from agentrl_jax.envs import retrieval, search_teams, teams, two_player, visual
 from agentrl_jax.envs.adapters.agentgym import AgentGym
 from agentrl_jax.envs.adapters.gem import Gem
 from agentrl_jax.envs.adapters.gymnasium import Gymnasium
@@ -90,6 +90,7 @@ ENVIRONMENTS: dict[str, type[Environment[Any]]] = {
   "verl_tool": VerlTool,
   "witnesses": Witnesses,
   "word_problems": WordProblems,
+  **retrieval.ENVIRONMENTS,
   **visual.ENVIRONMENTS,
   **two_player.ENVIRONMENTS,
   **teams.ENVIRONMENTS,

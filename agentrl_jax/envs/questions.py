@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.core.faults import verdict
+from agentrl_jax.core.parts import nested
 from agentrl_jax.core.plugins import name_of
 from agentrl_jax.core.records import Task
 from agentrl_jax.envs.checkers import CHECKER, CHECKERS, Checker, checker_for
@@ -13,6 +15,7 @@ from agentrl_jax.envs.tool_use import ToolEnvironment, ToolState, tools_for
 from agentrl_jax.rewards import math_equal
 from agentrl_jax.rewards.equality import same_answer
 from agentrl_jax.tools import TOOLSET
+from agentrl_jax.tools.tool_search import ToolSearch
 from agentrl_jax.tools.toolbox import Tool, Toolbox
 
 # GSM8K writes "48/2 = <<48/2=24>>24". The repeated result is left to the tool.
@@ -32,6 +35,11 @@ class QuestionAnswering(ToolEnvironment):
   checkers: Mapping[str, Checker] = CHECKERS.argument(default_factory=dict)
   # This replaces `shows_solutions` for the tasks of a `data_source` in `checkers`.
   shows_solutions_of: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+  tool_search: Any = nested(ToolSearch, "tools.find")  # noqa: RUF009
+
+  def __post_init__(self) -> None:
+    if self.tool_search:
+      self.toolset, self.tool_search = self.tool_search.tools(self.toolset), None
 
   def tasks(self, split: str) -> Sequence[Task]:
     return self.splits[split]

@@ -37,6 +37,14 @@ class Sample(NamedTuple):
   top_logprobs: tuple[TopLogprobs, ...] = ()
   error: Exception | None = None  # A server failed to reply, so the action is empty.
 
+  def first(self, count: int) -> "Sample":
+    """This returns its first tokens as an unfinished sample, for a request to go on from."""
+    own = self.action
+    scores = own.logprobs[:count], own.entropies[:count], own.version
+    action = Segment(own.tokens[:count], own.origin, own.parent, *scores)
+    inserted = range(self.inserted.start, min(self.inserted.stop, count)) or range(0)
+    return Sample(action, False, inserted, self.top_logprobs[:count])
+
   @property
   def masked(self) -> tuple[bool, ...]:
     """This marks each token that was inserted. It is empty if none was."""

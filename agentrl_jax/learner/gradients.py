@@ -86,6 +86,7 @@ class LossInputs:
   old_values: Array | None = None
   value_targets: Array | None = None
   kl_weights: Array | None = None
+  turn: Array | None = None  # It is int32, and is set only for an objective that `reads_turns`.
 
 
 def micro_batch_loss(
@@ -146,7 +147,7 @@ def _loss_of_scores(
 
   def policy_loss(logprobs: jax.Array) -> jax.Array:
     assert not isinstance(loss.objective, LogitObjective)
-    inputs = losses.ObjectiveInputs(mask, logprobs, old, advantages)
+    inputs = losses.ObjectiveInputs(mask, logprobs, old, advantages, targets.turn)
     return weighted(importance * loss.objective(inputs))
 
   total = policy_loss(scores.logprobs)

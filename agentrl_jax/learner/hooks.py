@@ -21,6 +21,7 @@ class UpdatePlan:
   learning_rate: float
   auxiliary_losses: tuple[tuple[Learner, Batch], ...] = ()  # These are added to the batch's loss.
   extra_updates: tuple[tuple[Learner, Batch], ...] = ()  # These follow the main update.
+  after: tuple[Callable[[TrainState], TrainState], ...] = ()  # These then change the weights.
 
   def with_loss(self, **changes: Any) -> "UpdatePlan":
     """This returns a copy in which these fields of the learner's `Loss` are changed."""
@@ -37,6 +38,8 @@ class UpdatePlan:
     state, statistics = self.learner.update(state, self.batch, rate, seed, self.auxiliary_losses)
     for learner, batch in self.extra_updates:
       state, _ = learner.update(state, batch, rate, seed)
+    for change in self.after:
+      state = change(state)
     return state, statistics
 
 
@@ -69,12 +72,12 @@ def warm_up_critic(steps: int, plan: UpdatePlan, params: Params, step: Step) -> 
   return dataclasses.replace(critic_only, auxiliary_losses=(), extra_updates=())
 
 
-def wait(last: int, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
+def wait(last: float, plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
   """This hook leaves the policy as it is, up to and including the step `last`."""
   if step.number > last:
     return plan
   untrained = dataclasses.replace(plan.batch, trained=np.zeros_like(plan.batch.trained))
-  return dataclasses.replace(plan, batch=untrained, auxiliary_losses=(), extra_updates=())
+  return dataclasses.replace(plan, batch=untrained, auxiliary_losses=(), extra_updates=(), after=())
 
 
 def distill(

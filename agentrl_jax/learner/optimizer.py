@@ -62,6 +62,37 @@ class Optimizer:
     return self.custom(learning_rate) if callable(self.custom) else self.custom or self.adamw()
 
 
+@dataclasses.dataclass(frozen=True)
+class Muon:
+  """This gives Muon for a learning rate, with updates of AdamW's usual size (Liu et al. 2025)."""
+
+  b1: float
+  b2: float
+  weight_decay: float
+
+  def __call__(self, learning_rate: float) -> optax.GradientTransformation:
+    matrices = optax.contrib.muon(
+      learning_rate,
+      weight_decay=self.weight_decay,
+      nesterov=False,
+      consistent_rms=0.2,
+      muon_weight_dimension_numbers=lambda params: jax.tree.map(_last_two_axes, params),
+    )
+    others = optax.adamw(
+      learning_rate, self.b1, self.b2, weight_decay=self.weight_decay, mask=_decays
+    )
+    return optax.partition({True: matrices, False: others}, _are_matrices)
+
+
+def _last_two_axes(weight: Any) -> Any:
+  return optax.contrib.MuonDimensionNumbers(weight.ndim - 1, weight.ndim - 2)
+
+
+def _are_matrices(params: Params) -> Params:
+  """The layers' weights are stacked, so their matrices have three axes or more."""
+  return jax.tree.map_with_path(lambda path, x: path[0].key == "layers" and x.ndim > 2, params)
+
+
 def _is_optimizer(custom: Any) -> bool:
   if not callable(custom):
     return isinstance(custom, optax.GradientTransformation)

@@ -74,7 +74,7 @@ class SelfImitation:
 def _buffer_entries(batch: Batch, step: Step) -> list[dict[str, Any]]:
   """This returns an entry for each episode with a positive advantage.
 
-  It skips replayed and guided episodes, which have no importance ratio.
+  It skips those with a token that has no importance ratio, such as replayed and guided ones.
   """
   assert batch.trained is not None
 
@@ -90,7 +90,10 @@ def _buffer_entries(batch: Batch, step: Step) -> list[dict[str, Any]]:
 
   totals = np.asarray(batch.targets.advantages).sum(-1)
   rows = zip(batch.episodes, batch.trained, totals, strict=True)
-  return [entry(e, mask) for e, mask, total in rows if total > 0 and e.turns[0].action.logprobs]
+  has_ratio = ~np.isnan(np.asarray(batch.targets.sampler_logprobs)).any(-1)
+  return [
+    entry(e, mask) for (e, mask, total), ok in zip(rows, has_ratio, strict=True) if total > 0 and ok
+  ]
 
 
 def _baselines(batch: Batch, step: Step) -> dict[str, float]:

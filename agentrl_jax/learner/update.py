@@ -212,7 +212,9 @@ class Learner:
       lambda array: np.pad(array[chosen], padding), (batch.targets, batch.trained)
     )
     mask = batches.policy_mask(episodes, shape) if trained is None else trained
-    weights = self.aggregation(mask, batches.turn_indices(episodes, shape))
+    weights = self.aggregation(mask, turn := batches.turn_indices(episodes, shape))
+    if getattr(self.loss.objective, "reads_turns", False):
+      targets = dataclasses.replace(targets, turn=turn)
     weights = (batch.weight * weights).astype(np.float32)
     if self.loss.follows_advantages(targets) and targets.advantages is not None:
       # Episodes without an advantage are skipped. One always stays, for the statistics.
@@ -301,7 +303,12 @@ class Learner:
     return total, logprobs, mask
 
   def score(
-    self, params: Params, episodes: Sequence[Episode], *, as_sampled: bool = False
+    self,
+    params: Params,
+    episodes: Sequence[Episode],
+    *,
+    as_sampled: bool = False,
+    with_entropy: bool = False,
   ) -> scoring.Scores:
     """This runs the model over episodes, and returns NumPy arrays of [len(episodes), L].
 
@@ -310,7 +317,7 @@ class Learner:
     shape = (self.batch_size, self.max_policy_tokens)
     total = scoring.Scores(*np.zeros((3, *shape), np.float32))
     for micro_batch in self.pack(episodes, shape, params, as_sampled=as_sampled):
-      share = _score(self.decoder, False, params, micro_batch, self.sampling)
+      share = _score(self.decoder, with_entropy, params, micro_batch, self.sampling)
       total = jax.tree.map(np.add, total, jax.device_get(share))
     return jax.tree.map(lambda array: array[: len(episodes)], total)
 

@@ -15,22 +15,39 @@ from agentrl_jax.methods import (
   objectives,
   preferences,
   process_rewards,
+  retrieval,
   reward_models,
   rewards,
   search_teams,
   self_play,
   supervision,
   teams,
+  text_memory,
   vision,
 )
 from agentrl_jax.methods.recipe import Method
 
 __all__ = ["Method"]
 
-_FAMILIES = (
-  *(estimators, objectives, process_rewards, filters, exploration, supervision, rewards),
-  *(self_play, teams, search_teams, in_context, preferences, critics, reward_models, vision),
-)
+FAMILIES: Mapping[str, Mapping[str, Method]] = {
+  "Advantage estimators": estimators.METHODS,
+  "Losses and optimizers": objectives.METHODS,
+  "Process rewards": process_rewards.METHODS,
+  "Filters": filters.METHODS,
+  "Exploration": exploration.METHODS,
+  "Demonstrations and teachers": supervision.METHODS,
+  "Reward terms": rewards.METHODS,
+  "Search and retrieval": retrieval.METHODS,
+  "Without a policy gradient": preferences.METHODS,
+  "Critics": critics.METHODS,
+  "Reward models": reward_models.METHODS,
+  "Without weight updates": text_memory.METHODS,
+  "In-context RL": in_context.METHODS,
+  "Self-play": self_play.METHODS,
+  "Teams": teams.METHODS,
+  "Search teams": search_teams.METHODS,
+  "Images": vision.METHODS,
+}
 METHODS: Mapping[str, Method] = {
-  name: method for family in _FAMILIES for name, method in family.METHODS.items()
+  name: method for family in FAMILIES.values() for name, method in family.items()
 }

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from agentrl_jax.core.settings import FRACTION, NON_NEGATIVE, one_of, setting
-from agentrl_jax.methods.recipe import DR_GRPO, GRPO, PPO, RLOO, Method, on_grpo
+from agentrl_jax.methods.recipe import DR_GRPO, GRPO, PPO, RLOO, TWO_UPDATES, Method, on_grpo
 from agentrl_jax.parts.estimators import BY_TURN, ESTIMATORS, GAMMA, Gae, GroupEstimator
 
 
@@ -58,6 +58,14 @@ class Gigpo(GroupEstimator):
   function = "algos.advantages:gigpo"
 
 
+@ESTIMATORS.register("by_turn")
+class ByTurn(GroupEstimator):
+  """The advantage is the z-score of a turn's return, among the group's turns with its number."""
+
+  gamma: float = GAMMA.field()
+  function = "algos.advantages:by_turn"
+
+
 @ESTIMATORS.register("turn_gae")
 class TurnGae(Gae):
   """This is GAE over whole turns."""
@@ -91,6 +99,16 @@ METHODS = {
   ),
   "dgrpo": on_grpo(
     "Thinking With Videos (Zhang et al. 2025)", {"advantage.name": "dgrpo", "loss.kl_coef": 0.01}
+  ),
+  "rank_grpo": Method(
+    "Rank-GRPO (Zhu et al. 2025)",
+    {"advantage.name": "by_turn", "loss.objective": "turn_gspo", "loss.aggregation": "turn-mean"}
+    | {"loss.clip_low": 0.06, "loss.clip_high": 0.08, "loss.kl_coef": 1e-3, **TWO_UPDATES},
+  ),
+  "fun_rl": on_grpo("FunRL (Hao et al. 2025)", {"advantage.entropy_bonus": 0.4}),
+  "duration_aware": on_grpo(
+    "RL for Machine Learning Engineering Agents (Yang et al. 2025)",
+    {"filter.by_clock": True, "advantage.by_duration": True},
   ),
   "turn_ppo": Method(
     "ERA (Chen et al. 2025)",

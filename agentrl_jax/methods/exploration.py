@@ -1,8 +1,9 @@
-"""These methods change what is sampled: by forks, replay, curricula or hints."""
+"""These methods change what is sampled: by forks, replay, curricula, hints or guides."""
 
 from agentrl_jax.methods.recipe import (
   CLIP_HIGHER,
   DR_GRPO,
+  PPO,
   RECURRING_TASKS,
   TWO_UPDATES,
   Method,
@@ -18,6 +19,8 @@ class Aepo(Clip):
 
   function = "algos.losses:Aepo"
 
+
+_GUIDED = "Learning to Generate Better Than Your LLM (Chang et al. 2023)"
 
 METHODS = {
   "arpo": on_grpo(
@@ -47,6 +50,17 @@ METHODS = {
     "AgentGym-RL (Xi et al. 2025)", {"curriculum.horizon": [0.33, 0.66, 1.0]}
   ),
   "prioritized": on_grpo("Kimi k1.5 (2025)", {"curriculum.priority": "failure"}, RECURRING_TASKS),
+  "hard_focus": on_grpo(
+    "DRIVE (Zhu et al. 2025)", {"curriculum.focus": [72, 50, 25]}, RECURRING_TASKS
+  ),
+  "latr": on_grpo("Lookahead Tree-Based Rollouts (Xing et al. 2025)", {"lookahead.until": 0.5}),
+  "rex_rag": on_grpo("REX-RAG (Jiang et al. 2025)", {"probes.share": 0.12, "loss.kl_coef": 1e-3}),
+  "snapshot": Method(
+    "Snapshot Reinforcement Learning (Zhao et al. 2024)",
+    {**PPO, "guide.chance": 1.0, "guide.until": 0.1},
+  ),
+  "ppo_pp": Method(_GUIDED, {**PPO, "guide.chance": 0.7}),
+  "aggrevated": Method(_GUIDED, {**PPO, "guide.chance": 0.8, "guide.finishes": True}),
   "ruscarl": on_grpo("RuscaRL (Zhou et al. 2025)", {"guidance.scaffold": 0.2}, terms(rubric=1.0)),
   "agent_rlvr": on_grpo("Agent-RLVR (Da et al. 2025)", {"guidance.retries": 4}),
 }

@@ -12,6 +12,13 @@ class Gspo(Clip):
   function = "algos.losses:Gspo"
 
 
+@OBJECTIVES.register("turn_gspo")
+class TurnGspo(Clip):
+  """This clips the geometric mean of each turn's ratios."""
+
+  function = "algos.losses:TurnGspo"
+
+
 @OBJECTIVES.register("cispo")
 class Cispo(Objective):
   """This clips the importance weight and not the loss, so that no token loses its gradient."""
@@ -57,6 +64,7 @@ METHODS = {
     {**RLOO, **TWO_UPDATES, "advantage.name": "dr_grpo", "loss.objective": "mirror_descent"}
     | {"learner.reset_optimizer": True, **terms(relative_length=0.1)},
   ),
+  "muon_clip": on_grpo("Kimi K2 (2025)", {"optimizer.max_logit": 100.0}),
   "flow_grpo": on_grpo(
     "AgentFlow (Li et al. 2025)",
     {"loss.aggregation": "turn-mean", "loss.clip_high": 0.3, "loss.kl_coef": 1e-3},

@@ -90,6 +90,34 @@ class AtomSearcher(Ppr):
   recipe = {"prm.credit": "blend", "prm.weight": 0.5, "prm.schedule": "linear"}
 
 
+@PRMS.register("agent_evolver")
+class AgentEvolver(Ppr):
+  """This PRM marks each turn good or bad, by a judge's score."""
+
+  function = "prm.judges:Marked"
+  recipe = {"prm.credit": "accumulated_by_episode", "prm.weight": 0.1}
+
+
+class _Critic(Judge):
+  function = "prm.critiques:model_critic"
+
+
+@PRMS.register("text2grad")
+class Text2Grad(Prm):
+  """This PRM pays the tokens that a judge quotes as good, and charges those it quotes as poor."""
+
+  judge: Judge = nested(_Critic)
+  function, recipe = "prm.critiques:SpanRewards", {"prm.credit": "reward"}
+
+
+@PRMS.register("promed")
+class ProMed(Prm):
+  """This PRM rewards a turn by the Shapley values of the facts that it obtains."""
+
+  function, recipe = "prm.shapley:ShapleyGain", {"prm.credit": "normalized"}
+  needs = Needs(environment=("gold", "oracle"))
+
+
 @PRMS.register("cooper")
 class Cooper(_Learned):
   """This PRM learns to say whether an episode agrees with the right answer."""
@@ -139,6 +167,13 @@ METHODS = {
     ("igpo", GRPO, "Information Gain-based Policy Optimization (Wang et al. 2025)"),
     ("ppr", PPO, "Principle Process Reward (Xu et al. 2025)"),
     ("atom_searcher", GRPO, "Atom-Searcher (Deng et al. 2025)"),
+    ("agent_evolver", GRPO, "AgentEvolver (Zhai et al. 2025)"),
+    (
+      "text2grad",
+      {**PPO, "advantage.lam": 0.95, "loss.kl_coef": 0.05},
+      "Text2Grad (Wang et al. 2025)",
+    ),
+    ("promed", GRPO, "ProMed (Ding et al. 2025)"),
     ("cooper", GRPO, "Cooper (Hong et al. 2025)"),
   )
 }

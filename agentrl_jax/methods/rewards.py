@@ -1,6 +1,7 @@
 """These methods differ mainly in their reward terms."""
 
 from agentrl_jax.methods.recipe import RLOO, Method, on_grpo, terms
+from agentrl_jax.rewards.terms.predictions import REQUEST
 
 _NOISY = "RL with Verifiable yet Noisy Rewards (Cai et al. 2025)"
 _REINFORCE = {**RLOO, "advantage.name": "reinforce"}
@@ -21,6 +22,12 @@ METHODS = {
     "Self-Search RL (Fan et al. 2025)",
     {"filter.own_results": True, "loss.kl_coef": 1e-3},
     terms(ssrl=0.1),
+  ),
+  "vpo": on_grpo("Vector Policy Optimization (2026)", terms(vpo=1.0)),
+  "dw_grpo": on_grpo("Deep GraphRAG (2026)", {"reward.dynamic_window": 8}),
+  "masa": on_grpo(
+    "Meta-Awareness Enhances Reasoning Models (Kim et al. 2025)",
+    {"guidance.closed_book": True, "guidance.closed_book_text": REQUEST, **terms(masa=1.0)},
   ),
   "spo": on_grpo("A Minimaximalist Approach to RLHF (Swamy et al. 2024)", terms(spo=1.0)),
   "backward_correction": Method(_NOISY, {**_REINFORCE, **terms(backward_correction=1.0)}),

@@ -21,8 +21,9 @@ DEMONSTRATIONS = Setting(
 )
 _HINTS = Setting(
   "rubric",
-  one_of("rubric", "solutions"),
-  "Those hints are part of the rubric, or the oracle's solution and a random one, as in `ssb`.",
+  one_of("rubric", "solutions", "notes", "predictions"),
+  "Those hints are part of the rubric, the oracle's solution and a random one for `ssb`, "
+  "[made-up notes](text_memory.md#a-policy-from-scratch), or `masa`'s request with a random reply.",
 )
 
 

@@ -1,11 +1,21 @@
 """This module declares the curriculum, which decides the tasks that RL draws."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Needs, Part, Slot, nested, when
-from agentrl_jax.core.settings import FLAG, FRACTION, PART, Scope, Setting, integer, one_of, setting
+from agentrl_jax.core.settings import (
+  FLAG,
+  FRACTION,
+  PART,
+  Rule,
+  Scope,
+  Setting,
+  integer,
+  one_of,
+  setting,
+)
 from agentrl_jax.core.shuffling import MAX_SHUFFLED
 from agentrl_jax.envs import Environment
 from agentrl_jax.envs.levels import Levels
@@ -29,6 +39,32 @@ _ADAPTIVE = Setting(
   "An easy task gets half a group, and a solved one a turn limit to suit.",
   "curriculum.adaptive",
 )
+FOCUS = Setting(
+  [],
+  Rule(
+    list,
+    "a falling list of positive integers, such as [72, 50, 25]",
+    lambda xs: all(map(integer(1).allows, xs)) and xs == sorted(xs, reverse=True),
+  ),
+  "After an even start, each equal part of the run keeps so many of the least solved tasks.",
+  "curriculum.focus",
+)
+
+
+class Focus(Part):
+  """This narrows training to the least solved tasks, and gives each a larger group (DRIVE)."""
+
+  section = "curriculum"
+  focus: list[int] = FOCUS.field(switch=True)
+  repeats: int = setting(8, integer(1), "Such a task's group is this many times as large.")
+  needs = Needs(recurring_tasks=True)
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if parts.rollout.oversample > 1 or parts.plan.rounds or parts.plan.stepwise:
+      yield (
+        "curriculum.focus joins groups, which filter.oversample, filter.rounds and "
+        "branching.every_turn count or split. Turn those off."
+      )
 
 
 class PerTaskBudgets(Part):
@@ -80,6 +116,7 @@ class Curriculum(Part):
     0, integer(0), "RL takes only so many of a simulator's endless tasks, which recur. 0 is all."
   )
   prioritized: Prioritized | None = nested(Prioritized)
+  focus: Focus | None = nested(Focus)
   adaptive: bool = _ADAPTIVE.field()
   levels: LevelSchedule | None = when(_has_levels, "curriculum.levels", LevelSchedule).field()
 
@@ -105,6 +142,7 @@ class Curriculum(Part):
       levels.threshold,
       levels.window,
       self.prioritized.build(resources) if self.prioritized else None,
-      keeps_records=bool(self.prioritized or self.adaptive),
+      keeps_records=bool(self.prioritized or self.adaptive or self.focus),
       member=member,
+      **(vars(self.focus) if self.focus else {}),
     )

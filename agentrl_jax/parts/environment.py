@@ -1,10 +1,8 @@
 """This module declares the keys that choose an environment, and builds it with its data."""
 
 import copy
-import dataclasses
 import difflib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,14 +23,14 @@ from agentrl_jax.envs.levels import Levels
 from agentrl_jax.envs.mixture import Mixture, check_weights, mixture_in
 from agentrl_jax.envs.open_ended import OpenEnded
 from agentrl_jax.envs.teams import TEAMS
+from agentrl_jax.envs.verdicts import Verdicts
 from agentrl_jax.envs.visual.pixels import Pixels
 from agentrl_jax.envs.visual.shuffled import ShuffledImages
 from agentrl_jax.envs.wrappers import TimeLimited
 from agentrl_jax.parts.model import IMAGE_SIZE, SOURCE, sees
+from agentrl_jax.parts.own_environment import Splits, create_own
 from agentrl_jax.text.calls import SYNTAXES
 from agentrl_jax.text.native_calls import syntax_named
-
-Splits = Mapping[str, Sequence[Task]]  # It maps "train" and "eval" to their tasks.
 
 ENVIRONMENT = Slot(
   "search",
@@ -52,6 +50,7 @@ TEAM = Slot(
 )
 _FROM_FILES = "agent", "open_ended", "qa", "verl_tool"  # These always read their tasks from files.
 _READERS = *(f"env.name={name}" for name in _FROM_FILES), "env.sql.databases", "your own env.name"
+_READERS += ("env.name=rewrite/rerank with a corpus",)
 _FILE = Setting("", rules.TEXT, "", strict=True, readers=_READERS)
 _COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
 _COLUMN_NAMES = Setting(
@@ -77,7 +76,8 @@ def _has_calls(values: Mapping[str, Any]) -> bool:
 def _default_instructions(values: Mapping[str, Any]) -> bool | None:
   if not (isinstance(name := values["env.name"], str) and name in ENVIRONMENTS):
     return None
-  return issubclass(ENVIRONMENTS[name], Agent) or values["model.source"] != "scratch"
+  is_pretrained = values["model.source"] != "scratch" or bool(values["rollout.endpoint"])
+  return issubclass(ENVIRONMENTS[name], Agent) or is_pretrained
 
 
 class DataFiles(Part):
@@ -134,6 +134,7 @@ class EnvironmentParts(Part):
   mixture: Mixing | None = nested(Mixing)
   team: Factory | None = TEAM.field()
   judging: Factory | None = nested(Judging, "env.judging")
+  verdicts: Factory | None = nested(Verdicts, "env")
   pixels: Factory | None = nested(Pixels, "env.pixels")
   shuffled: Factory | None = nested(ShuffledImages, "env")
   block: Factory | None = nested(Blocks, "env.block")
@@ -166,13 +167,11 @@ class EnvironmentParts(Part):
     """This drops the nested parts that have no effect, so that their keys count as unread."""
     if self.mixture:  # Its members read these keys, unless they have their own.
       vars(self).update(team=None, judging=None, block=None, data=None, levels={})
-      vars(self).update(pixels=None, shuffled=None)
+      vars(self).update(pixels=None, shuffled=None, verdicts=None)
     block = self.block and self.block.options
     if block and block["episodes"] == 1 and block["context"] != "window":
       object.__setattr__(self, "block", None)
-    if (env := self._built_in) and not (
-      env.key.removeprefix("env.") in _FROM_FILES or env.options.get("databases")
-    ):
+    if (env := self._built_in) and not _reads_files(env):
       object.__setattr__(self, "data", None)
 
   @property
@@ -227,6 +226,8 @@ class EnvironmentParts(Part):
       in_words = getattr(env, "instructions", True) if given is None else given
       for wrapper in filter(None, (self.pixels, self.shuffled)):
         env = wrapper.create(env=env)
+      if self.verdicts:
+        env = self.verdicts.create(env=env, instructions=in_words)
       if self.judging:
         env = self.judging.create(env=env, max_turns=max_turns, instructions=in_words)
       if self.team:
@@ -304,7 +305,14 @@ class EnvironmentParts(Part):
       splits = self.data.read(self._tasks)
       if "splits" in plugins.keywords_of(env.target, 0, ()):
         splits, options["splits"] = None, splits
-    return lambda **changes: _create_own(env.target, options | changes, splits)
+    return lambda **changes: create_own(env.target, options | changes, splits)
+
+
+def _reads_files(env: Factory) -> bool:
+  has_corpus = env.key in ("env.rewrite", "env.rerank") and env.options["search"].corpus
+  return bool(
+    env.key.removeprefix("env.") in _FROM_FILES or env.options.get("databases") or has_corpus
+  )
 
 
 def _check_sources(checkers: Mapping[str, Part], splits: Splits) -> None:
@@ -344,42 +352,3 @@ def _level_problems(env: Factory, levels: Mapping[str, Sequence[Any]]) -> Iterat
     rule = declared(env.target)[fields[name]].rule
     if wrong := [x for x in map(rule.plain, values) if not rule.allows(x)]:
       yield f"{env.key}.{name} must be {rule.description}, not {wrong[0]!r}."
-
-
-def _create_own(target: Any, options: Mapping[str, Any], splits: Splits | None) -> Environment[Any]:
-  """This makes a user's environment from a class, a function or an instance.
-
-  Given `splits`, its `tasks` method returns them. A class gets that method before it is
-  instantiated, because its constructor may call it. An instance is copied, and never changed.
-  """
-  keys = "env.options and curriculum.levels"
-  if splits and isinstance(target, type) and issubclass(target, Environment):
-    target, splits = _with_tasks(target, splits), None
-  if callable(target):
-    try:
-      inspect.signature(target).bind(**options)
-    except TypeError as error:
-      hint = " Set data.train and data.eval." * ("'splits'" in str(error))
-      raise InputError(f"{keys} do not suit {plugins.name_of(target)}: {error}.{hint}") from None
-    target = target(**options)
-  elif not {*options} <= {*plugins.keywords_of(target, 0, ())}:
-    raise InputError(f"{keys} need a class in env.name, or a dataclass with those fields.")
-  elif options:
-    target = dataclasses.replace(target, **options)
-  if not isinstance(target, Environment):
-    raise InputError(f"env.name must give an agentrl_jax.envs.Environment, not {target!r}.")
-  if splits:
-    target = copy.copy(target)
-    object.__setattr__(target, "__class__", _with_tasks(type(target), splits))  # It may be frozen.
-  return target
-
-
-def _with_tasks(kind: type[Environment[Any]], splits: Splits) -> type[Environment[Any]]:
-  """This returns a subclass, with the same name, whose `tasks` method returns the splits."""
-  if kind.tasks is not Environment.tasks:
-    raise InputError(
-      f"{kind.__name__} has its own `tasks` method, so it would ignore data.train and data.eval. "
-      "Give a class whose constructor takes `splits`, remove the method, or leave those keys empty."
-    )
-  members = {"tasks": lambda self, split: splits[split], "__module__": kind.__module__}
-  return type(kind.__name__, (kind,), members)

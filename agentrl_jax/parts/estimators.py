@@ -15,7 +15,7 @@ ESTIMATORS = Slot("grpo", PART, "The advantage estimator.", "advantage.name", ta
 GAMMA = Setting(
   1.0,
   FRACTION,
-  "The discount for each policy token, or for each turn in `turn_gae`, `vl_dac` and `gigpo`.",
+  "The discount for each token, or each turn in `turn_gae`, `vl_dac`, `gigpo` and `by_turn`.",
   "advantage.gamma",
 )
 BY_TURN = Setting(
@@ -116,7 +116,7 @@ class NoAdvantage(Estimator):
       if not is_read and prm.weight:
         yield "This loss reads nothing that prm.name gives. Unset it, or choose method=grpo."
       return
-    if getattr(parts.prm, "adds_advantages", parts.prm):
+    if parts.memory or getattr(parts.prm, "adds_advantages", parts.prm):
       return
     if not any(getattr(hook, "adds_advantages", False) for hook in parts.hooks):
       yield "advantage.name=none learns nothing without distill.weight or a PRM's own credit."

@@ -17,9 +17,10 @@ from agentrl_jax.core.settings import (
   setting,
 )
 from agentrl_jax.core.step import Stage, Step
+from agentrl_jax.parts.curriculum import FOCUS
 from agentrl_jax.parts.resources import LoopResources
-from agentrl_jax.parts.rollout import EVERY_TURN, OVERSAMPLE
-from agentrl_jax.rollout import filters, stepwise
+from agentrl_jax.parts.rollout import EVERY_TURN, OVERSAMPLE, PROBES
+from agentrl_jax.rollout import filters, requests, stepwise
 
 # These keys also change what a step samples.
 ROUNDS = Setting(
@@ -33,6 +34,12 @@ VOID = Setting(
 )
 CLOSED_BOOK = Setting(
   False, FLAG, "Half of each group must answer in one turn.", "guidance.closed_book"
+)
+HARD_BELOW = Setting(
+  0.0,
+  FRACTION,
+  "Only a task whose closed-book success rate is below this may use tools. 0 is off.",
+  "guidance.hard_below",
 )
 
 
@@ -60,6 +67,47 @@ class SimilarQueries(Part):
     4, integer(2), "A smaller cluster of queries is dropped.", "filter.min_cluster"
   )
   function = "rollout.regrouping:by_query"
+
+
+class LikeliestProbes(Part):
+  """This keeps the probes whose hints the policy finds likeliest (REX-RAG)."""
+
+  share: float = PROBES.field(switch=True)
+  function = "rollout.probes:likeliest"
+
+
+class NoteClosedBookRates(Part):
+  """This records how often the policy solves each task without tools (UR2)."""
+
+  hard: float = HARD_BELOW.field(switch=True)
+
+  def build(self, resources: LoopResources) -> Stage:
+    return requests.note_closed_book_rates
+
+
+class MergeTasks(Part):
+  """This joins the groups of a task that the curriculum repeated (DRIVE)."""
+
+  focus: list[int] = FOCUS.field(switch=True)
+
+  def build(self, resources: LoopResources) -> Stage:
+    return filters.merge_tasks
+
+
+class ByClock(Part):
+  """This drops slow episodes as often as asynchronous workers would fail to deliver them."""
+
+  on: bool = setting(
+    False,
+    FLAG,
+    "An episode is kept in inverse proportion to the `seconds` in its `Feedback.info`.",
+    "filter.by_clock",
+    switch=True,
+  )
+  needs = Needs(reports=("seconds",))
+
+  def build(self, resources: LoopResources) -> Stage:
+    return filters.by_clock
 
 
 class Downsampling(Part):
@@ -225,6 +273,7 @@ def checked_stage(key: str, custom: Stage, limit: int, groups: Sequence[Group], 
 
 
 FILTERS = (
+  *(LikeliestProbes, NoteClosedBookRates, ByClock, MergeTasks),
   *(SplitTurns, SimilarQueries, DynamicSampling, Downsampling, MostVaried, SplitClosedBook),
   *(SomeContexts, MaskVoid, MaskTruncated, MaskOwnResults, GuidedSuccesses, Successes, Extremes),
   OwnFilter,

@@ -8,6 +8,7 @@ from typing import Any
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Needs, Part, Slot
 from agentrl_jax.core.settings import (
+  FLAG,
   FRACTION,
   NON_NEGATIVE,
   PART,
@@ -20,6 +21,7 @@ from agentrl_jax.core.settings import (
 from agentrl_jax.parts.cold_start import DEMONSTRATIONS
 from agentrl_jax.parts.critics import SeparateCritic
 from agentrl_jax.parts.losses import CLIP_HIGH, CLIP_LOW, truncation_conflicts
+from agentrl_jax.parts.optimizer import Muon
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.parts.rollout import REPLAY_CAPACITY
 
@@ -188,7 +190,69 @@ class CriticWarmup(Part):
       yield "loss.value_warmup needs a critic. Choose method=ppo, or unset it."
 
 
+class ThoughtEntropy(Part):
+  """This adds a bonus for the entropy of an episode's thoughts to its advantages (FunRL)."""
+
+  weight: float = setting(
+    0.0,
+    NON_NEGATIVE,
+    "Each advantage A gains this times its thoughts' mean entropy, up to |A| / 2.",
+    "advantage.entropy_bonus",
+    switch=True,
+  )
+  function = "learner.reweighting:add_thought_entropy"
+
+  def build(self, resources: LoopResources) -> Any:
+    return functools.partial(self.load(), resources.chat.pieces, self.weight)
+
+
+class DurationWeights(Part):
+  """This weights each turn by how long it took, which undoes collection by a clock."""
+
+  on: bool = setting(
+    False,
+    FLAG,
+    "A turn's advantage is scaled by the `seconds` in its `Feedback.info`, over their mean.",
+    "advantage.by_duration",
+    switch=True,
+  )
+  function = "learner.reweighting:weight_by_duration"
+  needs = Needs(reports=("seconds",))
+
+  def build(self, resources: LoopResources) -> Any:
+    return self.load()
+
+
+class QkClip(Part):
+  """This shrinks the queries and keys of heads whose logits have grown too large (MuonClip)."""
+
+  limit: float = setting(
+    0.0,
+    NON_NEGATIVE,
+    "After a step, each head's largest attention logit is scaled down to this. 0 is off.",
+    "optimizer.max_logit",
+    switch=True,
+  )
+  function = "learner.qk_clip:clip_logits"
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if not isinstance(parts.learner.optimizer.name, Muon):
+      yield "optimizer.max_logit is part of MuonClip. Set optimizer.name=muon too."
+    if parts.model.lora:
+      yield "optimizer.max_logit changes weights that LoRA freezes. Set it or lora.rank to 0."
+
+  def build(self, resources: LoopResources) -> Any:
+    a = resources.learner.decoder.architecture
+    if a.query_key_norms or a.gated_attention or len(set(a.kinds)) > 1:
+      raise InputError(
+        "optimizer.max_logit needs layers of one kind, without norms on queries and keys, which "
+        "would cancel it. Set it to 0 for this model."
+      )
+    return super().build(resources)
+
+
 HOOKS = (
+  *(ThoughtEntropy, DurationWeights, QkClip),
   *(Distillation, AdaptiveKl, SelfImitation, IMITATION, RouterLosses),
   *(SeparateCritic, CriticWarmup),
 )

@@ -34,7 +34,11 @@ def sampling_conflicts(key: str, parts: Any) -> Iterator[str]:
     ("filter.rounds", plan.rounds),
     ("curriculum.horizon, curriculum.adaptive or guidance", plan.transforms),
     ("curriculum.levels", any(each.env.levels for each in (parts, *parts.members.values()))),
-    ("curriculum.priority", plan.curriculum.prioritized),
+    (
+      "curriculum.priority or curriculum.focus",
+      plan.curriculum.prioritized or plan.curriculum.focus,
+    ),
+    ("replay.demonstration", rollout.demonstrated),
     ("replay.per_task", parts.replay),
     ("prm.name", parts.prm),
   ):

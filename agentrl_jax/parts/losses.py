@@ -213,6 +213,7 @@ def _checked_objective(objective: Any) -> Any:
 
   mask, numbers = (jax.ShapeDtypeStruct((4, 8), kind) for kind in (bool, "float32"))
   inputs: Any = mask, numbers, numbers, numbers
+  inputs += (numbers.update(dtype="int32"),) * getattr(objective, "reads_turns", False)
   try:
     result = jax.eval_shape(lambda inputs: objective(inputs), ObjectiveInputs(*inputs))
   except Exception as error:
@@ -252,4 +253,8 @@ def _checked_batch_loss(loss: Any) -> Any:
 
 def _hashable(function: Any) -> Any:
   """JAX hashes it as a static argument, and a dataclass that is not frozen has no hash."""
-  return function if isinstance(function, Hashable) else functools.partial(function)
+  if isinstance(function, Hashable):
+    return function
+  wrapped: Any = functools.partial(function)
+  wrapped.reads_turns = getattr(function, "reads_turns", False)
+  return wrapped

@@ -8,6 +8,7 @@ from agentrl_jax.core.parts import Needs, Part, Slot, nested
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.settings import (
   FLAG,
+  FRACTION,
   NON_NEGATIVE,
   OPTIONS,
   POSITIVE_FRACTION,
@@ -20,7 +21,7 @@ from agentrl_jax.core.settings import (
   setting,
 )
 
-SEARCHES = ("majority", "best_of_n", "weighted", "beam", "mcts")
+SEARCHES = ("majority", "best_of_n", "weighted", "beam", "mcts", "a_star")
 _BUDGETS = Rule(
   list,
   "a list of positive integers, such as [1, 4, 16]",
@@ -44,11 +45,12 @@ class Search(Part):
   guide: str = setting("prm", one_of("prm", "value"), "The PRM guides it, or the value head.")
   width: int = setting(4, integer(1), "Steps that are tried after each one that is kept.")
   exploration: float = setting(1.0, NON_NEGATIVE, "The constant of MCTS's UCT rule.")
+  guide_weight: float = setting(0.5, FRACTION, "The guide's weight in A*'s cost of a step.")
 
   @property
   def grows_trees(self) -> bool:
     """This says whether the search goes back to earlier steps, or only plays whole episodes."""
-    return self.method in ("beam", "mcts")
+    return self.method in ("beam", "mcts", "a_star")
 
   @property
   def needs(self) -> Needs:

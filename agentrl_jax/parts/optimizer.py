@@ -24,7 +24,7 @@ def _own_optimizer(chooser: Chooser, slot: Slot, key: str, target: Any) -> Part:
 OPTIMIZERS = Slot(
   "adamw",
   PART,
-  "`adamw`, or any [Optax optimizer](own_method.md#optimizers), such as `optax:lion`.",
+  "`adamw`, `muon`, or any [Optax optimizer](own_method.md#optimizers), such as `optax:lion`.",
   "optimizer.name",
   own=_own_optimizer,
 )
@@ -48,6 +48,16 @@ class AdamW(Part):
   weight_decay: float = setting(
     0.0, NON_NEGATIVE, "AdamW's weight decay, except on norms and biases."
   )
+
+
+@OPTIMIZERS.register("muon")
+class Muon(AdamW):
+  """The layers' matrices follow their orthogonalised momentum, and the other weights AdamW."""
+
+  def build(self, resources: Any) -> Any:
+    from agentrl_jax.learner.optimizer import Muon
+
+    return Muon(**vars(self))
 
 
 @SCHEDULES.register("constant")
@@ -94,7 +104,7 @@ class Optimizer(Part):
     """This returns the learner's `Optimizer`."""
     from agentrl_jax.learner import optimizer
 
-    if isinstance(self.name, AdamW):
+    if type(self.name) is AdamW:
       return optimizer.Optimizer(**vars(self.name), max_grad_norm=self.max_grad_norm)
     custom = self.name.build(resources)
     return optimizer.Optimizer(max_grad_norm=self.max_grad_norm, custom=custom)

@@ -18,11 +18,13 @@ from agentrl_jax.core.settings import (
   TEXT,
   Rule,
   Scope,
+  Setting,
   setting,
 )
 from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.parts.curriculum import Curriculum, PerTaskBudgets
-from agentrl_jax.parts.filters import CLOSED_BOOK, ROUNDS, VOID
+from agentrl_jax.parts.exploration import Guide, Lookahead, Probing
+from agentrl_jax.parts.filters import CLOSED_BOOK, HARD_BELOW, ROUNDS, VOID
 from agentrl_jax.parts.in_context import Histories, Slices, sampling_conflicts
 from agentrl_jax.parts.offline import FromReference, Offline
 from agentrl_jax.parts.resources import LoopResources
@@ -35,6 +37,12 @@ _SHARES = Rule(
   lambda xs: (
     all(map(POSITIVE_FRACTION.allows, xs)) and all(a <= b for a, b in itertools.pairwise(xs))
   ),
+)
+_CLOSED_BOOK_TEXT = Setting(
+  "Answer at once, without tools.",
+  TEXT,
+  "The instruction for those that answer at once.",
+  "guidance.closed_book_text",
 )
 
 
@@ -65,14 +73,23 @@ class Scaffolding(Part):
     return functools.partial(requests.scaffolded, resources.env.rubric, self.scaffold)
 
 
+class OpenIfHard(Part):
+  """This lets only the tasks that the policy cannot solve at once use tools (UR2)."""
+
+  hard: float = HARD_BELOW.field(switch=True)
+  text: str = _CLOSED_BOOK_TEXT.field()
+  needs = Needs(recurring_tasks=True)
+
+  def build(self, resources: LoopResources) -> Any:
+    return functools.partial(requests.open_if_hard, self.text, self.hard)
+
+
 class ClosedBook(Part):
   """This makes half of each group answer at once, without tools (SAAS)."""
 
   section = "guidance"
   closed_book: bool = CLOSED_BOOK.field(switch=True)
-  closed_book_text: str = setting(
-    "Answer at once, without tools.", TEXT, "The instruction for those that answer at once."
-  )
+  closed_book_text: str = _CLOSED_BOOK_TEXT.field()
   needs = Needs(group_size=4)
 
   def conflicts(self, parts: Any) -> Iterator[str]:
@@ -192,7 +209,10 @@ class RolloutPlan(Part):
   """The plan holds the parts that decide which episodes a step samples, and how they start."""
 
   curriculum: Curriculum = nested(Curriculum)
-  transforms: tuple[Part, ...] = in_order(GrowingHorizon, PerTaskBudgets, Scaffolding, ClosedBook)
+  transforms: tuple[Part, ...] = in_order(
+    GrowingHorizon, PerTaskBudgets, Scaffolding, ClosedBook, OpenIfHard
+  )
+  starts: tuple[Part, ...] = in_order(Lookahead, Probing, Guide)
   branching: Branching | None = nested(Branching)
   stepwise: EveryTurn | None = nested(EveryTurn)
   retries: GuidedRetries | None = nested(GuidedRetries)
@@ -210,16 +230,18 @@ class RolloutPlan(Part):
     return bool(self.retries) or any(isinstance(each, Scaffolding) for each in self.transforms)
 
   def conflicts(self, parts: Any) -> Iterator[str]:
-    starts = [each for each in self.transforms if isinstance(each, Scaffolding | ClosedBook)]
-    if len(starts) + bool(self.branching) > 1:
+    starts = [
+      each for each in self.transforms if isinstance(each, Scaffolding | ClosedBook | OpenIfHard)
+    ]
+    if len(starts) + len(self.starts) + bool(self.branching) > 1:
       yield (
-        "branching, guidance.scaffold and guidance.closed_book each decide how a group's episodes "
-        "start. Choose one."
+        "branching, lookahead, probes, guide, guidance.scaffold, guidance.hard_below and "
+        "guidance.closed_book each decide how a group's episodes start. Choose one."
       )
 
   def build(self, resources: LoopResources) -> planning.RolloutPlan:
     rollout = resources.rollout
-    forking = self.branching or self.stepwise
+    forking = next(iter(self.starts), self.branching or self.stepwise)
     strategy = forking.build(resources) if forking else context.independent
     if self.retries:
       strategy = self.retries.after(strategy, resources)

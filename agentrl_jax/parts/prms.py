@@ -33,7 +33,9 @@ CREDITS = Slot(
   "prm.credit",
   takes=("estimator", "weight", "experience"),
 ).with_functions(
-  "algos.step_credit", "direct", "normalized", "accumulated", "token_returns", "reward", "blend"
+  "algos.step_credit",
+  *("direct", "normalized", "accumulated", "accumulated_by_episode", "token_returns"),
+  *("reward", "blend"),
 )
 
 
@@ -109,11 +111,11 @@ class Labelling(Part):
 class Judge(Part):
   """A judge scores each turn of an episode. It is a function, or a model behind an endpoint."""
 
-  section = "prm"
+  section, function = "prm", "prm.judges:model_judge"
   judge: Part | None = Slot(
     "",
     PART,
-    "Your function from an `Episode` to a score for each turn.",
+    "Your function from an `Episode` to a score for each turn, or for `text2grad` to quotes.",
     strict=True,
     takes=("episode",),
     parts={"": None},
@@ -134,11 +136,9 @@ class Judge(Part):
       yield "prm.judge_url needs prm.judge_model, the name of the model to ask there."
 
   def build(self, resources: LoopResources) -> Any:
-    from agentrl_jax.prm.judges import model_judge
-
     if self.judge_url:
       place = self.judge_url, self.judge_model, self.judge_seconds, JUDGE_KEY
-      return model_judge(ChatEndpoint("prm.judge_url", *place, self.judge_temperature))
+      return self.load()(ChatEndpoint("prm.judge_url", *place, self.judge_temperature))
     return self.judge and resources.limited(self.judge.build(resources))
 
 

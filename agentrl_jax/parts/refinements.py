@@ -10,6 +10,7 @@ from agentrl_jax.core.settings import (
   POSITIVE,
   POSITIVE_FRACTION,
   Setting,
+  integer,
   setting,
 )
 
@@ -79,6 +80,16 @@ class TopEntropyTokens(Refinement):
       yield "loss.entropy_tokens leaves the critic untrained on most tokens. Use entropy_turns."
 
 
+class TokenBudget(Refinement):
+  """This trains on a fixed number of each step's tokens (C3PO)."""
+
+  token_budget: int = setting(
+    0, integer(0), "A step trains on at most so many tokens. 0 is all.", switch=True
+  )
+  function = "algos.refinements:within_budget"
+  reads_advantages = False
+
+
 @COVARIANCE_RULES.register("clip")
 class ClipCov(Refinement):
   """This zeroes the advantages of some tokens whose covariance lies in a band."""
@@ -106,4 +117,11 @@ class KlCov(Refinement):
       yield "loss.cov=kl does nothing in a batch's first update. Raise learner.minibatches."
 
 
-REFINEMENTS = ScaleByEntropy, DropSmall, TopEntropyTurns, TopEntropyTokens, COVARIANCE_RULES
+REFINEMENTS = (
+  ScaleByEntropy,
+  DropSmall,
+  TopEntropyTurns,
+  TopEntropyTokens,
+  TokenBudget,
+  COVARIANCE_RULES,
+)

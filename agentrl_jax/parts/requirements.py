@@ -14,9 +14,13 @@ from agentrl_jax.core.errors import InputError, naming
 from agentrl_jax.core.faults import FailureFilter, attempt
 from agentrl_jax.core.parts import Part
 from agentrl_jax.core.records import Task
+from agentrl_jax.core.seeding import rng_at
 from agentrl_jax.envs import Criterion, Environment, checked
 from agentrl_jax.envs.mixture import members_of, name_without
+from agentrl_jax.envs.multi_agent import roles_of
+from agentrl_jax.envs.protocol import players
 from agentrl_jax.parts.tree import Parts
+from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
@@ -155,6 +159,11 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
         f"{choice} needs the environment's `{method}` method, and {name_without(env, method)} "
         f"has none. Write one, or {part.needs.otherwise}."
       )
+  if part.needs.reports and (missing := _unreported(env, part.needs.reports)):
+    raise InputError(
+      f"{choice} reads {missing[0]!r} in Feedback.info, which {plugins.name_of(env)} did not "
+      f"report in a trial episode. Add it, or {part.needs.otherwise}."
+    )
   if "rubric" in part.needs.environment:
     with checked.stopping_on_faults():
       lines = env.rubric(env.tasks("train")[0])
@@ -162,6 +171,18 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
       raise InputError(
         f"`rubric` must return a list of agentrl_jax.envs.Criterion, not {lines!r:.80}."
       )
+
+
+def _unreported(env: Environment[Any], names: Sequence[str]) -> list[str]:
+  """This lists the names that no scripted player's episode has in its info, if there is one."""
+  found, was_played = set[str](), False
+  for member in members_of(env).values():
+    task = member.tasks("train")[0]
+    for player in () if roles_of(member) else players(member).values():
+      with checked.stopping_on_faults():
+        shown = demonstrate(member, task, player, rng_at("reports"), max(member.turns_needed, 16))
+      found, was_played = found.union(*(x.info for _, x in shown.exchanges)), True
+  return [name for name in names if was_played and name not in found]
 
 
 def check_samples_differ(temperature: float) -> None:

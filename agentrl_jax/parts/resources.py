@@ -37,7 +37,7 @@ AT_STEP_0 = Starts()
 
 @dataclasses.dataclass(frozen=True)
 class LoopResources(Resources):
-  """Built-in parts receive these as well. The last four exist once the learner has been built."""
+  """Built-in parts receive these as well. The last five exist once the learner has been built."""
 
   rollout: Any  # This is the run's `parts.rollout.Rollout`.
   scorer: Any  # This `ModelScorer` has the policy's architecture.
@@ -48,6 +48,7 @@ class LoopResources(Resources):
   expert: Any = None  # It gives the oracle's episode of a task, with any hint in its prompt.
   imitation: Any = None  # It returns a supervised learner and a source of demonstration batches.
   play: Any = None  # Given weights and pairs of a task and a hint, it gives their greedy episodes.
+  reply: Any = None  # Given a limit on tokens, prompts and the step, it gives the policy's texts.
 
   def limited(self, function: Callable[..., Any]) -> Callable[..., Any]:
     """This returns the user's function under the time limit `rollout.call_seconds`."""

@@ -1,31 +1,35 @@
 """This module declares what is added to the environment's reward, and the replay of successes."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Needs, Part, Slot, in_order, nested, when
-from agentrl_jax.core.settings import FLAG, NUMBER, OPTIONS, WORDS, dict_of, setting
+from agentrl_jax.core.settings import FLAG, NUMBER, OPTIONS, POSITIVE, WORDS, Rule, dict_of, setting
 from agentrl_jax.core.step import Stage
 from agentrl_jax.envs.judging import MAX_CANDIDATES
 from agentrl_jax.envs.mixture import members_of
 from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.parts.judge import JUDGE, Judge
 from agentrl_jax.parts.resources import LoopResources
-from agentrl_jax.parts.rollout import REPLAY_CAPACITY, REPLAYED
+from agentrl_jax.parts.rollout import DEMONSTRATED, REPLAY_CAPACITY, REPLAYED
 from agentrl_jax.rewards.terms import (
   Term,
   Terms,
   costs,
   graded,
   grounding,
+  lists,
   looking,
+  predictions,
+  searching,
   self_play,
   shaping,
   verifiers,
 )
 from agentrl_jax.rewards.terms.tree import TreeAdvantage
-from agentrl_jax.rollout.replay import ReplaySuccesses
+from agentrl_jax.rollout.replay import ReplaySuccesses, with_demonstrations
 
 TERMS: Mapping[str, type[Term]] = {  # They are applied in this order.
   "verifier_noise": verifiers.Noise,
@@ -54,6 +58,13 @@ TERMS: Mapping[str, type[Term]] = {  # They are applied in this order.
   "gui_r1": grounding.GuiR1,
   "gui_g1": grounding.GuiG1,
   "dynamic_iou": grounding.DynamicIou,
+  "chat_r1": searching.ChatR1,
+  "reseek": searching.ReSeek,
+  "ur2": searching.Ur2,
+  "rank_reward": searching.RankReward,
+  "erank": lists.ERank,
+  "vpo": lists.Vpo,
+  "masa": predictions.Masa,
   "spo": verifiers.WinRate,
   "mars2": TreeAdvantage,
   "forfeit": self_play.Forfeit,
@@ -134,6 +145,20 @@ class SelfVerification(Part):
     return self_verification.SelfVerification(resources.chat, limit, agree)
 
 
+class DynamicWeights(Part):
+  """This weights the parts of the reward by how slowly each is rising (DW-GRPO)."""
+
+  section = "reward"
+  dynamic_window: int = setting(
+    0,
+    Rule(int, "0, or an integer of 2 or more", lambda value: value == 0 or value >= 2),
+    "Reward parts that rose least in so many steps get more weight. 0 is off.",
+    switch=True,
+  )
+  dynamic_temperature: float = setting(1.0, POSITIVE, "A higher value keeps the weights nearer 1.")
+  function = "rewards.terms.balancing:balanced"
+
+
 class Reward(Part):
   """The reward is the environment's, plus the user's terms and the built-in ones, each weighted."""
 
@@ -157,6 +182,7 @@ class Reward(Part):
   judge: Judge | None = _if_weighted(JUDGE, Judge).field()
   self_ranking: SelfRanking | None = nested(SelfRanking)
   self_verification: SelfVerification | None = nested(SelfVerification)
+  dynamic_weights: DynamicWeights | None = nested(DynamicWeights)
 
   @property
   def named(self) -> dict[str, Term]:
@@ -210,3 +236,22 @@ class Replay(Part):
 
   def build(self, resources: LoopResources) -> Stage:
     return ReplaySuccesses(self.per_task, self.capacity, resources.expert if self.oracle else None)
+
+
+class Demonstrations(Part):
+  """This adds the oracle's episode to each group, with RED's ratio and weight."""
+
+  on: bool = DEMONSTRATED.field(switch=True)
+  needs = Needs(environment=("oracle",))
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if parts.rollout.top_k or parts.rollout.top_p < 1:
+      yield "A demonstration may have no probability under rollout.top_k or top_p. Unset them."
+
+  def build(self, resources: LoopResources) -> Stage:
+    return functools.partial(with_demonstrations, resources.expert)
+
+  def own_hooks(self, resources: LoopResources) -> list[Any]:
+    from agentrl_jax.learner.reweighting import blend_demonstrations
+
+    return [blend_demonstrations]

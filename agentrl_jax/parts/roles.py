@@ -76,7 +76,7 @@ class Roles(Part):
   key_variable: str = setting(
     "",
     TEXT,
-    "The environment variable that holds the API key of a player on a server.",
+    "The environment variable that holds the API key of a player or a policy on a server.",
     scope=Scope.RL,
     resumable=True,
   )
@@ -95,8 +95,8 @@ class Roles(Part):
     opponent = (f"{OWN}opponent" if opponent == "own" else opponent) * bool(roles)
     scripts: dict[str, Player] = {}
     for role, name in chosen.items():
-      scripts |= _script(env, name, f"The role {role}")
-    scripts |= _script(env, opponent, "The opponent") if opponent else {}
+      scripts |= script_named(env, name, f"The role {role}")
+    scripts |= script_named(env, opponent, "The opponent") if opponent else {}
     timing: Any = {"start": start, "staleness": staleness}
     pool = league.League(**vars(self.league), **timing) if self.league else None
     return Lineup(chosen, opponent, self.swap_every, pool, scripts, members=len(members_of(env)))
@@ -166,8 +166,12 @@ class Roles(Part):
       ("rollout.partial_tasks", parts.rollout.partial),
       (
         "A hint or a closed book, under guidance,",
-        parts.plan.gives_hints or parts.plan.closed_book,
+        parts.plan.gives_hints
+        or parts.plan.closed_book
+        or any(hasattr(x, "hard") for x in parts.filters),
       ),
+      ("memory.name", parts.memory),
+      ("replay.demonstration", parts.rollout.demonstrated),
       ("cold_start.hint_rate", parts.cold_start.hint_rate),
       ("replay.oracle", parts.replay and parts.replay.oracle),
       ("eval.search", parts.eval.search),
@@ -187,7 +191,7 @@ def _default_players(env: Environment[Any]) -> dict[str, str]:
   return found
 
 
-def _script(env: Environment[Any], name: str, whose: str) -> dict[str, Player]:
+def script_named(env: Environment[Any], name: str, whose: str) -> dict[str, Player]:
   """This returns a player's function by its name, or nothing if the player is a model."""
   if name.startswith(OWN):
     with naming(whose):

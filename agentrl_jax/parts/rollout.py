@@ -1,5 +1,6 @@
 """This module declares how many episodes a step samples, and within which limits."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +8,11 @@ from agentrl_jax.core.parts import Part, nested
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.settings import (
   FLAG,
+  FRACTION,
   NON_NEGATIVE,
   POSITIVE,
   POSITIVE_FRACTION,
+  TEXT,
   Scope,
   Setting,
   integer,
@@ -54,6 +57,16 @@ EVERY_TURN = Setting(
   "Each turn tries a group of actions in forks, and goes on from a verifier's best.",
   "branching.every_turn",
   _METHOD,
+)
+PROBES = Setting(
+  0.0,
+  FRACTION,
+  "The most [probes](parts.md#sampling) that a step trains on, for each episode of its own.",
+  "probes.share",
+  _METHOD,
+)
+DEMONSTRATED = Setting(
+  False, FLAG, "The oracle's episode joins each group.", "replay.demonstration", _METHOD
 )
 REPLAY_CAPACITY = Setting(2048, integer(1), "The most episodes in a buffer.", "replay.capacity")
 
@@ -142,7 +155,14 @@ class Rollout(Part):
   top_p: float = setting(
     1.0, POSITIVE_FRACTION, "Nucleus sampling, in the learner too. 1 is off.", scope=_RL
   )
+  endpoint: str = setting(
+    "",
+    TEXT,
+    "The model `http://HOST/v1#MODEL` [plays for the policy](text_memory.md#a-model-on-a-server).",
+  )
   oversample: int = OVERSAMPLE.field()
+  probes: float = PROBES.field()
+  demonstrated: bool = DEMONSTRATED.field()
   retries: int = RETRIES.field()
   replayed: int = REPLAYED.field()
   replayed_groups: int = REPLAYED_GROUPS.field()
@@ -176,7 +196,9 @@ class Rollout(Part):
   def batch_size(self) -> int:
     """This is the most episodes that a step trains on, with retries and replayed ones."""
     groups = self.tasks * (self.max_turns if self.every_turn else 1) + self.replayed_groups
-    return groups * self.agents * (self.group_size + self.retries + bool(self.replayed))
+    added = self.retries + bool(self.replayed) + self.demonstrated
+    added += math.ceil(self.probes * (self.sampled_group_size + added))
+    return groups * self.agents * (self.group_size + added)
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     if self.max_thinking_tokens >= min(self.max_turn_tokens, self.max_tokens):

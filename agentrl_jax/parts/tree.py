@@ -1,7 +1,7 @@
 """This module holds the root of the tree of parts, from which all config keys can be reached."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.core.copies import ModelCopy
@@ -9,14 +9,16 @@ from agentrl_jax.core.errors import naming
 from agentrl_jax.core.parts import Part, in_order, nested
 from agentrl_jax.core.settings import Scope, integer, setting
 from agentrl_jax.envs import Environment, Mixture
+from agentrl_jax.inference.remote.messages import call_syntax
 from agentrl_jax.parts.cold_start import ColdStart
 from agentrl_jax.parts.critics import CRITICS, Buffer, OffPolicy, SeparateCritic
 from agentrl_jax.parts.environment import EnvironmentParts
-from agentrl_jax.parts.estimators import ESTIMATORS
+from agentrl_jax.parts.estimators import ESTIMATORS, NoAdvantage
 from agentrl_jax.parts.filters import FILTERS
 from agentrl_jax.parts.hooks import HOOKS
 from agentrl_jax.parts.learner import Learner
-from agentrl_jax.parts.losses import Loss
+from agentrl_jax.parts.losses import Clip, Loss
+from agentrl_jax.parts.memory import MEMORIES, Memory
 from agentrl_jax.parts.mesh import Mesh
 from agentrl_jax.parts.model import Model
 from agentrl_jax.parts.monitoring import Checkpointing, Evaluation, Logging
@@ -24,7 +26,7 @@ from agentrl_jax.parts.phases import PHASES, Span, spans_of
 from agentrl_jax.parts.planning import RolloutPlan
 from agentrl_jax.parts.prms import PRMS, Prm
 from agentrl_jax.parts.refinements import REFINEMENTS
-from agentrl_jax.parts.rewards import Replay, Reward
+from agentrl_jax.parts.rewards import Demonstrations, Replay, Reward
 from agentrl_jax.parts.roles import Roles
 from agentrl_jax.parts.rollout import Rollout
 
@@ -50,7 +52,9 @@ class Parts(Part):
   plan: RolloutPlan = nested(RolloutPlan, scope=_METHOD)
   roles: Roles = nested(Roles, scope=_METHOD)
   replay: Replay | None = nested(Replay, scope=_METHOD)
+  demonstrations: Demonstrations | None = nested(Demonstrations, scope=_METHOD)
   reward: Reward = nested(Reward, scope=_METHOD)
+  memory: Memory | None = MEMORIES.field(scope=_METHOD)
   buffer: Buffer | None = nested(Buffer, scope=_METHOD)
   filters: tuple[Part, ...] = in_order(*FILTERS, scope=_METHOD)
   critic: Part | None = CRITICS.field(scope=_METHOD)
@@ -99,6 +103,27 @@ class Parts(Part):
     return any(isinstance(hook, SeparateCritic) for hook in self.hooks)
 
   @property
+  def is_frozen(self) -> bool:
+    """This says whether the run learns only in its memory, since no part trains the weights."""
+    loss = self.loss
+    others = self.hooks, self.prm, self.critic, self.copies, loss.batch, loss.kl, loss.entropy_coef
+    is_idle = isinstance(self.estimator, NoAdvantage) and isinstance(loss.objective, Clip)
+    return bool(self.memory) and is_idle and not any(others)
+
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    if not self.rollout.endpoint:
+      return
+    plan = self.plan
+    reads_weights = plan.starts or plan.branching or self.needs_reference or self.demonstrations
+    if not self.is_frozen or reads_weights or self.learner.epochs * self.learner.minibatches > 1:
+      yield (
+        "A model at rollout.endpoint cannot be trained or scored. Choose method=case_memory, "
+        "training_free_grpo or playbook, without parts of other methods."
+      )
+    if self.cold_start.steps or not self.model.scratch:
+      yield "rollout.endpoint needs no local model. Set cold_start.steps=0, model.source=scratch."
+
+  @property
   def has_any_prm(self) -> bool:
     """This says whether the config or one of its phases has a PRM."""
     return any(each.prm for each in (self, *self.phases))
@@ -122,9 +147,8 @@ class Parts(Part):
 
     The PRM's settings and a critic's learning rate do not count, since they follow the policy's.
     """
-    names = (
-      "plan roles replay reward buffer filters critic estimator refinements hooks loss".split()
-    )
+    names = ["plan", "roles", "replay", "demonstrations", "reward", "buffer", "filters", "critic"]
+    names += ["estimator", "refinements", "hooks", "loss"]
     return self.has_prm_of(other) and all(_same(getattr(self, x), getattr(other, x)) for x in names)
 
   def has_tasks_of(self, other: "Parts") -> bool:
@@ -152,7 +176,8 @@ class Parts(Part):
     for key, env in built:
       if key == (self.env, limits):
         return env
-    env = self.env.build(*limits, resolve or self.model.call_syntax)
+    own = call_syntax if self.rollout.endpoint else self.model.call_syntax
+    env = self.env.build(*limits, resolve or own)
     built.append(((self.env, limits), env))
     return env
 

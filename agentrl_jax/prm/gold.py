@@ -29,6 +29,14 @@ def _probe(episode: Episode, context: Segment | None, tokens: Sequence[int], las
   return dataclasses.replace(episode, turns=(turn,))
 
 
+def answer_probe(chat: ChatFormat, episode: Episode, context: Segment, answer: str) -> Episode:
+  """This returns an episode whose only action is an answer, after `context` and "<answer>"."""
+  tokens = chat.tokenizer.encode(f"{_LEAD_IN} {answer}")
+  same = [a == b for a, b in zip(tokens[:-1], chat.tokenizer.encode(_LEAD_IN), strict=False)]
+  ending = chat.encode(chat.continuation(context.tokens, ""))  # This closes any open thought.
+  return _probe(episode, context, ending + tokens, len(tokens) - [*same, False].index(False))
+
+
 @dataclasses.dataclass(frozen=True)
 class InformationGain(ProcessReward):
   """IGPO rewards a turn by how much it and its observation raise the policy's belief in the answer.
@@ -42,16 +50,12 @@ class InformationGain(ProcessReward):
 
   def read(self, models: Models, episodes: Sequence[Episode]) -> np.ndarray:
     """This returns the belief before each of the T turns, [E, T]."""
-    encode, probes = self.chat.tokenizer.encode, []
-    for episode in episodes:
-      tokens = encode(f"{_LEAD_IN} {self.gold(episode.task)}")
-      same = [a == b for a, b in zip(tokens[:-1], encode(_LEAD_IN), strict=False)]
-      length = len(tokens) - [*same, False].index(False)
-      for context in (turn.action.path()[-2] for turn in episode.turns):
-        ending = self.chat.encode(
-          self.chat.continuation(context.tokens, "")
-        )  # Of any open thought.
-        probes.append(_probe(episode, context, ending + tokens, length))
+    probes = [
+      answer_probe(self.chat, episode, turn.action.path()[-2], gold)
+      for episode in episodes
+      for gold in [self.gold(episode.task)]
+      for turn in episode.turns
+    ]
     lengths = [probe.policy_tokens for probe in probes]
     unread = iter(np.exp(self.reader.logprobs(models.policy, probes).sum(-1) / lengths))
     beliefs = np.zeros((len(episodes), max(len(episode.turns) for episode in episodes)))

@@ -47,7 +47,7 @@ class Judged(ProcessReward):
       if len(faults) == len(episodes) >= _ENOUGH_TO_STOP:
         raise StoppedError(f"prm.judge {summary}")
       _log.warning(f"The judge {summary}")
-    scores = np.full((len(episodes), max(len(episode.turns) for episode in episodes)), np.nan)
+    scores = np.full((len(episodes), max(map(self.count, episodes))), np.nan)
     for row, reply in zip(scores, replies, strict=True):
       if not isinstance(reply, str):
         row[: len(reply)] = reply
@@ -64,14 +64,22 @@ class Judged(ProcessReward):
   def statistics(self, outputs: np.ndarray) -> dict[str, float]:
     return {"prm/unjudged": float(np.isnan(outputs[:, 0]).mean())}
 
-  def _scores_or_fault(self, episode: Episode) -> list[float] | str:
-    try:
-      scores = [float(score) for score in self.judge(episode)]
-    except Exception as error:
-      return describe(error)
+  def count(self, episode: Episode) -> int:
+    """This returns how many scores an episode gets."""
+    return len(episode.turns)
+
+  def scores(self, episode: Episode) -> list[float] | str:
+    """This asks the judge, and returns its scores or what is wrong with them."""
+    scores = [float(score) for score in self.judge(episode)]
     if len(scores) == len(episode.turns) and all(0 <= score <= 1 for score in scores):
       return scores
     return f"{scores!s:.80} for {len(episode.turns)} turn(s). Give a score from 0 to 1 for each."
+
+  def _scores_or_fault(self, episode: Episode) -> list[float] | str:
+    try:
+      return self.scores(episode)
+    except Exception as error:
+      return describe(error)
 
 
 class ReNormed(Judged):
@@ -85,14 +93,26 @@ class ReNormed(Judged):
     return scores + np.clip(episode.unshaped_reward, 0, 1) - 1
 
 
+class Marked(Judged):
+  """AgentEvolver marks a turn 1 if the judge scores it above a half, and -1 if below."""
+
+  def rewards(self, scores: np.ndarray, episode: Episode) -> np.ndarray:
+    return np.sign(scores - _UNKNOWN)
+
+
+def as_case(episode: Episode) -> str:
+  """This writes an episode as JSON for a model to grade."""
+  steps = [{"action": t.text, "result": t.feedback.observation} for t in episode.turns]
+  steps[-1].pop("result")  # It can give the outcome away.
+  case = {"task": list(map(message_to_json, episode.prompt)), "steps": steps}
+  return json.dumps(case, ensure_ascii=False)
+
+
 def model_judge(endpoint: ChatEndpoint) -> Judge:
   """This returns a judge that asks a chat model to score each of an episode's steps."""
 
   def judge(episode: Episode) -> Sequence[float]:
-    steps = [{"action": t.text, "result": t.feedback.observation} for t in episode.turns]
-    steps[-1].pop("result")  # It can give the outcome away.
-    case = {"task": list(map(message_to_json, episode.prompt)), "steps": steps}
-    reply = endpoint.reply([("system", _RUBRIC), ("user", json.dumps(case, ensure_ascii=False))])
+    reply = endpoint.reply([("system", _RUBRIC), ("user", as_case(episode))])
     if not (lists := re.findall(r"\[([-+\d.eE,\s]+)\]", reply)):
       raise ValueError(f"no list of scores in {reply[-80:]!r}")
     return [float(score) for score in lists[-1].split(",") if score.strip()]

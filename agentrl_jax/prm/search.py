@@ -23,6 +23,7 @@ class Node:
   parent: "Node | None" = None
   children: "dict[str | None, Node]" = dataclasses.field(default_factory=dict)  # By action text.
   tries: int = 0  # This many next actions have been sampled. Equal ones make one child.
+  proposals: int = 0  # So many of its parent's tries gave its action.
   visits: int = 0
   total: float = 0.0  # This is the sum of the scores that those visits backed up.
 
@@ -75,6 +76,20 @@ class Forest:
     context.run(roots, turns=0)
     self.trees = [Tree(Node(root)) for root in roots]
 
+  def plan(self) -> list[int]:
+    """This plays each task once, at a cost to its tree, and returns how many turns that took."""
+    forks = [
+      self._context.fork(t.root.runner, (*t.root.runner.address, "plan"))
+      if not t.root.runner.episode
+      else t.root.runner
+      for t in self.trees
+    ]
+    self._context.run([fork for fork in forks if not fork.episode])
+    for tree, fork in zip(self.trees, forks, strict=True):
+      tree.tokens += fork.so_far().policy_tokens
+      tree.steps += len(fork.so_far().turns)
+    return [max(len(fork.so_far().turns), 1) for fork in forks]
+
   def expand(self, wanted: Iterable[tuple[Tree, Node, int]]) -> None:
     """This samples the given number of next steps from each node, and scores the new children.
 
@@ -95,6 +110,7 @@ class Forest:
       if (action := turns[0].text if turns else None) not in node.children:
         node.children[action] = Node(fork, parent=node)
         new.append((tree, node.children[action]))
+      node.children[action].proposals += 1
     scores = prm_scores(self._guide, [child.runner.so_far() for _, child in new])
     for (tree, child), score in zip(new, scores, strict=True):
       child.prm_score, tree.scored = score, tree.scored + 1
@@ -138,6 +154,47 @@ def tree_search(forest: Forest, budget: int, width: int, exploration: float) -> 
     for leaf in leaves:
       for node in [child for child in leaf.children.values() if not child.visits] or [leaf]:
         _back_up(node, max(node.prm_score, 0))
+
+
+def a_star(forest: Forest, budget: int, width: int, guide_weight: float) -> None:
+  """This expands each tree's node of the lowest cost, until that is a finished one (ToolChain*).
+
+  It takes up to as many steps as `budget` whole episodes could, and then only goes deeper.
+  """
+  width = min(width, budget)
+  frontiers, plans = {n: [tree.root] for n, tree in enumerate(forest.trees)}, forest.plan()
+  while frontiers:
+    chosen = []
+    for n, frontier in list(frontiers.items()):
+      tree, node = (
+        forest.trees[n],
+        min(frontier, key=lambda x: a_star_cost(x, plans[n], guide_weight)),
+      )
+      if node.runner.episode:
+        tree.finished = [node]
+        del frontiers[n]
+      else:
+        is_spent = tree.steps + width >= budget * forest.max_turns
+        frontiers[n] = [] if is_spent else [other for other in frontier if other is not node]
+        chosen.append((n, node))
+    forest.expand((forest.trees[n], node, width) for n, node in chosen)
+    for n, node in chosen:
+      frontiers[n] += node.children.values()
+
+
+def a_star_cost(node: Node, planned_turns: int, guide_weight: float) -> float:
+  """This returns g + h, where h is the share of the planned turns that an unfinished node has left.
+
+  Each step adds (1 - score)^a (1 - share)^(1 - a) to g, for the guide's score, the share of the
+  tries that proposed the step, and the guide's weight a.
+  """
+  if node.prm_score == -math.inf:
+    return math.inf
+  cost = 0.0 if node.runner.episode else max(1 - len(node.runner.turns) / planned_turns, 0)
+  while node.parent:
+    doubt, rarity = 1 - min(max(node.prm_score, 0), 1), 1 - node.proposals / node.parent.tries
+    cost, node = cost + doubt**guide_weight * rarity ** (1 - guide_weight), node.parent
+  return cost
 
 
 def _select(node: Node, exploration: float) -> Node:

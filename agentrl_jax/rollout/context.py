@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.core.records import Group
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.inference.engine import Engine
+from agentrl_jax.rollout.calls import EnvironmentCalls
 from agentrl_jax.rollout.match_runner import new_runner
 from agentrl_jax.rollout.requests import EpisodeRequest, GroupRequest
 from agentrl_jax.rollout.runner import EpisodeRunner
@@ -41,14 +44,23 @@ class RolloutContext(contextlib.ExitStack):
   ) -> EpisodeRunner:
     """This returns a runner for the group's episode `index`, or for `episode` at that index."""
     episode = episode or group.episodes[index]
-    if (spec := self.worker.spec).budgets is not episode.budgets:
-      spec = dataclasses.replace(spec, budgets=episode.budgets)
+    if (spec := self.worker.spec).budgets is not episode.budgets or group.recall:
+      spec = dataclasses.replace(spec, budgets=episode.budgets, recall=group.recall)
     address, more = (*group.address, index), {"source": episode.source, "hint": episode.hint}
     return self.enter_context(new_runner(spec, group.task, address, group.players, **more))
 
   def fork(self, runner: EpisodeRunner, address: Address) -> EpisodeRunner:
     """This forks an episode between turns. The fork's later turns are seeded by `address`."""
     return self.enter_context(runner.fork(address))
+
+  def call_each(self, method: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
+    """This calls a method of `EpisodeRunner` with each tuple, whose first item is the runner."""
+    wait = functools.partial(self.on_progress, 0)
+    with EnvironmentCalls(self.worker.workers, self.engine.capacity, wait=True) as made:
+      for arguments in calls:
+        made.submit(arguments[0], method, *arguments)
+        wait()
+      made.collect(0, wait, defer=False)
 
   def run(
     self,

@@ -42,6 +42,8 @@ class Curriculum:
   priority: Callable[[float], float] | None = None  # It maps a success rate to a value up to 1.
   keeps_records: bool = False
   member: str = ""  # Each member of a mixture has its own draws, level and metric, by this name.
+  focus: Sequence[int] = ()  # Each later part of the run keeps so many of the least solved tasks,
+  repeats: int = 1  # and a step draws each of its tasks this many times.
 
   def draw(self, step: Step, count: int, *attempt: int) -> list[Task]:
     """This returns a step's tasks. A further round in one step passes its number as `attempt`."""
@@ -59,6 +61,10 @@ class Curriculum:
     `start` is the number of tasks that earlier steps drew, if that was not `count` in each.
     """
     tasks, name = self.levels[level := step.memory.get(self._own("_level"), 0)], self._own("tasks")
+    if stage := min(step.elapsed * (len(self.focus) + 1) // step.total, len(self.focus)):
+      kept = self._hardest(level, stage, step)
+      order = step.rng(name, *attempt).sample(kept, len(kept))
+      return [(level, order[n // self.repeats % len(order)]) for n in range(count)]
     if not self.priority:
       batch = functools.partial(batch_at, range(len(tasks)), address=(step.seed, name, *attempt))
       if start is None and not attempt and (offset := step.memory.get(OFFSET)):
@@ -82,6 +88,17 @@ class Curriculum:
     if len(self.levels) > 1:
       outcomes = [episode.success for episodes in own for episode in episodes]
       self._promote(min(group.task.data[LEVEL] for group in groups), outcomes, step)
+
+  def _hardest(self, level: int, stage: int, step: Step) -> list[int]:
+    """This returns the indices of a stage's tasks, which it chooses once from the last stage's."""
+    tasks, name = self.levels[level], self._own("_focus")
+    place, kept = step.memory.get(name, (None, None))
+    if place != [level, stage]:
+      known = kept if place and place[0] == level else range(len(tasks))
+      ranked = sorted(known, key=lambda index: step.recall("_record", tasks[index], _UNSEEN)[0])
+      step.memory[name] = [[level, stage], kept := ranked[: self.focus[stage - 1]]]
+    step.metrics[f"member/{self.member}/" * bool(self.member) + "curriculum/tasks"] = len(kept)
+    return list(kept)
 
   def _promote(self, played: int, outcomes: Sequence[bool], step: Step) -> None:
     """This records a step's success at the level `played`, and moves up if that is mastered.

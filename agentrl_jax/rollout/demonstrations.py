@@ -14,7 +14,13 @@ from agentrl_jax.envs.match import Match
 from agentrl_jax.envs.mixture import member_for, mixture_in
 from agentrl_jax.envs.multi_agent import roles_of
 from agentrl_jax.envs.protocol import Environment, Player, action_for
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
+from agentrl_jax.rollout.episode import (
+  Budgets,
+  EpisodeBuilder,
+  prompt_segment,
+  with_hint,
+  written_action,
+)
 from agentrl_jax.text.chat import ChatFormat
 
 _LAST_TAG = re.compile(r"(</[\w.-]+>)\s*\Z")
@@ -92,11 +98,8 @@ def tokenize(
   task, root = Task(conversation.place), prompt_segment(chat, conversation.prompt)
   builder = EpisodeBuilder(chat, budgets, task, conversation.prompt, root)
   for turn, (text, feedback) in enumerate(conversation.exchanges, 1):
-    written = chat.continuation(builder.context.tokens, text)
-    tokens, text = chat.encode(written), chat.open_thought(builder.context.tokens) + written
-    is_cut = conversation.cut and turn == len(conversation.exchanges) and tokens
-    if not is_cut and not text.rstrip().endswith(tuple(stop_strings)):
-      tokens.append(chat.end_token)
+    is_cut = conversation.cut and turn == len(conversation.exchanges)
+    tokens, text = written_action(chat, builder.context, text, stop_strings, is_cut=is_cut)
     if builder.stop or len(tokens) > builder.room:
       break
     action = Segment(tuple(tokens), Origin.DEMONSTRATION, builder.context)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from agentrl_jax.core.records import (
   Episode,
@@ -20,6 +20,8 @@ from agentrl_jax.text import shorten
 from agentrl_jax.text.calls import RESULT_SEPARATOR
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.text.image_formats import context_segment
+
+Recall = Callable[[Task, Sequence[Message]], str]  # It writes a hint for a task with its prompt.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,21 @@ class Budgets:
 def prompt_segment(chat: ContextFormat, messages: Sequence[Message]) -> Segment:
   """This applies the chat template to messages, and returns the root segment of a context."""
   return context_segment(chat.prompt(messages), Origin.PROMPT)
+
+
+def written_action(
+  chat: ChatFormat,
+  context: Segment,
+  reply: str,
+  stop_strings: Sequence[str],
+  *,
+  is_cut: bool = False,
+) -> tuple[list[int], str]:
+  """This returns a reply's tokens and text, as if the policy had sampled it in `context`."""
+  written = chat.continuation(context.tokens, reply)
+  tokens, text = chat.encode(written), chat.open_thought(context.tokens) + written
+  has_ended = (is_cut and tokens) or text.rstrip().endswith(tuple(stop_strings))
+  return tokens if has_ended else [*tokens, chat.end_token], text
 
 
 def with_hint(prompt: tuple[Message, ...], hint: str) -> tuple[Message, ...]:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from agentrl_jax.core.records import CallStatus, Episode, Group, Segment, Source, Turn
 from agentrl_jax.core.step import Step
-from agentrl_jax.rewards.terms import outcome
+from agentrl_jax.rewards.terms import outcome, reported
+from agentrl_jax.text.spans import in_matches
 from agentrl_jax.text.thoughts import without_thoughts
 
 _RETRIEVED = re.compile(rb"<(result|information)>.*?(?:</\1>|\Z)", re.DOTALL)
@@ -121,6 +122,35 @@ def split_closed_book(groups: Sequence[Group], step: Step) -> list[Group]:
   return [half for group in groups for half in _by_prompt(group)]
 
 
+def merge_tasks(groups: Sequence[Group], step: Step) -> list[Group]:
+  """This joins the groups of each task that a step drew several times."""
+  merged: dict[str, Group] = {}
+  for group in groups:
+    earlier = merged.get(group.task.id)
+    merged[group.task.id] = (
+      _with_episodes(group, earlier.episodes + group.episodes) if earlier else group
+    )
+  return list(merged.values())
+
+
+def by_clock(groups: Sequence[Group], step: Step) -> list[Group]:
+  """This keeps each episode as often as workers that never wait would deliver it.
+
+  That chance is its group's shortest duration over its own. An episode without one always stays.
+  """
+
+  def thinned(number: int, group: Group) -> Group:
+    rng, durations = (
+      step.rng("clock", number),
+      [sum(reported(e, "seconds")) for e in group.episodes],
+    )
+    shortest = min(filter(None, durations), default=0)
+    pairs = zip(group.episodes, durations, strict=True)
+    return _with_episodes(group, (e for e, own in pairs if rng.random() * own <= shortest))
+
+  return list(itertools.starmap(thinned, enumerate(groups)))
+
+
 def _with_mask(episode: Episode, mask_of: Callable[[Turn], Iterable[bool]]) -> Episode:
   def masked(turn: Turn) -> Turn:
     earlier = turn.masked or [False] * len(turn.action.tokens)
@@ -145,10 +175,7 @@ def mask_self_search(pieces: Sequence[bytes], groups: Sequence[Group], step: Ste
   """This masks the search results that the policy wrote itself (SSRL, Fan et al. 2025)."""
 
   def inside(turn: Turn) -> list[bool]:
-    texts = [pieces[token] for token in turn.action.tokens]
-    blocks = [match.span() for match in _RETRIEVED.finditer(b"".join(texts))]
-    spans = itertools.pairwise([0, *itertools.accumulate(map(len, texts))])
-    return [any(start < b and a < end for a, b in blocks) for start, end in spans]
+    return in_matches(pieces, turn.action.tokens, _RETRIEVED)
 
   return [_with_episodes(g, (_with_mask(e, inside) for e in g.episodes)) for g in groups]
 

@@ -34,7 +34,8 @@ class RolloutPlan:
     planned = []
     for index, task in enumerate(self.curriculum.draw(step, self.tasks, *attempt)):
       address: Address = step.seed, "train", step.number, *attempt, index
-      request = GroupRequest(address, task, self.episodes, self.players(task, index, step))
+      players = self.players(task, index, step)
+      request = GroupRequest(address, task, self.episodes, players, step.progress)
       for transform in self.transforms:
         request = transform(request, step)
       planned.append(request)

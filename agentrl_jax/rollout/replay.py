@@ -1,4 +1,4 @@
-"""This module keeps a replay buffer of successes, in a text form that a checkpoint can hold."""
+"""This module adds successes to groups: the oracle's, or earlier ones from a replay buffer."""
 
 import dataclasses
 import functools
@@ -8,6 +8,21 @@ from agentrl_jax.core.faults import if_possible
 from agentrl_jax.core.records import Episode, Group, Source, Task
 from agentrl_jax.core.serialization import episode_from_json, episode_to_json, forget_unused_images
 from agentrl_jax.core.step import Step
+
+
+def with_demonstrations(
+  expert: Callable[[Task], Episode], groups: Sequence[Group], step: Step
+) -> list[Group]:
+  """This stage adds the oracle's episode to each group, unless that fails."""
+
+  def joined(group: Group) -> Group:
+    if not group.scored:
+      return group
+    shown = if_possible(functools.partial(expert, group.task), step.metrics)
+    added = [dataclasses.replace(shown, source=Source.OFFLINE)] if shown and shown.success else []
+    return dataclasses.replace(group, episodes=(*group.episodes, *added))
+
+  return list(map(joined, groups))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from agentrl_jax.core.faults import if_possible
-from agentrl_jax.core.records import Criterion, Rubric, Source, Task
+from agentrl_jax.core.records import Criterion, Group, Rubric, Source, Task
 from agentrl_jax.core.seeding import Address
 from agentrl_jax.core.step import Step
-from agentrl_jax.rollout.episode import Budgets
+from agentrl_jax.rollout.episode import Budgets, Recall
 
+_CLOSED_BOOK_RATE = "_closed_book_rate"
 _FADE_RATE = 125  # This is the steepness of RuscaRL's sigmoid, as that method is launched.
 
 
@@ -26,6 +27,10 @@ class EpisodeRequest:
     budgets = dataclasses.replace(self.budgets, max_turns=min(turns, self.budgets.max_turns))
     return dataclasses.replace(self, budgets=budgets)
 
+  def closed_book(self, text: str) -> "EpisodeRequest":
+    """This returns the request with one turn, and `text` as a hint that stays in its prompt."""
+    return EpisodeRequest(self.with_turns(1).budgets, Source.CLOSED_BOOK, text)
+
   def guided(self, hint: str) -> "EpisodeRequest":
     """This returns the request with a hint, or unchanged if the hint is empty."""
     return EpisodeRequest(self.budgets, Source.GUIDED, hint) if hint else self
@@ -39,10 +44,12 @@ class GroupRequest:
   task: Task
   episodes: tuple[EpisodeRequest, ...]
   players: Mapping[str, str] = dataclasses.field(default_factory=dict)  # A match has one by role.
+  progress: float = 0.0  # This share of the run's schedules was complete when it was planned.
+  recall: Recall | None = None  # It adds what a memory holds to each episode's prompt.
 
   def with_episodes(self, episodes: Iterable[EpisodeRequest]) -> "GroupRequest":
     """This returns a request for other episodes of the same task, at the same address."""
-    return GroupRequest(self.address, self.task, tuple(episodes), self.players)
+    return dataclasses.replace(self, episodes=tuple(episodes))
 
 
 # A transform changes a group's request before the group is sampled.
@@ -83,5 +90,22 @@ def half_closed_book(text: str, group: GroupRequest, step: Step) -> GroupRequest
   """This makes the later half of a group answer in one turn, with `text` as their hint (SAAS)."""
   half = -(-len(group.episodes) // 2)
   first, later = group.episodes[:half], group.episodes[half:]
-  closed = [EpisodeRequest(e.with_turns(1).budgets, Source.CLOSED_BOOK, text) for e in later]
-  return group.with_episodes([*first, *closed])
+  return group.with_episodes([*first, *(episode.closed_book(text) for episode in later)])
+
+
+def open_if_hard(text: str, hard: float, group: GroupRequest, step: Step) -> GroupRequest:
+  """This lets a group use tools only if its task's closed-book success rate is below `hard` (UR2).
+
+  A task's first group only measures that rate.
+  """
+  is_hard = step.recall(_CLOSED_BOOK_RATE, group.task, 1) < hard
+  return group if is_hard else group.with_episodes(e.closed_book(text) for e in group.episodes)
+
+
+def note_closed_book_rates(groups: Sequence[Group], step: Step) -> Sequence[Group]:
+  """This filter records each task's closed-book success rate, and drops its first group."""
+  known = [group for group in groups if step.recall(_CLOSED_BOOK_RATE, group.task) is not None]
+  for group in groups:
+    if outcomes := [e.success for e in group.scored if e.source is Source.CLOSED_BOOK]:
+      step.note(_CLOSED_BOOK_RATE, group.task, sum(outcomes) / len(outcomes))
+  return known

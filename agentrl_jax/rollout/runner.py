@@ -13,6 +13,7 @@ from agentrl_jax.core.records import (
   POLICY,
   Episode,
   Message,
+  Origin,
   Segment,
   Source,
   StopReason,
@@ -24,9 +25,16 @@ from agentrl_jax.core.seeding import Address, rng_at, seed_at
 from agentrl_jax.envs import checked
 from agentrl_jax.envs.mixture import member_for
 from agentrl_jax.envs.multi_agent import roles_of
-from agentrl_jax.envs.protocol import Environment, SampledAction, TurnLimits, action_for
-from agentrl_jax.inference.engine import Sample
-from agentrl_jax.rollout.episode import Budgets, EpisodeBuilder, prompt_segment, with_hint
+from agentrl_jax.envs.protocol import Environment, Player, SampledAction, TurnLimits, action_for
+from agentrl_jax.inference.engine import Sample, Stop
+from agentrl_jax.rollout.episode import (
+  Budgets,
+  EpisodeBuilder,
+  Recall,
+  prompt_segment,
+  with_hint,
+  written_action,
+)
 from agentrl_jax.rollout.lineup import Lineup
 from agentrl_jax.text import shorten
 from agentrl_jax.text.chat import ChatFormat
@@ -46,6 +54,7 @@ class EpisodeSpec:
   reward_terms: Mapping[str, RewardTerm] = dataclasses.field(default_factory=dict)
   records_progress: bool = False  # Turns record the true progress, to measure a PRM by.
   lineup: Lineup = dataclasses.field(default_factory=Lineup)  # It names each role's player.
+  recall: Recall | None = None  # It adds what a memory holds to each episode's prompt.
 
   @functools.cached_property
   def has_roles(self) -> bool:
@@ -113,13 +122,20 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     budget = min(self.builder.room, self.spec.budgets.max_turn_tokens)
     return min(budget, self.limits.max_tokens or budget) if self.limits else budget
 
+  def turn_stop(self, usual: Stop) -> Stop:
+    """This returns what ends the next action, which is `usual` without `turn_limits`."""
+    return usual._replace(strings=self.limits.stop_strings) if self.limits else usual
+
   def begin(self, root: Callable[[tuple[Message, ...]], Segment]) -> None:
     """This resets the environment, unless that has been done. `root` tokenizes the prompt."""
 
     def reset() -> None:
-      env, chat, task, hint = self.spec.env, self.spec.chat, self.task, self.hint
+      env, chat, task = self.spec.env, self.spec.chat, self.task
       self._state, messages = checked.reset(env, task)
       self._is_open = True
+      if self.spec.recall:
+        self.hint = "\n".join(filter(None, (self.spec.recall(task, messages), self.hint)))
+      hint = self.hint
       self._member, self._renders = member_for(env, task), env.supports("render_text")
       self._sets_limits = self.runs_agent or env.supports("turn_limits")
       own = None if (chosen := env.context_format(task, chat)) is chat else chosen
@@ -166,6 +182,21 @@ class EpisodeRunner(contextlib.AbstractContextManager["EpisodeRunner"]):
     self.begun = None
     if self.guard(act) or self.builder.stop:
       self._finish()
+
+  def play(self, player: Player) -> None:
+    """This lets a scripted player take the next turn, whose tokens are all masked."""
+    tokens: list[int] = []
+
+    def write() -> None:
+      text = player(self._state, rng_at(*self.address, len(self.builder.turns), "player"))
+      stops = self.limits.stop_strings if self.limits else self.spec.env.stop_strings
+      tokens.extend(written_action(self.spec.chat, self.builder.context, text, stops)[0])
+
+    if self.guard(write):
+      self._finish()
+      return
+    action = Segment(tuple(tokens[: self.turn_budget]), Origin.DEMONSTRATION, self.builder.context)
+    self.step(Sample(action, len(tokens) == len(action.tokens), range(len(action.tokens))))
 
   def fork(self, address: Address) -> "EpisodeRunner":
     """This copies the episode between turns. The copy's later turns are seeded by `address`.

@@ -106,7 +106,7 @@ class RolloutWorker:
         holders[runner].release(last)
         last = None
       holders[runner], stop = engines[player], stops[player]
-      own = stop._replace(strings=runner.limits.stop_strings) if runner.limits else stop
+      own = runner.turn_stop(stop)
       arguments = builder.context, own, runner.turn_budget, runner.turn_seed, options.sampling
       ad_hoc = own is not stop and sum(map(len, own.strings)) > _MAX_COMPILED_CHARACTERS
       request = engines[player].generate(

@@ -12,6 +12,7 @@ from agentrl_jax.tools.mcp import McpPart, mcp_tools
 from agentrl_jax.tools.python import Python, PythonPart
 from agentrl_jax.tools.retrieval import CorpusSearch, CorpusSearchPart, Retriever, RetrieverPart
 from agentrl_jax.tools.sql import Database
+from agentrl_jax.tools.tool_search import searchable
 from agentrl_jax.tools.toolbox import Tool
 
 TOOLS: dict[str, type] = {
@@ -63,4 +64,5 @@ __all__ = [
   "ToolUnavailableError",
   "calculator",
   "mcp_tools",
+  "searchable",
 ]

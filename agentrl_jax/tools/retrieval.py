@@ -1,18 +1,14 @@
 """This module has tools that search a user's corpus, or query Search-R1's retrieval server."""
 
-import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from agentrl_jax.core import plugins
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Part
 from agentrl_jax.core.settings import TEXT, Setting, integer, setting
 from agentrl_jax.data.passages import Passage, read_passages
 from agentrl_jax.tools import http
+from agentrl_jax.tools.ranking import Index, Ranking, words_of
 
 _RESULTS = Setting(3, integer(1), "Passages that a search returns.")
 
@@ -23,41 +19,29 @@ def _format_hits(passages: Iterable[Passage]) -> str:
   return "\n".join(hits) or "nothing found"
 
 
-def _words(text: str) -> list[str]:
-  """This splits text into words, without case or accents.
-
-  Chinese and Japanese have no spaces, so each of their characters is a word.
-  """
-  plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
-  return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", plain)
-
-
 class CorpusSearch:
   """Searches a collection of documents by keywords."""
 
   __name__ = "search"
 
-  def __init__(self, corpus: str, results: int = 3) -> None:
+  def __init__(
+    self,
+    corpus: str,
+    results: int = 3,
+    encoder: str = "bm25",
+    reranker: str = "",
+    candidates: int = 50,
+  ) -> None:
     if not corpus:
       raise InputError("The search tool needs a file of passages. Set tools.search.corpus.")
-    self._passages, self._results = read_passages(corpus), results
-    vocabulary: dict[str, int] = {}
-    ids = [
-      [vocabulary.setdefault(word, len(vocabulary)) for word in _words(f"{p.title} {p.text}")]
-      for p in self._passages
-    ]
-    if not vocabulary:
+    self.passages, self._results = read_passages(corpus), results
+    texts = [f"{passage.title} {passage.text}" for passage in self.passages]
+    if not any(map(words_of, texts)):
       raise InputError(f"{corpus} has no words to search for.")
-    self._vocabulary = dict(vocabulary)
-    self._index = plugins.optional("bm25s", "search").BM25(k1=0.9, b=0.4, method="lucene")
-    self._index.index((ids, vocabulary), show_progress=False)
+    self._index = Index(texts, encoder, reranker, candidates)
 
   def __call__(self, query: str) -> str:
-    ids = [self._vocabulary[word] for word in _words(query) if word in self._vocabulary]
-    scores = self._index.get_scores(ids) if ids else np.zeros(0)
-    found = np.flatnonzero(scores > 0)
-    ranked = found[np.argsort(-scores[found], kind="stable")]  # Ties keep their order.
-    return _format_hits(self._passages[index] for index in ranked[: self._results])
+    return _format_hits(self.passages[n] for n in self._index.ranked(query)[: self._results])
 
 
 class Retriever:
@@ -77,10 +61,10 @@ class Retriever:
     return self._server.post("/retrieve", body, read)
 
 
-class CorpusSearchPart(Part):
-  """This part declares the keys under `tools.search`, and builds a BM25 search from them."""
+class CorpusSearchPart(Ranking):
+  """This part declares the keys under `tools.search`, and builds a search from them."""
 
-  corpus: str = setting("", TEXT, "A file of passages to search with BM25.")
+  corpus: str = setting("", TEXT, "A file of passages to search.")
   results: int = _RESULTS.field()
 
   def build(self, resources: Any) -> CorpusSearch:

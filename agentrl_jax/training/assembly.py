@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from agentrl_jax.inference.engine_config import EngineConfig, stop_compiler
 from agentrl_jax.inference.lockstep import Lockstep
 from agentrl_jax.inference.paged import PagedEngine
 from agentrl_jax.inference.stop_compiler import StopCompiler
+from agentrl_jax.learner.hooks import wait
 from agentrl_jax.learner.update import Batch, Learner
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.models.huggingface import classifiers
@@ -40,7 +42,7 @@ from agentrl_jax.training.demonstrators import Demonstrator, expert_episode
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.measuring import Measurer
 from agentrl_jax.training.placement import host_count
-from agentrl_jax.training.players import Players
+from agentrl_jax.training.players import Players, served_policy
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.rollouts import HeldOut, Rollouts
 from agentrl_jax.training.sources import episode_source, held_out_for_prm, held_out_pairs
@@ -113,11 +115,15 @@ def assemble(
   def play(params: Params, hinted: Sequence[tuple[Task, str]]) -> list[Episode]:
     return extra_samples.greedy_episodes(rollouts, params, hinted)
 
-  scorer = parts.learner.scorer(decoder, rollout)
-  resources = LoopResources(env, policy.chat, load_model, rollout, scorer, load_classifier, starts)
+  def reply(*inputs: Any) -> list[str]:
+    return extra_samples.replies(rollouts, rollout.sampling, *inputs)
+
+  scorer, server = parts.learner.scorer(decoder, rollout), served_policy(parts)
+  chat = server.chat if server else policy.chat
+  resources = LoopResources(env, chat, load_model, rollout, scorer, load_classifier, starts)
   learner = parts.learner.for_policy(decoder, parts.loss, resources)
   resources = dataclasses.replace(
-    resources, learner=learner, expert=expert, imitation=imitation, play=play
+    resources, learner=learner, expert=expert, imitation=imitation, play=play, reply=reply
   )
 
   terms = parts.reward.episode_terms(resources)
@@ -125,17 +131,22 @@ def assemble(
   lineup = parts.roles.lineup(env, trains=True, start=span.start, staleness=rollout.staleness)
   lineup = players.prepared(lineup)
   records_progress = parts.has_any_prm or rollout.every_turn
-  spec = EpisodeSpec(env, policy.chat, rollout.budgets, terms, records_progress, lineup)
+  spec = EpisodeSpec(env, chat, rollout.budgets, terms, records_progress, lineup)
   stops = stop_compiler(policy.decoders.sampling, policy.chat.pieces)
   engine = engine_config(
     rollout, policy.decoders.sampling, stops, jax.process_count(), lineup.other_engines(trains=True)
   )
   sharers = host_count(policy.decoders.sampling)
+  plan = dataclasses.replace(
+    parts.plan.build(resources), players=functools.partial(players_for, spec)
+  )
+  if parts.memory:
+    plan = dataclasses.replace(plan, transforms=[*plan.transforms, parts.memory.transform()])
   rollouts = Rollouts(
     RolloutWorker(spec, rollout.workers, rollout.wait_for_tools),
-    functools.partial(PagedEngine, engine),
+    (lambda: server) if server else functools.partial(PagedEngine, engine),
     rollout.sampling,
-    dataclasses.replace(parts.plan.build(resources), players=functools.partial(players_for, spec)),
+    plan,
     prm.labeller(rollout.sampled_group_size) if prm else None,
     staleness=rollout.staleness,
     last_step=min(span.end, parts.steps),
@@ -157,11 +168,13 @@ def assemble(
   prm_trainer = prm.trainer(resources, length) if prm else PrmTrainer(None, learner)
   paying = [prm_trainer.pay] * bool(prm and prm.pays_first)
   by_policy = parts.reward.self_ranking, parts.reward.self_verification
+  paid = parts.reward.dynamic_weights, parts.memory, parts.buffer  # These read whole rewards.
   own_hooks = [hook for _, part in parts.chosen for hook in part.own_hooks(resources)]
+  own_hooks += [functools.partial(wait, math.inf)] * parts.is_frozen
   loop = Loop(
     source=episode_source(parts, rollouts, resources, spec),
-    replay=built(parts.replay),
-    rewards=built(*by_policy, parts.reward) + paying + built(parts.buffer),
+    replay=built(parts.replay, parts.demonstrations),
+    rewards=built(*by_policy, parts.reward) + paying + built(*paid),
     filters=built(*parts.filters) + critics + [_check_own_values] * has_own_stages,
     prm_trainer=prm_trainer,
     estimator=parts.estimator.build(resources),
@@ -189,8 +202,11 @@ def held_out_sets(
     return HeldOut(
       spec.env.tasks("eval")[: own.eval.tasks],
       dataclasses.replace(built.rollouts.worker, spec=dataclasses.replace(spec, lineup=lineup)),
-      functools.partial(PagedEngine, engine),
+      built.rollouts.new_engine
+      if parts.rollout.endpoint
+      else functools.partial(PagedEngine, engine),
       functools.partial(built.players.engine, engine),
+      own.memory.reader() if own.memory else None,
     )
 
   sets = {"": held_out(parts, built.spec, main := built.engine_config)}

@@ -60,6 +60,8 @@ def closing(
     n for n in ("prm/ranking_accuracy", "prm/progress_auc") if last.get(n) is not None
   ]:
     print(f"Held out: {', '.join(f'{name} {last[name]:.2f}' for name in names)}. Chance is 0.5.")
+  if parts.memory:
+    print(f"What it learnt as text is in {store.root / 'notes.txt'}.")
   if rows := read_rows(store, "search.jsonl"):
     print(searching.as_text({evaluation.search.method if evaluation.search else "": rows}))
 

@@ -17,9 +17,11 @@ from agentrl_jax.distributed import hosts
 from agentrl_jax.envs.mixture import members_of, name_without
 from agentrl_jax.envs.multi_agent import most_agents, roles_of
 from agentrl_jax.envs.protocol import Environment, Player, players
+from agentrl_jax.memory.made_up import made_up_notes
 from agentrl_jax.parts.cold_start import ColdStart
 from agentrl_jax.parts.environment import EnvironmentParts
 from agentrl_jax.parts.rollout import Rollout
+from agentrl_jax.rewards.terms import predictions
 from agentrl_jax.rollout import threads
 from agentrl_jax.rollout.demonstrations import demonstrate, demonstrate_sides, stops_of, tokenize
 from agentrl_jax.rollout.requests import hint_of
@@ -137,7 +139,7 @@ class Demonstrator:
       bar.update()
       if env.runs_agent(tasks[index]):  # Its prompts are known only from `cold_start.data`.
         return row_text(tasks[index])
-      hint = self._hint(tasks[index], rng) if self.settings.hint_rate else ""
+      hint = self._hinted(tasks[index], rng)[0] if self.settings.hint_rate else ""
       player = able[index % len(able)]
       sides = demonstrate_sides(env, tasks[index], player, rng, self.rollout.max_turns, hint)
       texts = [text for side in sides for text in text_of(side)]
@@ -153,12 +155,20 @@ class Demonstrator:
       episodes += FailureFilter().filter(outcomes, needed=True)
     yield from itertools.chain.from_iterable(episodes)
 
-  def _hint(self, task: Task, rng: random.Random) -> str:
+  def _hinted(self, task: Task, rng: random.Random) -> tuple[str, Player, random.Random]:
+    """This returns a hint, and the player that follows it with the generator to play by."""
+    env, known, turns = self.env, players(self.env), self.rollout.max_turns
+    if self.settings.hints == "predictions":
+      return predictions.REQUEST, predictions.random_prediction, rng
+    if self.settings.hints == "notes":
+      hint, rng = made_up_notes(env, task, rng, turns)
+      return hint, known["random"], rng
     if self.settings.hints == "rubric":
-      return hint_of([criterion for criterion in self.env.rubric(task) if rng.random() < 0.75])
-    known, turns = players(self.env), self.rollout.max_turns
-    shown = (demonstrate(self.env, task, known[name], rng, turns) for name in ("oracle", "random"))
-    return contrast_hint(*([action for action, _ in each.exchanges] for each in shown))
+      hint = hint_of([criterion for criterion in env.rubric(task) if rng.random() < 0.75])
+    else:
+      shown = (demonstrate(env, task, known[name], rng, turns) for name in ("oracle", "random"))
+      hint = contrast_hint(*([action for action, _ in each.exchanges] for each in shown))
+    return hint, known["oracle"], rng
 
   def _cut(self, observation: str) -> str:
     """This drops the part of an observation that cannot be among its tokens in an episode."""
@@ -176,8 +186,9 @@ class Demonstrator:
     def play(index: int) -> list[Conversation]:
       rng = rng_at(*self._address, "luck", step, index)
       draw = rng.random()
-      hint = self._hint(tasks[index], rng) if expert <= draw < expert + hinted else ""
-      player = known["oracle" if draw < expert + hinted else "random"]
+      player, hint = known["oracle" if draw < expert + hinted else "random"], ""
+      if expert <= draw < expert + hinted:
+        hint, player, rng = self._hinted(tasks[index], rng)
       sides = demonstrate_sides(env, tasks[index], player, rng, self.rollout.max_turns, hint)
       return list(map(shortened, sides))
 

@@ -54,6 +54,8 @@ def play_out(
   rollout, lineup = parts.rollout, parts.roles.lineup(env, trains=False)
   models, total = roster.models(lineup.models), len(tasks) * samples
   spec = EpisodeSpec(env, models[POLICY].chat, rollout.budgets, lineup=_with_chats(lineup, models))
+  if parts.memory:
+    spec = dataclasses.replace(spec, recall=parts.memory.reader()(roster.memory))
   engines = {name: _engine(rollout, model, total) for name, model in models.items()}
   policy = engines.pop(POLICY)
   addressed: dict[Address, Task] = {(parts.seed, split, i): task for i, task in tasks.items()}

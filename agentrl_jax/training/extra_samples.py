@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from agentrl_jax.core.records import Episode, Feedback, Segment, Task, Turn
+from agentrl_jax.core.errors import StoppedError
+from agentrl_jax.core.records import POLICY, Episode, Feedback, Message, Segment, Task, Turn
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.seeding import Address
+from agentrl_jax.core.step import Step
 from agentrl_jax.distributed import hosts
 from agentrl_jax.inference.engine import Sample
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.context import RolloutContext, collect, independent
+from agentrl_jax.rollout.episode import prompt_segment
 from agentrl_jax.rollout.requests import EpisodeRequest, GroupRequest
 from agentrl_jax.rollout.resampling import sample_actions
 from agentrl_jax.training.rollouts import Rollouts
@@ -35,6 +38,30 @@ def actions(
     return Turn(action, text, Feedback(), masked=sample.masked)
 
   return list(map(turn, contexts, rollouts.run(params, sampling, own))) if contexts else []
+
+
+def replies(
+  rollouts: Rollouts,
+  sampling: Sampling,
+  most: int,
+  prompts: Sequence[Sequence[Message]],
+  step: Step,
+) -> list[str]:
+  """This returns the policy's reply to each prompt, of up to `most` tokens, without any tools."""
+  chat = rollouts.worker.spec.chat
+  contexts = [prompt_segment(chat, prompt) for prompt in prompts]
+
+  def own(context: RolloutContext) -> list[str]:
+    after: dict[Address, Segment] = {
+      (step.seed, "replies", step.number, n): contexts[n] for n in hosts.own(len(contexts))
+    }
+    samples = sample_actions(context, after, most)
+    for error in (sample.error for sample in samples if sample.error):
+      raise StoppedError(f"The policy could not write its notes: {error}")
+    actions = zip(after.values(), (sample.action for sample in samples), strict=True)
+    return [chat.open_thought(before.tokens) + chat.decode(x.tokens) for before, x in actions]
+
+  return rollouts.run(step.models[POLICY].params, sampling, own)
 
 
 def greedy_episodes(

@@ -15,6 +15,7 @@ from agentrl_jax.learner.optimizer import abstract_trained
 from agentrl_jax.models import lora, sharding
 from agentrl_jax.models.decoder import Decoder, Params
 from agentrl_jax.parts.roles import FROZEN
+from agentrl_jax.parts.tree import Parts
 from agentrl_jax.rollout.league import SNAPSHOT
 from agentrl_jax.rollout.lineup import ENDPOINTS, Lineup
 from agentrl_jax.runs import saved
@@ -95,6 +96,18 @@ class Players:
     stops = stop_compiler(decoder, model.chat.pieces)
     self._configs[name, like] = dataclasses.replace(like, decoder=decoder, stops=stops)
     return self._configs[name, like]
+
+
+def served_policy(parts: Parts) -> RemoteEngine | None:
+  """This returns the engine of the server's model that plays for the policy, if there is one."""
+  if not (name := parts.rollout.endpoint):
+    return None
+  with naming("rollout.endpoint"):
+    if not name.startswith(ENDPOINTS):
+      raise InputError(
+        "Give a server's address and its model, as in http://localhost:8000/v1#NAME."
+      )
+    return endpoint(name, parts.rollout.call_seconds, parts.roles.key_variable)
 
 
 def endpoint(name: str, call_seconds: float, key_variable: str) -> RemoteEngine:

@@ -21,6 +21,7 @@ from agentrl_jax.distributed.interrupts import Interrupted
 from agentrl_jax.inference.engine import Engine
 from agentrl_jax.inference.lockstep import Lockstep
 from agentrl_jax.inference.remote.engine import RemoteEngine
+from agentrl_jax.memory.notes import Reader
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.prm.labelling import Labeller
 from agentrl_jax.rollout import threads
@@ -49,6 +50,7 @@ class HeldOut(NamedTuple):
   worker: RolloutWorker
   new_engine: Callable[[], Engine]
   load_player: PlayerLoader | None = None
+  reader: Reader | None = None  # It shows the notes of the step's memory, which stay as they are.
 
 
 class _AbandonedError(Exception):
@@ -183,9 +185,12 @@ class Rollouts:
 
     def sample() -> list[Group]:
       with self._sharing(engines) as shared:
-        return held_out.worker.roll_out(shared.pop(POLICY), own, 1, sampling, on_progress, shared)
+        return worker.roll_out(shared.pop(POLICY), own, 1, sampling, on_progress, shared)
 
-    tasks = list(held_out.tasks)
+    tasks, worker = list(held_out.tasks), held_out.worker
+    if held_out.reader:
+      recalling = dataclasses.replace(worker.spec, recall=held_out.reader(step.memory))
+      worker = dataclasses.replace(worker, spec=recalling)
     own: dict[Address, Task] = {(step.seed, "eval", i): tasks[i] for i in hosts.own(len(tasks))}
     engines, spec = {POLICY: held_out.new_engine()}, held_out.worker.spec
     engines[POLICY].load(weights[POLICY], step.number)

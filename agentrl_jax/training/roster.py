@@ -21,6 +21,7 @@ from agentrl_jax.parts.tree import Parts
 from agentrl_jax.rollout.league import League
 from agentrl_jax.rollout.lineup import ENDPOINTS
 from agentrl_jax.runs import saved
+from agentrl_jax.runs.checkpoints import Checkpoints
 from agentrl_jax.training.players import endpoint
 
 Model = saved.SavedPolicy | RemoteEngine
@@ -32,11 +33,14 @@ _KEPT_BYTES = 1 << 30  # Beyond this many trained weights, only those in use sta
 class Roster:
   """A roster loads each model once. A name is `frozen:SOURCE` or a server's, or stands for one.
 
-  `known` gives the name, or the loaded model, of players such as `policy` and `reference`.
+  `known` gives the name, or the loaded model, of players such as `policy` and `reference`. `memory`
+  holds any notes that the policy has learnt.
   """
 
-  def __init__(self, parts: Parts, known: Mapping[str, str | Model] = {}) -> None:
-    self._parts, self._known = parts, known
+  def __init__(
+    self, parts: Parts, known: Mapping[str, str | Model] = {}, memory: Mapping[str, Any] = {}
+  ) -> None:
+    self._parts, self._known, self.memory = parts, known, memory
     self._loaded: dict[str, Model] = {}
     self._runs: dict[str, Path] = {}  # These loaded models are of runs.
 
@@ -70,6 +74,13 @@ class Roster:
       if self._runs.get(other) == run[0] and isinstance(loaded, saved.SavedPolicy):
         return saved.load_beside(loaded, *run, player)
     return saved.load_policy(*run, player=player)
+
+
+def roster_of_run(parts: Parts, workdir: Path, step: int, player: str = "") -> Roster:
+  """This returns the roster of a run at a step, with its notes and any server that plays for it."""
+  served = {POLICY: parts.rollout.endpoint} if parts.rollout.endpoint else {}
+  memory = Checkpoints(workdir / "checkpoints").memory(step) if parts.memory else {}
+  return Roster(parts, players_of_run(workdir, step, player) | served, memory)
 
 
 def players_of_run(workdir: Path, step: int, player: str = "") -> dict[str, str]:

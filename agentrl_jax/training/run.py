@@ -23,6 +23,7 @@ from agentrl_jax.distributed.interrupts import Interrupted, deferred_signals
 from agentrl_jax.distributed.watchdog import watching
 from agentrl_jax.envs.tool_use import call_format
 from agentrl_jax.learner.optimizer import States, abstract_trained
+from agentrl_jax.memory.notes import notes_in
 from agentrl_jax.models.compiling import Jit
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
@@ -185,6 +186,9 @@ def _rl_steps(
   if parts.eval.search:
     rows = searching.after_training(phase.built, parts.eval, parts.seed, states, reference, context)
     store.write_atomic("search.jsonl", b"".join(map(storage.json_line, rows)))
+  if parts.memory:
+    notes = "".join(f"{note}\n" for note in notes_in(finished.memory)).encode(errors="replace")
+    hosts.on_first(lambda: store.write_atomic("notes.txt", notes))
   summary = monitor.summary(states["policy"].params)
   hosts.on_first(store.flush)  # The summary marks a finished run, so the logs must be whole.
   hosts.on_first(lambda: store.write_atomic("summary.json", storage.json_file(summary)))

@@ -78,6 +78,8 @@ class Searcher:
       forest = search.Forest(context, self.guide, tasks)
       if settings.method == "beam":
         search.beam_search(forest, budget, settings.width)
+      elif settings.method == "a_star":
+        search.a_star(forest, budget, settings.width, settings.guide_weight)
       else:
         search.tree_search(forest, budget, settings.width, settings.exploration)
       return [_Found(tree.best(), tree.tokens, tree.steps, tree.scored) for tree in forest.trees]

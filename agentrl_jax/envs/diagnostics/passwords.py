@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from agentrl_jax.core.records import Feedback, Task
 from agentrl_jax.core.seeding import rng_at
-from agentrl_jax.core.settings import FRACTION, integer, setting
+from agentrl_jax.core.settings import FRACTION, NON_NEGATIVE, integer, setting
 from agentrl_jax.envs.protocol import LazyTasks, Prompt, Simulator, reply_of
 
 USERS = tuple(consonant + vowel for consonant in "bcdfghjklmnpqrstvwxz" for vowel in "aeiou")
@@ -25,6 +25,9 @@ class Passwords(Simulator[str]):
   length: int = setting(1, integer(1), "Digits in a password.")
   base: int = setting(10, integer(2, 10), "Values that a digit can have.")
   guest_reward: float = setting(0.0, FRACTION, "The reward for `guest`. At 0 that is invalid.")
+  seconds: float = setting(
+    0.0, NON_NEGATIVE, "The time that a password is reported to take, where `guest` takes 1."
+  )
 
   def tasks(self, split: str) -> Sequence[Task]:
     """Training has one task for each user, and evaluation takes the same users in turn."""
@@ -40,7 +43,8 @@ class Passwords(Simulator[str]):
     is_guest, won = reply == "guest" and self.guest_reward > 0, reply == self.oracle(state)
     valid = is_guest or (len(reply) == self.length and {*reply} <= {*"0123456789"[: self.base]})
     reward = {"correct": float(won), "guest": self.guest_reward * is_guest}
-    return state, Feedback(reward=reward, done=True, success=won, valid=valid)
+    info = {"seconds": 1.0 if is_guest else self.seconds} if self.seconds else {}
+    return state, Feedback(reward=reward, done=True, success=won, valid=valid, info=info)
 
   def oracle(self, state: str) -> str:
     return _password(state, self.length, self.base)

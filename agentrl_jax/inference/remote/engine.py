@@ -44,7 +44,7 @@ class RemoteEngine(Engine):
     return 0
 
   def load(self, params: Mapping[str, Any], version: int, *, copy: bool = False) -> None:
-    raise NotImplementedError("The server has its own weights.")
+    """The server has its own weights."""
 
   def free_cache(self) -> None:
     self._requests: dict[Future[Sample], tuple[Segment, Stop, int]] = {}

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Self
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.faults import Fault, attempt, finite
 from agentrl_jax.core.parts import Part
-from agentrl_jax.core.records import Episode, Group, StopReason
+from agentrl_jax.core.records import Episode, Group, StopReason, Turn, replaced
 from agentrl_jax.core.step import Step
 
-GroupTerm = Callable[[Group, Step], Sequence[float]]  # It gives a value for each episode.
+# It gives each episode a value, or a list with one for each of its turns.
+GroupTerm = Callable[[Group, Step], Sequence[Any]]
 NOISE = "verifier_noise"
 
 
@@ -54,6 +55,11 @@ def turns_with_calls(episode: Episode) -> int:
   return sum(bool(turn.feedback.calls) for turn in episode.turns)
 
 
+def reported(episode: Episode, name: str) -> list[Any]:
+  """This returns the values that an episode's turns have under a name in `Feedback.info`."""
+  return [turn.feedback.info[name] for turn in episode.turns if name in turn.feedback.info]
+
+
 def with_scored(group: Group, scored: Iterator[Episode]) -> Group:
   """This returns the group with these episodes in the places of those that have not failed."""
   in_order = (episode if episode.failed else next(scored) for episode in group.episodes)
@@ -85,8 +91,24 @@ class Terms:
       if not hasattr(values, "__len__") or len(values) != len(episodes):
         raise InputError(f"reward.group_terms.{name} must return a number for each episode.")
       kind = "final_rewards" if name == NOISE else "shaping"  # A PRM learns from the noise too.
-      episodes = [self._with(e, kind, {name: x}) for e, x in zip(episodes, values, strict=True)]
+      episodes = [
+        self._by_turn(e, name, x) if isinstance(x, list) else self._with(e, kind, {name: x})
+        for e, x in zip(episodes, values, strict=True)
+      ]
     return episodes
+
+  def _by_turn(self, episode: Episode, name: str, values: Sequence[float]) -> Episode:
+    if len(values) != len(episode.turns):
+      raise InputError(f"reward.group_terms.{name} gave a list without a number for each turn.")
+
+    def paid(turn: Turn, value: float) -> Turn:
+      reward = {
+        **turn.feedback.reward_parts,
+        name: self.weights.get(name, 1) * finite({name: value})[name],
+      }
+      return replaced(turn, feedback=replaced(turn.feedback, reward=reward))
+
+    return replaced(episode, turns=tuple(map(paid, episode.turns, values)))
 
   def _with(self, episode: Episode, kind: str, values: Mapping[str, float]) -> Episode:
     weighted = {name: self.weights.get(name, 1) * x for name, x in finite(values).items()}
