@@ -7,5 +7,9 @@ BUNDLED = {"agentrl_jax.configs": "configs", "agentrl_jax.studies": "experiments
 setup(
   packages=[*find_packages(include=["agentrl_jax*"]), *BUNDLED],
   package_dir={"agentrl_jax": "agentrl_jax", **BUNDLED},
-  package_data={"agentrl_jax": ["py.typed"], "agentrl_jax.analysis": ["templates/*"]},
+  package_data={
+    "agentrl_jax": ["py.typed"],
+    "agentrl_jax.analysis": ["templates/*"],
+    "agentrl_jax.methods": ["*.toml", "*.json"],
+  },
 )

@@ -1,8 +1,8 @@
 """This rewrites the docs' tables and figures of recorded runs: python -m experiments.document
 
 It writes the studies' sections of docs/results.md and their plots from experiments/results/, the
-table in docs/methods.md from those, the methods' recipes and experiments/survey.json, and the table
-of error rates in docs/studies.md.
+tables of docs/methods.md and the evidence of `agentrl describe` from those, the methods' notes and
+experiments/survey.json, and the table of error rates in docs/studies.md.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from agentrl_jax.analysis.results import Json, rounded, to_bytes, up_to_date
 from agentrl_jax.analysis.runs import AXES, LABELLED
 from agentrl_jax.analysis.verdicts import Outcome
 from agentrl_jax.core import storage
-from agentrl_jax.methods import METHODS
+from agentrl_jax.methods import FAMILIES, METHODS, descriptions
 from experiments import error_rates, evidence, survey
 from experiments.survey_configs import TRIALS
 
@@ -26,6 +26,9 @@ PAGE = ROOT / "docs" / "results.md"
 METHODS_PAGE = ROOT / "docs" / "methods.md"
 STUDIES_PAGE = ROOT / "docs" / "studies.md"
 SURVEY = ROOT / "experiments" / "survey.json"
+_METHOD_COLUMNS = (
+  "| Name | Paper and idea | Departures | Formula from | One run | Where it matters |"
+)
 
 
 @functools.cache
@@ -114,26 +117,29 @@ def studies_page() -> str:
   return _filled(STUDIES_PAGE, "error rates", f"\n{error_rates.table().markdown()}\n")
 
 
-def methods_page() -> str:
-  """This returns the methods page, with its table generated anew.
-
-  It keeps two columns, the departures and the formula's source, as they are.
-  """
+def evidence_of_methods() -> dict[str, Json]:
+  """This returns each method's command, the result of that run, and what the studies show."""
   scores = json.loads(SURVEY.read_bytes())
-
-  def row(match: re.Match[str]) -> str:
-    name, method = match[1], METHODS[match[1]]
-    settings = {
-      f"reward.weights.{k}": v for k, v in method.settings.get("reward.weights", {}).items()
+  return {
+    name: {
+      "command": survey.command_of(name),
+      "run": _one_run(name, *scores[name]),
+      "studies": evidence.findings(name, all_results()),
     }
-    settings = {k: v for k, v in method.settings.items() if k != "reward.weights"} | settings
-    parts = ", ".join(f"`{key}={value}`" for key, value in settings.items())
-    run = _one_run(name, *scores[name])
-    shown = evidence.cell(name, all_results())
-    return f"| `{name}` | {method.paper} | {parts} |{match[2]}| {run} | {shown} |"
+    for name in METHODS
+  }
 
-  cells = r"^\| `(\w+)` \|[^|]*\|[^|]*\|([^|]*\|[^|]*)\|.*\|$"
-  return re.sub(cells, row, METHODS_PAGE.read_text("utf-8"), flags=re.MULTILINE)
+
+def methods_page() -> str:
+  """This returns the methods page, with each family's table generated anew."""
+  shown, lines = evidence_of_methods(), []
+  for family, methods in FAMILIES.items():
+    lines += ["", f"## {family}", "", _METHOD_COLUMNS, "| --- " * 6 + "|"]
+    for name, method in methods.items():
+      note, own = descriptions.notes()[name], shown[name]
+      cells = f"{method.paper}. {note['summary']}", note["departures"], note["source"], own["run"]
+      lines.append(f"| `{name}` | {' | '.join(cells)} | {' '.join(own['studies'])} |")
+  return _filled(METHODS_PAGE, "methods", "\n".join(lines) + "\n")
 
 
 def _one_run(method: str, before: float, after: float) -> str:
@@ -159,12 +165,13 @@ def record_survey(workdir: Path) -> None:
 
 
 def main() -> None:
-  """This writes the three pages and the plots."""
+  """This writes the three pages, the evidence and the plots."""
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--survey", type=Path, help="first record the run of either survey")
   if workdir := parser.parse_args().survey:
     record_survey(workdir)
   METHODS_PAGE.write_text(methods_page(), "utf-8")
+  descriptions.EVIDENCE.write_text(json.dumps(evidence_of_methods(), indent=1) + "\n", "utf-8")
   PAGE.write_text(page(), "utf-8")
   STUDIES_PAGE.write_text(studies_page(), "utf-8")
   (folder := PAGE.parent / "figures").mkdir(exist_ok=True)

@@ -20,6 +20,16 @@ LINKS = [
   ("dynamic_sampling", "dynamic sampling", "larger batch", "dapo"),
   ("dynamic_sampling", "StarPO-S", "GRPO", "starpo_s"),
   ("estimators", "PPO sparse", "RLOO sparse", "ppo"),
+  ("exploration_aids", "PPO++", "PPO", "ppo_pp"),
+  ("exploration_aids", "snapshots", "PPO", "snapshot"),
+  ("exploration_aids", "AggreVaTeD", "PPO", "aggrevated"),
+  ("exploration_aids", "LATR", "GRPO", "latr"),
+  ("exploration_aids", "REX-RAG", "GRPO, search", "rex_rag"),
+  ("exploration_aids", "REX-RAG", "uncorrected", "rex_rag"),
+  ("grounding", "GUI-G1", "hits", "gui_g1"),
+  ("grounding", "GUI-G1", "IoU", "gui_g1"),
+  ("grounding", "dynamic", "loose", "dynamic_iou"),
+  ("grounding", "dynamic", "strict", "dynamic_iou"),
   ("in_context", "AD", "experts", "algorithm_distillation"),
   ("in_context", "LHF, noisy", "AD, noisy", "lhf"),
   ("in_context", "LHF", "AD", "lhf"),
@@ -48,6 +58,10 @@ LINKS = [
   ("process_rewards", "PRIME", "outcome only", "prime"),
   ("process_rewards", "SPA-RL", "outcome only", "spa_rl"),
   ("process_rewards", "PAV", "outcome only", "pav"),
+  ("ranking_credit", "Rank-GRPO", "GRPO", "rank_grpo"),
+  ("ranking_credit", "VPO", "GRPO", "vpo"),
+  ("ranking_credit", "DW-GRPO", "GRPO", "dw_grpo"),
+  ("ranking_credit", "Text2Grad", "PPO", "text2grad"),
   ("replay", "replay", "GRPO", "replay_grpo dart"),
   ("replay", "self-imitation", "GRPO", "spear"),
   ("replay", "prioritized", "GRPO", "prioritized"),
@@ -71,6 +85,9 @@ LINKS = [
   ("teams", "PPO", "CORY", "cory"),
   ("teams", "CORY", "PPO", "cory"),
   ("teams", "MARS2", "one agent", "mars2"),
+  ("thinking_with_images", "no bonus", "one turn", "visual_tools"),
+  ("thinking_with_images", "DeepEyes", "no bonus", "deepeyes"),
+  ("thinking_with_images", "DeepEyes", "unconditional", "deepeyes"),
   ("tool_cost", "GRPO", "OTC", "otc"),
   ("tricks", "Dr. GRPO", "GRPO", "dr_grpo"),
   ("tricks", "DAPO", "GRPO", "dapo"),
@@ -91,8 +108,8 @@ def comparisons_of(results: Json, arm: str, than: str) -> Iterator[tuple[str, Js
       yield name, each
 
 
-def cell(method: str, studies: Mapping[str, Json]) -> str:
-  """This returns a method's cell in the table of methods, with every outcome that bears on it.
+def findings(method: str, studies: Mapping[str, Json]) -> list[str]:
+  """This returns a line of Markdown for every outcome that bears on a method.
 
   A mechanism is shown if a comparison stated that an arm is better, and the arm was.
   """
@@ -111,4 +128,4 @@ def cell(method: str, studies: Mapping[str, Json]) -> str:
       unit = f" in {metric}" * (metric != "success" and "metric" not in each)
       lines.append(f"{link}, {name}{unit}: {outcome}.")
       is_shown |= shows
-  return " ".join(["Not shown."] * (not is_shown) + list(dict.fromkeys(lines)))
+  return ["No study shows a gain."] * (not is_shown) + list(dict.fromkeys(lines))

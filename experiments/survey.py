@@ -4,13 +4,14 @@ It has one seed, so it shows that each method learns and ranks none. `experiment
 its results.
 """
 
+import json
+import shlex
 from typing import Any
 
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Study
 from agentrl_jax.methods import METHODS
-from experiments.studies.process_rewards import true_progress
-from experiments.survey_configs import TRIALS
+from experiments.survey_configs import TRIALS, Trial
 
 _HINTS = {"cold_start.expert_rate": 0.15, "cold_start.hint_rate": 0.25}
 _GRID = {"env.name": "gridworld", "env.gridworld.walls": 0, "rollout.max_turns": 7}
@@ -42,8 +43,8 @@ TASKS: dict[str, tuple[dict[str, Any], str]] = {
 
 # These methods cannot run, or do not learn, without these settings.
 _GIVEN: dict[str, dict[str, Any]] = {
-  "ppr": {"prm.judge": true_progress},
-  "atom_searcher": {"prm.judge": true_progress},
+  "ppr": {"prm.judge": "progress"},
+  "atom_searcher": {"prm.judge": "progress"},
   "math_shepherd": {"prm.forked_episodes": 1},
   "pav": {"prm.forked_episodes": 1},
   "saas": {"guidance.closed_book_text": "?"},  # A policy from scratch knows no other words.
@@ -57,6 +58,21 @@ def task_of(method: str) -> tuple[str, dict[str, Any]]:
   """This returns the name and the settings of the task that a method trains on."""
   suited = ((name, settings) for name, (settings, own) in TASKS.items() if method in own.split())
   return next(suited, ("search", {}))
+
+
+def command_of(method: str) -> str:
+  """This returns the command that makes a method's run, apart from the seed."""
+  trial = TRIALS.get(method) or Trial(
+    "two_hops", settings=task_of(method)[1] | _GIVEN.get(method, {})
+  )
+  settings = {"method": method, **trial.settings}
+  settings |= {"distill.teacher": "runs/NAME"} if method == "distill" else {}
+  flags = (shlex.quote(f"--config.{key}={_as_text(value)}") for key, value in settings.items())
+  return " ".join(["agentrl launch", f"--config={trial.config}", *flags])
+
+
+def _as_text(value: Any) -> str:
+  return value if isinstance(value, str) else json.dumps(value)
 
 
 def get_study() -> Study:

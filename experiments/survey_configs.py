@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Study
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 
 class Trial(NamedTuple):
@@ -20,7 +20,7 @@ class Trial(NamedTuple):
   settings: Mapping[str, Any] = {}
 
 
-_JUDGE = {"prm.judge": "experiments.studies.process_rewards:true_progress"}
+_JUDGE = {"prm.judge": "progress"}
 _TRIVIA = {"env.trivia.failure_rate": 0.3}
 _NOTES = {"memory.writer": "successes"}
 _PREDICTING = {

@@ -26,7 +26,7 @@ LEFT_OUT = {
   r"gs://|gcloud": "needs a cloud project, and tests/buckets has a fake bucket",
   r"agentrl doctor": "takes a minute, and tests/doctor runs it",
   r"agentrl serve": "runs until it is stopped, and tests/serving runs it",
-  r"agentrl eval http|teacher\.jsonl": "needs a server, and tests/cli runs one",
+  r"agentrl eval http|teacher\.jsonl|rollout\.endpoint": "needs a server, and tests/cli runs one",
   r"--pilot": "makes many runs, and tests/ablation runs it",
   r"experiments\.document": "rewrites the docs",
 }

@@ -1,11 +1,14 @@
 """The host's packages load without JAX, so that a mistake in a config is reported at once."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-HOST_PACKAGES = "core text data tools rewards envs analysis parts methods config ablation cli"
+HOST_PACKAGES = (
+  "core text data tools rewards envs analysis memory parts methods config ablation cli"
+)
 SCRIPT = """
 import importlib, pkgutil, sys
 
@@ -50,3 +53,9 @@ def test_every_folder_of_source_is_a_package_and_so_is_installed():
   folders = {path.parent for path in (ROOT / "agentrl_jax").rglob("*.py")}
   assert ROOT / "agentrl_jax/runs" in folders
   assert not [folder for folder in folders if not (folder / "__init__.py").exists()]
+
+
+def test_no_bundled_config_or_study_imports_what_a_wheel_lacks():
+  files = [*ROOT.glob("configs/*.py"), *ROOT.glob("experiments/studies/*.py")]
+  outside = re.compile(r"^(from|import) (experiments|configs|examples|tests)\b", re.MULTILINE)
+  assert len(files) > 100 and not [file.name for file in files if outside.search(file.read_text())]

@@ -80,7 +80,9 @@ class Diagnosis:
   def _check(self) -> None:
     rows = self._first, list(self._last)
     history = History(self._settings, *rows, self._has_moved, self._most_prm_weight)
-    for rule in _RULES:
+    on = self._settings.get  # A run that learns only in text has no gradient to judge.
+    is_frozen = on("memory.name", "none") != "none" and on("advantage.name") == "none"
+    for rule in (_cut_off, _invalid) if is_frozen else _RULES:
       if rule not in self._found and (warning := rule(history)):
         self._found[rule] = warning
 
@@ -136,6 +138,11 @@ def _no_token(run: History) -> str | None:
     if keys
     else "Every episode failed or was masked. Check any advantage.name or loss.cov of your own."
   )
+  if run.settings.get("guidance.hard_below"):
+    advice = (
+      "A task's first group only measures it. If that takes much of the run, raise steps, or use "
+      "fewer tasks with curriculum.pool or data.train."
+    )
   return f"No token was trained {run.when}, so the weights did not change. {advice}"
 
 

@@ -60,3 +60,8 @@ def info_metrics(groups: Sequence[Group]) -> dict[str, float]:
       if isinstance(value, numbers.Real) and math.isfinite(value):
         found.setdefault(name, []).append(float(value))
   return {f"info/{name}": statistics.fmean(values) for name, values in sorted(found.items())}
+
+
+def tokens(side: Episode) -> float:
+  """This counts the tokens that were read or written, in the contexts of all of a match's roles."""
+  return sum(len(x.turns[-1].action.all_tokens()) for x in (side, *side.sides) if x.turns)

@@ -26,6 +26,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
   "check": commands.check,
   "doctor": commands.doctor,
   "list": commands.list_names,
+  "describe": commands.describe,
   "data": commands.print_tasks,
 }
 

@@ -96,7 +96,10 @@ def _parser() -> argparse.ArgumentParser:
   )
   doctor.add_argument("--json", action="store_true", help="print one JSON object, for a bug report")
   names = subparsers.add_parser("list", help="name the built-in methods, environments and more")
-  names.add_argument("--json", action="store_true", help="print one JSON object")
+  describe = subparsers.add_parser("describe", help="explain a method, with a command to try")
+  describe.add_argument("method", help="a name from `agentrl list`, such as dapo")
+  for command in (names, describe):
+    command.add_argument("--json", action="store_true", help="print one JSON object")
   data = subparsers.add_parser("data", help="print a file of tasks as it is read")
   data.add_argument("file", help=FORMATS)
   data.add_argument(

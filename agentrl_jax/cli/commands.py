@@ -153,23 +153,16 @@ def doctor(args: Namespace) -> int:
 
 def list_names(args: Namespace) -> None:
   """This prints the names of the built-in methods, PRMs, environments, studies and the like."""
-  from agentrl_jax.ablation.plan import STUDIES
-  from agentrl_jax.config.loading import bundled
-  from agentrl_jax.envs import ENVIRONMENTS
-  from agentrl_jax.methods import METHODS
-  from agentrl_jax.parts.prms import PRMS
-  from agentrl_jax.tools import TOOLS
+  from agentrl_jax.cli import describing
 
-  names = {
-    "methods": list(METHODS),
-    "prms": [name for name, kind in PRMS.parts.items() if kind],
-    "envs": list(ENVIRONMENTS),
-    "tools": list(TOOLS),
-    "studies": list(bundled(STUDIES)),
-    "configs": list(bundled("configs")),
-  }
-  lines = (f"{kind}: {', '.join(items)}" for kind, items in names.items() if items)
-  print(json.dumps(names) if args.json else "\n".join(lines))
+  describing.list_names(args)
+
+
+def describe(args: Namespace) -> None:
+  """This prints what there is to know about a built-in method."""
+  from agentrl_jax.cli import describing
+
+  describing.describe(args)
 
 
 def print_tasks(args: Namespace) -> None:

@@ -253,7 +253,7 @@ class Source(enum.StrEnum):
   SEARCHED = "searched"  # A verifier chose its earlier actions, among several in each turn.
   RUNNER_UP = "runner_up"  # It branched from another episode, at the second likeliest token.
   PROBE = "probe"  # It went on after a hint that took the place of another episode's answer.
-  ASSISTED = "assisted"  # A guide took its first or its last turns, which are masked.
+  ASSISTED = "assisted"  # A guide took its first turns or any after a limit, and those are masked.
 
 
 @aliases.old_fields

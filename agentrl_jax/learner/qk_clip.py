@@ -34,9 +34,10 @@ class _Measuring:
   ) -> tuple[jax.Array, jax.Array]:
     """`q` is [B, T, kv heads, group, D] and `k` is [B, T, kv heads, D]. The maxima are [heads]."""
     keys = jnp.arange(q.shape[1])
+    is_padding = (self.positions == 0) & (self.subtree_end <= keys + 1)  # It is a root alone.
 
     def largest(query: jax.Array) -> jax.Array:
-      seen = (keys <= query) & (query < self.subtree_end)
+      seen = (keys <= query) & (query < self.subtree_end) & ~is_padding
       if window is not None:
         seen &= self.positions[:, query, None] - self.positions < window
       logits = jnp.einsum("bkgd,btkd->btkg", q[:, query], k, preferred_element_type=jnp.float32)

@@ -13,6 +13,7 @@ from agentrl_jax.core.step import Step
 from agentrl_jax.learner import batches
 from agentrl_jax.learner.hooks import UpdatePlan
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.rewards.terms import reported
 from agentrl_jax.text.spans import in_matches
 
 _THOUGHT = re.compile(rb"\A.*</think>", re.DOTALL)  # The template may have opened it.
@@ -43,20 +44,16 @@ def add_thought_entropy(
 
 
 def weight_by_duration(plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
-  """This hook multiplies each turn's advantage by its duration over the batch's mean duration."""
-  episodes, advantages = plan.batch.episodes, np.asarray(plan.batch.targets.advantages)
-  known = [
-    t.feedback.info["seconds"] for e in episodes for t in e.turns if "seconds" in t.feedback.info
-  ]
-  if not any(known):
+  """This hook multiplies an episode's advantages by its duration over the batch's mean duration.
+
+  An episode that reports none counts as taking the mean.
+  """
+  seconds = np.array([sum(reported(e, "seconds")) for e in plan.batch.episodes], np.float32)
+  if not seconds.any():
     return plan
-  mean = step.metrics["duration/mean"] = statistics.fmean(known)
-  seconds = batches.per_token(
-    episodes,
-    advantages.shape[1],
-    lambda _, turn: [turn.feedback.info.get("seconds", mean)] * len(turn.action.tokens),
-  )
-  return plan.with_advantages(advantages * seconds / np.float32(mean))
+  mean = step.metrics["duration/mean"] = float(seconds[seconds > 0].mean())
+  weights = np.where(seconds > 0, seconds / mean, 1)[:, None]
+  return plan.with_advantages(np.asarray(plan.batch.targets.advantages) * weights)
 
 
 def mixture_logprobs(
@@ -86,9 +83,10 @@ def correct_for_probes(
 ) -> UpdatePlan:
   """This hook takes each ratio against the mixture of the policy and its probes (REX-RAG)."""
   batch = plan.batch
-  if not (probes := [n for n, e in enumerate(batch.episodes) if e.source is Source.PROBE]):
-    return plan
+  probes = [row for row, episode in enumerate(batch.episodes) if episode.source is Source.PROBE]
   own = [episode for episode in batch.episodes if episode.source is not Source.PROBE]
+  if not (probes and own):
+    return plan
   rates = len(probes) / len(batch.episodes), statistics.fmean(not e.success for e in own)
   old = _old_logprobs(plan, params)
   mixed = old + math.log(1 - rates[0])
@@ -98,7 +96,9 @@ def correct_for_probes(
     places, count = range(hint[0], hint[-1] + 1), len(tokens)
     mixed[row, :count] = mixture_logprobs(old[row, :count], tokens, places, pool, rates)
   mixed *= batches.policy_mask(batch.episodes, old.shape)
-  return dataclasses.replace(plan, batch=batch.with_targets(old_logprobs=mixed))
+  sampler = np.asarray(batch.targets.sampler_logprobs) + mixed - old  # Their gap stays the same.
+  corrected = batch.with_targets(old_logprobs=mixed, sampler_logprobs=sampler)
+  return dataclasses.replace(plan, batch=corrected)
 
 
 def blend_demonstrations(plan: UpdatePlan, params: Params, step: Step) -> UpdatePlan:
@@ -110,7 +110,7 @@ def blend_demonstrations(plan: UpdatePlan, params: Params, step: Step) -> Update
   """
   batch, groups = plan.batch, np.array(plan.batch.groups)
   shown = np.array([episode.source is Source.OFFLINE for episode in batch.episodes], bool)
-  if not shown.any():
+  if shown.all() or not shown.any():
     return plan
   scores = plan.learner.score(params, batch.episodes, as_sampled=True, with_entropy=True)
   old, advantages = np.array(scores.logprobs), np.array(batch.targets.advantages)
@@ -121,6 +121,7 @@ def blend_demonstrations(plan: UpdatePlan, params: Params, step: Step) -> Update
   weights = []
   for row in np.flatnonzero(shown):
     others = np.array(won)[(groups == groups[row]) & ~shown]
+    others = others if len(others) else np.zeros(1)  # A filter may have dropped them all.
     old[row] = np.log(others.mean() * np.exp(old[row]) + 1 - others.mean() + 1e-30) * mask[row]
     weights.append(np.clip(changes[0] / changes[1] if changes[1] else 1, 1, len(others)))
     advantages[row] *= weights[-1]

@@ -14,6 +14,7 @@ from agentrl_jax.text.thoughts import without_thoughts
 from agentrl_jax.text.tokenizer import Tokenizer
 
 _FORM = f"Write each note on a line of its own, as: situation {ARROW} advice. Write nothing else."
+_LEAST_TOKENS = 96  # An episode in a prompt gets at least this much room.
 _BULLET = re.compile(r"\s*(?:[-*\u2022]|\d+[.)])\s+")
 
 
@@ -57,7 +58,10 @@ def ask_each(function: Callable[..., str], briefs: Sequence[Brief]) -> list[str]
 
 @dataclasses.dataclass(frozen=True)
 class ModelWriter:
-  """This writer prompts a model, with the episodes cut to equal shares of the room that is left."""
+  """This writer prompts a model, with the episodes cut to equal shares of the room that is left.
+
+  If there are too many, it takes evenly spaced ones from the best to the worst.
+  """
 
   reply: Callable[[Sequence[Sequence[Message]], Step], Sequence[str]]
   tokenizer: Tokenizer
@@ -69,12 +73,15 @@ class ModelWriter:
   def _text(self, brief: Brief) -> str:
     notes, request = as_hint(brief.notes, "The notes so far:"), f"{brief.instruction} {_FORM}"
     room = self.room - len(self.tokenizer.encode(notes + request))
-    if (share := room // max(len(brief.episodes), 1) - 2) < 16:
+    if room < _LEAST_TOKENS * min(len(brief.episodes), 2):
       raise InputError(
-        f"The writer's prompt has no room for {len(brief.notes)} note(s) and {len(brief.episodes)} "
-        "episode(s). Raise rollout.max_tokens, or lower memory.size or memory.writer_tokens."
+        f"The writer's prompt has no room beside {len(brief.notes)} note(s). Raise "
+        "rollout.max_tokens, or lower memory.size or memory.writer_tokens."
       )
-    shown = [shorten.to_tokens(_transcript(e), share, self.tokenizer) for e in brief.episodes]
+    ranked = sorted(brief.episodes, key=lambda episode: -episode.reward)
+    count = min(len(ranked), room // _LEAST_TOKENS)
+    chosen = (ranked[n * (len(ranked) - 1) // max(count - 1, 1)] for n in range(count))
+    shown = [shorten.to_tokens(_transcript(e), room // count - 8, self.tokenizer) for e in chosen]
     return "\n\n".join(filter(None, [*shown, notes, request]))
 
 

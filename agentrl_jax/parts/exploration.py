@@ -94,6 +94,13 @@ class Probing(Start):
     yield from super().conflicts(parts)
     if not self.hints or not all(hint.strip() for hint in self.hints):
       yield "probes.hints needs one text or more, and none of them may be empty."
+    if parts.buffer or parts.plan.rounds:
+      yield "probes.share cannot be used with replay.groups or filter.rounds. Choose one."
+    if self.corrected and self.share > getattr(parts.loss.objective, "high", 1):
+      yield (
+        "With probes, the other episodes' ratios start at up to 1 + probes.share, which would be "
+        "clipped. Keep probes.share at or below loss.clip_high."
+      )
     if parts.rollout.top_k or parts.rollout.top_p < 1:
       yield "A hint may have no probability under rollout.top_k or rollout.top_p. Unset them."
 
@@ -136,6 +143,8 @@ class Guide(Start):
 
   def conflicts(self, parts: Any) -> Iterator[str]:
     yield from super().conflicts(parts)
+    if parts.rollout.max_turns < 2:
+      yield "A guide takes whole turns, so guide.chance needs rollout.max_turns to be 2 or more."
     if self.finishes and getattr(parts.estimator, "lam", 1) < 1:
       yield "The critic never learns the turns that guide.finishes adds. Set advantage.lam=1."
 

@@ -207,12 +207,12 @@ class ThoughtEntropy(Part):
 
 
 class DurationWeights(Part):
-  """This weights each turn by how long it took, which undoes collection by a clock."""
+  """This weights each episode by how long it took, which undoes collection by a clock."""
 
   on: bool = setting(
     False,
     FLAG,
-    "A turn's advantage is scaled by the `seconds` in its `Feedback.info`, over their mean.",
+    "An episode's advantages are scaled by the `seconds` in its `Feedback.info`, over their mean.",
     "advantage.by_duration",
     switch=True,
   )

@@ -108,6 +108,15 @@ class Labelling(Part):
       yield "prm.forked_episodes is more than rollout.group_size. Lower it; 0 forks them all."
 
 
+class TrueProgress(Part):
+  """This judge scores a turn 1 if it raised the environment's `progress`, and otherwise 0."""
+
+  needs = Needs(environment=("progress",), otherwise="give your own prm.judge")
+
+  def build(self, resources: Any) -> Any:
+    return lambda episode: [float(bool(turn.progressed)) for turn in episode.turns]
+
+
 class Judge(Part):
   """A judge scores each turn of an episode. It is a function, or a model behind an endpoint."""
 
@@ -115,10 +124,10 @@ class Judge(Part):
   judge: Part | None = Slot(
     "",
     PART,
-    "Your function from an `Episode` to a score for each turn, or for `text2grad` to quotes.",
+    "Your [function](prms.md#judges) of an `Episode`, or the environment's `progress`.",
     strict=True,
     takes=("episode",),
-    parts={"": None},
+    parts={"": None, "progress": TrueProgress},
   ).field()
   judge_url: str = setting(
     "", TEXT, "A judge's OpenAI-compatible endpoint, up to `/v1`.", resumable=True, strict=True

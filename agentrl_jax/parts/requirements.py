@@ -159,11 +159,12 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
         f"{choice} needs the environment's `{method}` method, and {name_without(env, method)} "
         f"has none. Write one, or {part.needs.otherwise}."
       )
-  if part.needs.reports and (missing := _unreported(env, part.needs.reports)):
-    raise InputError(
-      f"{choice} reads {missing[0]!r} in Feedback.info, which {plugins.name_of(env)} did not "
-      f"report in a trial episode. Add it, or {part.needs.otherwise}."
-    )
+  for member in members_of(env).values() if part.needs.reports else ():
+    for name in _unreported(member, part.needs.reports):
+      raise InputError(
+        f"{choice} reads {name!r} in Feedback.info, which {plugins.name_of(member)} did not report "
+        f"in a trial episode. Add it, or {part.needs.otherwise}."
+      )
   if "rubric" in part.needs.environment:
     with checked.stopping_on_faults():
       lines = env.rubric(env.tasks("train")[0])
@@ -175,14 +176,11 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
 
 def _unreported(env: Environment[Any], names: Sequence[str]) -> list[str]:
   """This lists the names that no scripted player's episode has in its info, if there is one."""
-  found, was_played = set[str](), False
-  for member in members_of(env).values():
-    task = member.tasks("train")[0]
-    for player in () if roles_of(member) else players(member).values():
-      with checked.stopping_on_faults():
-        shown = demonstrate(member, task, player, rng_at("reports"), max(member.turns_needed, 16))
-      found, was_played = found.union(*(x.info for _, x in shown.exchanges)), True
-  return [name for name in names if was_played and name not in found]
+  task, scripts = env.tasks("train")[0], [] if roles_of(env) else list(players(env).values())
+  with checked.stopping_on_faults():
+    shown = [demonstrate(env, task, x, rng_at("trial"), max(env.turns_needed, 16)) for x in scripts]
+  found = {name for each in shown for _, feedback in each.exchanges for name in feedback.info}
+  return [name for name in names if shown and name not in found]
 
 
 def check_samples_differ(temperature: float) -> None:

@@ -158,6 +158,10 @@ class DynamicWeights(Part):
   dynamic_temperature: float = setting(1.0, POSITIVE, "A higher value keeps the weights nearer 1.")
   function = "rewards.terms.balancing:balanced"
 
+  def conflicts(self, parts: Any) -> Iterator[str]:
+    for name in (name for name, term in parts.reward.named.items() if term.replaces_reward):
+      yield f"The term {name} replaces the reward, whose parts reward.dynamic_window weights."
+
 
 class Reward(Part):
   """The reward is the environment's, plus the user's terms and the built-in ones, each weighted."""

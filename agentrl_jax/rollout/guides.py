@@ -58,9 +58,9 @@ class Guided:
 
   def _roll_out(self, context: RolloutContext, own_turns: dict[EpisodeRunner, int]) -> None:
     """This lets the policy take so many turns of each episode, and the guide the rest."""
+    for runner in own_turns:  # Those that end early count too, or they would bias `success`.
+      runner.source = Source.ASSISTED
     for turn in range(max(own_turns.values(), default=0)):
       context.run([x for x, count in own_turns.items() if turn < count and not x.episode], turns=1)
     while live := [runner for runner in own_turns if not runner.episode]:
-      for runner in live:
-        runner.source = Source.ASSISTED
       context.call_each(EpisodeRunner.play, [(runner, self.guide) for runner in live])

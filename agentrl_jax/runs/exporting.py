@@ -49,6 +49,7 @@ def export(
       write_adapter(folder, decoder, jax.device_get(params), source, dtype)
     else:
       write_policy(folder, saved.load_policy(workdir, step, saved.host_mesh(), player), dtype)
+      saved.warn_of_notes(workdir)
   return step
 
 

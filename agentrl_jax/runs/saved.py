@@ -1,5 +1,6 @@
 """This module loads the policy of a run, or a pretrained one, by default onto one device."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +77,10 @@ def load_policy(
   workdir: Path, step: int, mesh: Mesh | None = None, player: str = POLICY
 ) -> SavedPolicy:
   """This loads the policy, or another trained player, that a run saved at a step."""
+  if directory.read_config(workdir).rollout.endpoint:
+    raise InputError(
+      f"A server's model played in {workdir}, so it has no weights. What it learnt is in notes.txt."
+    )
   model = model_of(workdir)
   checkpoints = Checkpoints(workdir / "checkpoints")
   architecture, chat = model.describe(directory.saved_tokenizer(RunStore(workdir)))
@@ -86,6 +91,15 @@ def load_policy(
   checkpoints.check_frozen(step, frozen)
   params = lora.join(_trained(workdir, step, decoder, player), frozen)
   return SavedPolicy(model.source, decoder, params, chat)
+
+
+def warn_of_notes(workdir: Path) -> None:
+  """This warns that a run's weights come without the notes of its memory, if it has one."""
+  if directory.read_config(workdir).memory.name != "none":
+    logging.getLogger(__name__).warning(
+      f"These are only the weights. The run also learnt {workdir / 'notes.txt'}, so put those "
+      "notes in your prompts."
+    )
 
 
 def load_beside(policy: SavedPolicy, workdir: Path, step: int, player: str) -> SavedPolicy:

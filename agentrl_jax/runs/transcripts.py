@@ -63,6 +63,8 @@ def to_json(
   def pieces(segment: Segment | None) -> list[str]:
     if not (segment and tokenizer):
       return []
+    if not tokenizer.pieces:  # A server's tokens are not known, so these only stand for its text.
+      return [tokenizer.decode([token]) for token in segment.tokens]
     # A character that is split over tokens goes to the last of them.
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     repeats = {x.start + n for x in segment.media for n in range(1, x.length)}  # Of placeholders.

@@ -44,6 +44,8 @@ def load_backend(
     raise InputError(f"A context needs room for 2 tokens or more, not {context_tokens!r}.")
   compilation_cache.enable()
   policy, run = saved.load_named(source, make_mesh()), split_name(split_player(source)[0])
+  if run:
+    saved.warn_of_notes(run[0])
   recorded = read_run_config(RunStore(run[0])) if run else {}
   values = flatten(stored_config(recorded))  # A model that is no run gets the defaults.
   trained_tokens = values["rollout.max_tokens"] if run else 0

@@ -93,12 +93,13 @@ class Index:
   def rank_of(self, query: str, wanted: Sequence[int]) -> float:
     """This returns the best rank of some texts, from 1, or infinity if none of them matches.
 
-    A text counts as below all that tie with it, so that a vague query gains nothing by luck.
+    A text counts as below all others that tie with it, so that a vague query gains nothing by luck.
     """
     order, scores = self._ranked(query)
     if not len(places := np.flatnonzero(np.isin(order, wanted))):
       return math.inf
-    return int(np.flatnonzero((scores == scores[places[0]]).all(-1))[-1]) + 1
+    last = np.flatnonzero((scores == scores[places[0]]).all(-1))[-1]
+    return int(last - (places <= last).sum()) + 2
 
   def _ranked(self, query: str) -> tuple[np.ndarray, np.ndarray]:
     """This returns the matches in order, [n], and their scores in both stages, [n, 2]."""

@@ -3,6 +3,7 @@
 A program's working memory is what it allocates besides its arguments.
 """
 
+import dataclasses
 import hashlib
 from typing import Any
 
@@ -30,6 +31,8 @@ def lowered_gradient(learner: Learner, longest: int) -> jax.stages.Lowered:
   decoder, shape = learner.decoder, learner.minibatch_shape
   per_token: Any = jax.ShapeDtypeStruct(shape, jnp.float32)
   batch, targets = _widest(learner, shape, longest), gradients.LossInputs(*[per_token] * 6)
+  if getattr(learner.loss.objective, "reads_turns", False):
+    targets = dataclasses.replace(targets, turn=per_token.update(dtype=jnp.int32))
   mask, returns = per_token.update(dtype=bool), per_token.update(shape=shape[:1])
   others = BatchInputs(mask, per_token, per_token, returns, returns.update(dtype=jnp.int32))
   inputs = learner.loss, learner.sampling, batch, targets, per_token, learner.loss.batch and others

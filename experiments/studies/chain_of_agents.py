@@ -2,14 +2,9 @@
 
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from agentrl_jax.core.records import Episode
+from agentrl_jax.analysis.roles import tokens
 
 _TEAM = {"env.name": "search_team", "cold_start.steps": 120, "cold_start.expert_rate": 1.0}
-
-
-def tokens(side: Episode) -> float:
-  """This counts the tokens that were read or written, in the contexts of all of a match's roles."""
-  return sum(len(x.turns[-1].action.all_tokens()) for x in (side, *side.sides) if x.turns)
 
 
 def get_study() -> Study:

@@ -1,8 +1,8 @@
-"""This study tests guides, lookahead trees and probes, where the policy seldom succeeds at first."""
+"""This study tests guides, lookahead trees and probes, where early successes are rare."""
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _RATE = "optimizer.learning_rate"
 

@@ -51,5 +51,6 @@ def get_study() -> Study:
     "of the boxes are random. Its boxes seldom reach the paper's thresholds of 0.85 to 0.99, so "
     "they are 0.3, 0.5 and 0.7 here. The learning rate is tuned for GUI-G1 and for the rising "
     "threshold, and their variants take the same. "
-    "Every arm is also evaluated with shuffled images.",
+    "Every arm is also evaluated with shuffled images. The first 8 seeds left two comparisons "
+    "unresolved, so 16 were added, which makes a chance result somewhat likelier.",
   )

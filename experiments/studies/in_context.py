@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, NoHigher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _RATE = "optimizer.learning_rate"
 _WIPED = {"env.block.context": "episode"}

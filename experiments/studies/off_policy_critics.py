@@ -2,7 +2,7 @@
 
 from agentrl_jax import load_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _RATE, _CRITIC_RATE, _EPOCHS = "optimizer.learning_rate", "critic.learning_rate", "learner.epochs"
 _RATES = [1.5e-3, 3e-3, 6e-3]

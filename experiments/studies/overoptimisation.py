@@ -2,7 +2,7 @@
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 
 def get_study() -> Study:

@@ -5,8 +5,8 @@ Each family of arms starts from its own bundled config, and is compared only wit
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
-from experiments.studies.chain_of_agents import tokens
+from agentrl_jax.ablation.config_settings import settings_of
+from agentrl_jax.analysis.roles import tokens
 
 _ROLES = "rewriter", "selector", "generator"
 _UNTRAINED = {"steps": 0}

@@ -5,7 +5,7 @@ Each family of arms starts from its own bundled config, and is compared only wit
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _UNTRAINED = {"steps": 0}
 _STEPS = "info/environment_steps"

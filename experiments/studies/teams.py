@@ -5,7 +5,7 @@ Each family of arms starts from its own bundled config, and is compared only wit
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, NoHigher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _RATE = "optimizer.learning_rate"
 _UNTRAINED = {"steps": 0}

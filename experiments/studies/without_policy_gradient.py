@@ -5,7 +5,7 @@ The arms of the shop start from the config `advice`, and are compared only with 
 
 from agentrl_jax import default_config
 from agentrl_jax.ablation import Higher, Study, Tune
-from experiments.config_settings import settings_of
+from agentrl_jax.ablation.config_settings import settings_of
 
 _RATE = "optimizer.learning_rate"
 

@@ -6,6 +6,7 @@ from agentrl_jax.methods import METHODS
 from experiments import document, evidence
 from experiments.survey_configs import TRIALS
 
+NOT_SHOWN = "No study shows a gain."
 LINK = "[`trial`](results.md#trial)"
 
 
@@ -16,8 +17,8 @@ def cell(monkeypatch, *outcomes, uninformative=False, metric="success", **more):
   ours = [pair | {"outcome": outcome} | more for outcome in outcomes]
   results = {"controls": [pair], "comparisons": [*ours, pair | {"arm": "C"}]}
   results |= {"uninformative": uninformative, "design": {"metric": metric}}
-  assert evidence.cell("ppo", {"trial": results}) == "Not shown."
-  return evidence.cell("dapo", {"trial": results})
+  assert evidence.findings("ppo", {"trial": results}) == [NOT_SHOWN]
+  return " ".join(evidence.findings("dapo", {"trial": results}))
 
 
 def test_a_better_arm_shows_a_mechanism_and_hides_no_loss(monkeypatch):
@@ -29,13 +30,13 @@ def test_a_better_arm_shows_a_mechanism_and_hides_no_loss(monkeypatch):
 
 @pytest.mark.parametrize("outcome", ["worse", "no gain", "unresolved"])
 def test_no_other_outcome_shows_one(monkeypatch, outcome):
-  assert cell(monkeypatch, outcome) == f"Not shown. {LINK}, A > B: {outcome}."
+  assert cell(monkeypatch, outcome) == f"{NOT_SHOWN} {LINK}, A > B: {outcome}."
 
 
 def test_nor_does_a_control_an_uninformative_study_or_a_refuted_denial(monkeypatch):
-  assert cell(monkeypatch) == "Not shown."
-  assert cell(monkeypatch, "better", uninformative=True) == f"Not shown. {LINK} is uninformative."
-  assert cell(monkeypatch, "better", kind="NoHigher").startswith("Not shown.")
+  assert cell(monkeypatch) == NOT_SHOWN
+  assert cell(monkeypatch, "better", uninformative=True) == f"{NOT_SHOWN} {LINK} is uninformative."
+  assert cell(monkeypatch, "better", kind="NoHigher").startswith(NOT_SHOWN)
 
 
 def has_mechanism(method, ours, theirs):
@@ -46,7 +47,7 @@ def has_mechanism(method, ours, theirs):
   is_set = any(ours.get(key) == chosen[key] for key in differing & chosen.keys())
   # An arm may also turn off a part that only the method turns on.
   parts = {key.partition(".")[0] for key in recipe} if ours.get("method") == method else set()
-  if method in TRIALS and ours.get("method") == method:
+  if ours.get("method") == theirs.get("method") == method and method in TRIALS:
     # Its environment and its players are part of it, and `steps` turns off its only reward.
     parts |= {"env", "roles", "model", "phases", "histories", "steps"}
     return any(key.partition(".")[0] in parts for key in differing)

@@ -10,7 +10,7 @@ from agentrl_jax.ablation.plan import STUDIES, Job, Plan, config_of_run
 from agentrl_jax.analysis import collecting, results, tables
 from agentrl_jax.analysis.runs import Run
 from agentrl_jax.config.loading import bundled
-from agentrl_jax.methods import METHODS
+from agentrl_jax.methods import METHODS, descriptions
 from experiments import document
 from tests import stand_in, support
 
@@ -207,6 +207,7 @@ def test_each_recorded_result_is_of_the_study_as_it_stands(name):
 def test_the_table_of_methods_is_current_and_each_has_learnt():
   page, scores = document.methods_page(), json.loads(document.SURVEY.read_text())
   assert page == document.METHODS_PAGE.read_text()
+  assert descriptions.evidence() == document.evidence_of_methods()
   assert re.findall(r"^\| `(\w+)`", page, re.MULTILINE) == list(METHODS) == list(scores)
   for name, (before, after) in scores.items():
     assert (before - after if name in ("spiral", "league") else after - before) > 0.1, name

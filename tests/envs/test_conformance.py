@@ -41,6 +41,16 @@ SIMULATORS = [
   ("memory", "env.memory.events=30 rollout.max_turns=31"),
   ("lookup", "env.lookup.keys=64 env.lookup.letters=8 env.lookup.unsolvable=0.5"),
   ("filler", ""),
+  ("recommend", ""),
+  ("text2grad", ""),
+  ("rewrite", ""),
+  ("rerank", ""),
+  ("many_tools", ""),
+  ("many_tools", "env.many_tools.results=0 env.many_tools.own_words=true env.syntax=hermes"),
+  ("two_hops", "env.name=cloze env.cloze.places=3"),
+  ("two_hops", "env.name=cloze env.cloze.places=3 env.cloze.reorder=true"),
+  ("two_hops", "env.verdicts=true rollout.max_turns=7"),
+  ("trivia", "env.verdicts=true rollout.max_turns=9 env.syntax=llama"),
 ]
 
 

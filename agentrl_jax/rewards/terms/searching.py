@@ -67,14 +67,21 @@ class Ur2(Term):
   """
 
   stage: float = setting(
-    0.1, FRACTION, "The share of the run that pays for searching.", "reward.search_stage"
+    0.1,
+    FRACTION,
+    "The share of the run, from the first open group, that pays for searching.",
+    "reward.search_stage",
   )
   replaces_reward = True
 
   def __call__(self, group: Group, step: Step) -> list[float]:
+    if any(episode.source is not Source.CLOSED_BOOK for episode in group.episodes):
+      step.memory.setdefault("_first_search", step.progress)  # Until then, tasks were measured.
+    pays_searches = step.progress - step.memory.get("_first_search", step.progress) < self.stage
+
     def value(episode: Episode) -> float:
       searches = turns_with_calls(episode) * (episode.source is not Source.CLOSED_BOOK)
-      bonus = (0, 5, 7)[min(searches, 2)] if step.progress < self.stage else 2 * episode.success
+      bonus = (0, 5, 7)[min(searches, 2)] if pays_searches else 2 * episode.success
       return is_well_formed(episode) + bonus - outcome(episode)
 
     return list(map(value, group.episodes))
