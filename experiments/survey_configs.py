@@ -52,9 +52,11 @@ TRIALS = {
   "duration_aware": Trial(
     "passwords",
     settings={
+      "env.passwords.base": 4,
       "env.passwords.guest_reward": 0.1,
       "env.passwords.seconds": 3.0,
       "rollout.group_size": 16,
+      "rollout.max_turn_tokens": 6,
     },
   ),
   "latr": Trial("two_hops", settings={"lookahead.window": 2, "lookahead.gap": 0.3}),

@@ -10,7 +10,9 @@ _RATE = "optimizer.learning_rate"
 def get_study() -> Study:
   base = default_config()
   base.log.episodes_every = 0
-  corridor = settings_of("corridor") | {"env.corridor.traps": 0.25}
+  corridor = {key: value for key, value in settings_of("corridor").items() if key != _RATE}
+  corridor |= {"env.corridor.length": 7, "env.corridor.traps": 0.8, "rollout.max_turns": 10}
+  corridor |= {"cold_start.steps": 160, "cold_start.batch_size": 32, "cold_start.expert_rate": 0.03}
   methods = {"PPO": "ppo", "PPO++": "ppo_pp", "snapshots": "snapshot", "AggreVaTeD": "aggrevated"}
   methods |= {"GRPO": "grpo", "LATR": "latr", "RED": "red"}
   search = settings_of("trivia") | {"env.trivia.answers": 2, "env.trivia.famous": 0, "steps": 30}
@@ -29,9 +31,9 @@ def get_study() -> Study:
       "REX-RAG": probes,
       "uncorrected": probes | {"probes.corrected": False},
     },
-    seeds=range(24),
+    seeds=range(1000, 1032),
     tune=Tune(
-      {_RATE: [3e-3, 6e-3, 1.2e-2]},
+      {_RATE: [1.5e-3, 3e-3, 6e-3]},
       by_arm={name: {_RATE: [5e-4, 1e-3, 2e-3]} for name in ("GRPO, search", "REX-RAG")},
       like={"uncorrected": "REX-RAG"},
     ),
@@ -52,5 +54,7 @@ def get_study() -> Study:
     "episode to each group, which shows that rare successes hold GRPO back. An action there is one "
     "token, so LATR never prunes a branch. Probes need an answer to replace, so their three arms "
     "answer `trivia` questions that take two searches, and the only hint is `<search>`. Arms have "
-    "equal steps, so probes and the guide's turns come on top of the baseline's episodes.",
+    "equal steps, so probes and the guide's turns come on top of the baseline's episodes. A "
+    "first run had a shorter corridor, where GRPO soon succeeded, and by mistake did not tune the "
+    "corridor's arms. It left three comparisons unresolved, so this one has new seeds.",
   )
