@@ -1,6 +1,6 @@
 """python -m experiments.diagnose [--workdir=DIR] [--logged] [CONFIG ...]
 
-This command trains the bundled configs that start from scratch, and prints each one's held-out
+This command trains some configs that start from scratch, and prints each one's held-out
 success and warnings. A config that learns should draw none. The same command again resumes.
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from agentrl_jax import load_config, train
 from agentrl_jax.analysis.runs import Run
 
-# The others take a pretrained model or a server. The last needs an extra.
+# The last needs an extra.
 CONFIGS = (
   *("quickstart", "two_hops", "smoke", "trivia", "four_hops", "bandit", "gridworld", "sql"),
   *("support", "key_to_door", "memory", "sat", "frozen_lake", "sokoban", "searchgym"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentrl_jax.ablation.plan import STUDIES
 from agentrl_jax.config import filling, loading
-from agentrl_jax.config.schema import SETTINGS, default_config
+from agentrl_jax.config.schema import SETTINGS
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.parts import Chooser, Needs, Part, settings_of
 from agentrl_jax.envs import ENVIRONMENTS
@@ -98,7 +98,9 @@ def description_of(name: str) -> dict[str, Any]:
 
 def _chosen(method: str) -> tuple[Mapping[str, Any], list[tuple[str, Part]]]:
   """This returns the default config's values and parts under a method, without checking them."""
-  values = filling.filled({**loading.flatten(default_config()), "method": method}, stored=False)
+  values = filling.filled(
+    {**loading.flatten(loading.default_config()), "method": method}, stored=False
+  )
   (chooser := Chooser(values)).fill(Parts)
   return values, chooser.chosen
 
