@@ -99,6 +99,8 @@ class AgentEvolver(Ppr):
 
 
 class _Critic(Judge):
+  """This judge quotes the good and the poor spans of an episode."""
+
   function = "prm.critiques:model_critic"
 
 

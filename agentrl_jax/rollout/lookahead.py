@@ -33,6 +33,7 @@ class _Tree:
 
   @property
   def is_full(self) -> bool:
+    """This says whether the tree has as many branches as its group needs."""
     return len(self.runners) >= self.size
 
 

@@ -72,6 +72,7 @@ class _UseStatefulTool:
     self._tools = tools
 
   def for_episode(self) -> UseTool:
+    """This returns the tool that one episode calls."""
     return UseTool(Toolbox(self._tools))
 
 

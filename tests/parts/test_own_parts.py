@@ -25,6 +25,7 @@ from agentrl_jax.prm.protocol import Learned, models_read
 from tests import support
 
 HERE = Path(__file__).resolve()
+JUDGED = "ppr", "atom_searcher", "agent_evolver", "text2grad"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,7 @@ FUNCTION_SLOTS = {
   "reward.hindsight": ("method=hindsight", lambda parts: parts.reward.named["spo"].hindsight),
   "branching.verifier": ("method=step_dpo", lambda parts: parts.plan.stepwise.verifier),
   "critic.name": ("", lambda parts: parts.critic),
+  "memory.writer": ("method=playbook", lambda parts: parts.memory.writer),
   "reward.terms.mine": ("", lambda parts: parts.reward.terms["mine"]),
   "reward.group_terms.mine": ("", lambda parts: parts.reward.group_terms["mine"]),
 }
@@ -127,6 +129,7 @@ def test_these_tests_cover_every_slot():
     "log.metrics",
     "env.team",
     "roles.estimators",
+    "memory.name",
   }
   others |= {"env.qa.checker", "env.qa.checkers", "env.agent.run", "env.textarena.opponent"}
   slots = {key for key, each in SETTINGS.items() if isinstance(each, Slot)}
@@ -275,7 +278,7 @@ def test_an_own_prm_and_optimizer_get_their_options(chatml):
 
 @pytest.mark.parametrize("name", [name for name, kind in PRMS.parts.items() if kind])
 def test_a_prm_declares_what_its_class_does(name):
-  judge = "prm.judge=HERE:scaled" * (name in ("ppr", "atom_searcher"))
+  judge = "prm.judge=HERE:scaled" * (name in JUDGED)
   judge += "prm.classifier=x" * (name == "classifier")
   chosen = parts(f"prm.name={name} {judge}")
   kind = chosen.prm.load()
@@ -326,9 +329,11 @@ def test_no_bundled_config_or_method_has_an_unread_key():
         loading.override(config, *each.split("="))
     assert validation.unread_keys(validation.resolve(config)) == [], name
   more = {"distill": "distill.teacher=a", "spo": f"reward.preference={HERE}:scaled"}
-  more |= dict.fromkeys(("ppr", "atom_searcher"), f"prm.judge={HERE}:scaled")
+  more |= dict.fromkeys(JUDGED, f"prm.judge={HERE}:scaled")
   more |= dict.fromkeys(("backward_correction", "forward_correction"), "reward.false_negative=0.1")
   more |= {"t2mir": "model.task_experts=4", "mars2": "env.team=mars2"}
+  more |= dict.fromkeys(("training_free_grpo", "playbook"), "memory.writer=successes")
+  more |= {"muon_clip": "optimizer.name=muon"}
   for name in METHODS:
     assert unread(f"method={name} {more.get(name, '')}") == [], name
 

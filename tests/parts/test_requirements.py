@@ -17,6 +17,7 @@ def checked(overrides):
 
 def test_every_name_has_a_part_and_the_terms_keep_their_order():
   grouped = "grpo dr_grpo rloo reinforce_pp_baseline lite_ppo bn_gspo dgrpo stratified gigpo"
+  grouped += " by_turn"
   sizes = {name: kind.needs.group_size for name, kind in estimators.ESTIMATORS.parts.items()}
   alone = "reinforce immediate reinforce_pp none gae turn_gae vl_dac".split()
   assert sizes == dict.fromkeys(grouped.split(), 2) | dict.fromkeys(alone, 1)
@@ -29,7 +30,7 @@ def test_every_name_has_a_part_and_the_terms_keep_their_order():
   order = "verifier_noise backward_correction forward_correction overlong tool_rounds"
   order += " relative_length tool_bonus otc ikea saas hc_grpo trace router_r1 toolrl tool_star"
   order += " ans_f1 ssrl rubric c_grpo deepeyes agile vrag caprl gui_r1 gui_g1 dynamic_iou"
-  order += " spo mars2 forfeit format role_baseline"
+  order += " chat_r1 reseek ur2 rank_reward erank vpo masa spo mars2 forfeit format role_baseline"
   assert list(rewards.TERMS) == order.split()
 
 
