@@ -29,7 +29,7 @@ import agentrl_jax
 from agentrl_jax.config import loading, validation
 
 assert agentrl_jax.rewards.math_equal("1", "1")
-need_more_keys = {"distill", "ppr", "atom_searcher", "t2mir", "mars2", "muon_clip"}
+need_more_keys = {"distill", "ppr", "atom_searcher", "t2mir", "mars2", "muon_clip", "reseek"}
 need_more_keys |= {"agent_evolver", "text2grad", "training_free_grpo", "playbook"}
 for method in set(agentrl_jax.methods.METHODS) - need_more_keys:
   loading.override(config := agentrl_jax.default_config(), "method", method)

@@ -333,7 +333,7 @@ def test_no_bundled_config_or_method_has_an_unread_key():
   more |= dict.fromkeys(("backward_correction", "forward_correction"), "reward.false_negative=0.1")
   more |= {"t2mir": "model.task_experts=4", "mars2": "env.team=mars2"}
   more |= dict.fromkeys(("training_free_grpo", "playbook"), "memory.writer=successes")
-  more |= {"muon_clip": "optimizer.name=muon"}
+  more |= {"muon_clip": "optimizer.name=muon", "reseek": "env.verdicts=true"}
   for name in METHODS:
     assert unread(f"method={name} {more.get(name, '')}") == [], name
 

@@ -26,7 +26,7 @@ def test_every_name_has_a_part_and_the_terms_keep_their_order():
     name: "method" if name in logits else "loss.objective" for name in losses.OBJECTIVES.parts
   }
   objectives = (checked(f"{key}={name}")[0].loss for name, key in keys.items())
-  assert len({type(loss.build(None).objective) for loss in objectives}) == 10
+  assert len({type(loss.build(None).objective) for loss in objectives}) == 11
   order = "verifier_noise backward_correction forward_correction overlong tool_rounds"
   order += " relative_length tool_bonus otc ikea saas hc_grpo trace router_r1 toolrl tool_star"
   order += " ans_f1 ssrl rubric c_grpo deepeyes agile vrag caprl gui_r1 gui_g1 dynamic_iou"
