@@ -29,6 +29,9 @@ LEARNED += ["rudder", "ridge", "linear_probe"]
 EXTRA = {
   "ppr": f"prm.judge={__name__}:judge",
   "atom_searcher": f"prm.judge={__name__}:judge rollout.workers=2",
+  "agent_evolver": f"prm.judge={__name__}:judge",
+  "text2grad": f"prm.judge={__name__}:critic loss.kl_coef=0 advantage.lam=1",
+  "dr_irl": "prm.dr_irl.scaling=false",  # That acts at any weight.
   "math_shepherd": "prm.rollouts=2 prm.forked_episodes=2",
   "pav": "prm.rollouts=2 prm.prover=start prm.updates=2",
 }
@@ -36,6 +39,10 @@ EXTRA = {
 
 def judge(episode):
   return [float(bool(turn.progressed)) for turn in episode.turns]
+
+
+def critic(episode):
+  return {"good": [turn.text for turn in episode.turns if turn.progressed], "poor": []}
 
 
 @pytest.fixture(scope="module")
