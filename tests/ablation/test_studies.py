@@ -84,7 +84,7 @@ def test_a_job_trains_and_scores_as_the_recorded_seeds_did(name, tmp_path, monke
   assert len(results["unfinished"]) == len(jobs) - 1
   rows = support.read_rows(tmp_path / job.path / "metrics.jsonl")
   assert len(rows) == steps and not any(r["failed_episodes"] or r["skipped_updates"] for r in rows)
-  assert any(row["grad_norm"] > 0 for row in rows)
+  assert any(row.get("grad_norm", 0) > 0 for row in rows)  # A critic's warm-up has none.
 
   ours, recorded = results["tasks"][task], document.all_results()[name]["tasks"][task]
   assert ours["references"] == recorded["references"]
