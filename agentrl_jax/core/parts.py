@@ -288,7 +288,7 @@ class Chooser:
     self.offered.setdefault(section, set()).update(names)
     options = {name: value for name, value in given.items() if name in names}
     for name, each in own.items():
-      if each.key and each.key not in self.values:
+      if each.key and each.key not in self.values and not isinstance(each, _Nested):
         raise InputError(
           f"{plugins.name_of(target)}.{name} reads {each.key}, which is no config key."
         )
