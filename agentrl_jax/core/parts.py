@@ -30,7 +30,8 @@ class Needs:
   recurring_tasks: bool = False  # It learns from a task's earlier groups.
   otherwise: str = "turn that part off"  # An error offers this, if the environment lacks a method.
   copies: tuple[ModelCopy, ...] = ()  # The run keeps these further models, in `Step.models`.
-  reports: tuple[str, ...] = ()  # It reads these names in `Feedback.info`.
+  reports: tuple[str, ...] = ()  # It reads these names in `Feedback.info`,
+  from_any_member: bool = False  # and with this, one member of a mixture is enough to give them.
 
   def __post_init__(self) -> None:
     if not isinstance(self.copies, tuple | list) or not all(

@@ -24,6 +24,7 @@ from agentrl_jax.rollout.demonstrations import demonstrate
 from agentrl_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
+_TRIAL_TASKS = 16
 
 
 def conflicts(parts: Parts, *, trains: bool = True) -> Iterator[str]:
@@ -159,11 +160,13 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
         f"{choice} needs the environment's `{method}` method, and {name_without(env, method)} "
         f"has none. Write one, or {part.needs.otherwise}."
       )
-  for member in members_of(env).values() if part.needs.reports else ():
-    for name in _unreported(member, part.needs.reports):
+  for name in part.needs.reports:
+    members = members_of(env).values()
+    silent = [member for member in members if not _may_report(member, name)]
+    if len(silent) >= (len(members) if part.needs.from_any_member else 1):
       raise InputError(
-        f"{choice} reads {name!r} in Feedback.info, which {plugins.name_of(member)} did not report "
-        f"in a trial episode. Add it, or {part.needs.otherwise}."
+        f"{choice} reads {name!r} in Feedback.info, which {plugins.name_of(silent[0])} did not "
+        f"report in its trial episodes. Add it, or {part.needs.otherwise}."
       )
   if "rubric" in part.needs.environment:
     with checked.stopping_on_faults():
@@ -174,13 +177,14 @@ def check_methods(choice: str, part: Part, env: Environment[Any]) -> None:
       )
 
 
-def _unreported(env: Environment[Any], names: Sequence[str]) -> list[str]:
-  """This lists the names that no scripted player's episode has in its info, if there is one."""
-  task, scripts = env.tasks("train")[0], [] if roles_of(env) else list(players(env).values())
+def _may_report(env: Environment[Any], name: str) -> bool:
+  """This is false if scripted players try tasks from all over the set, and never get that info."""
+  tasks, scripts = env.tasks("train"), [] if roles_of(env) else list(players(env).values())
+  tried = (tasks[n] for n in range(0, len(tasks), -(-len(tasks) // _TRIAL_TASKS)))
+  turns = max(env.turns_needed, 16)
+  shown = (demonstrate(env, task, x, rng_at("trial"), turns) for task in tried for x in scripts)
   with checked.stopping_on_faults():
-    shown = [demonstrate(env, task, x, rng_at("trial"), max(env.turns_needed, 16)) for x in scripts]
-  found = {name for each in shown for _, feedback in each.exchanges for name in feedback.info}
-  return [name for name in names if shown and name not in found]
+    return not scripts or any(name in x.info for each in shown for _, x in each.exchanges)
 
 
 def check_samples_differ(temperature: float) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-_KEY = "grounding"
+GROUNDING = "grounding"
 
 
 class Region(NamedTuple):
@@ -51,9 +51,9 @@ class Grounding(NamedTuple):
   @classmethod
   def of(cls, info: Mapping[str, Any]) -> "Grounding | None":
     """This reads a result of `grounding_info`, and returns None for any other `info`."""
-    if _KEY not in info:
+    if GROUNDING not in info:
       return None
-    *lists, weight = info[_KEY]
+    *lists, weight = info[GROUNDING]
     targets, guesses = ([Region(x, tuple(xy), text) for x, xy, text in each] for each in lists)
     return cls(targets, guesses, weight)
 
@@ -81,7 +81,7 @@ def grounding_info(
 
   If boxes were guessed, it also has their `iou`, and the first one's `area_ratio` to its target.
   """
-  info: dict[str, Any] = {_KEY: [list(targets), list(guesses), weight]}
+  info: dict[str, Any] = {GROUNDING: [list(targets), list(guesses), weight]}
   if any(len(guess.coordinates) == 4 for guess in guesses) and targets and targets[0].area:
     info |= {"iou": Grounding(targets, guesses).matched_iou()}
     info |= {"area_ratio": guesses[0].area / targets[0].area}

@@ -300,6 +300,9 @@ def test_a_rejected_result_leaves_the_context_and_an_accepted_one_stays(chatml):
     ("env.name=lookup env.verdicts=true", "`progress` or `gold`"),
     ("method=vpo", "reads 'candidates' in Feedback.info"),
     ("method=rank_reward mixture.members={'a':{'env.name':'rewrite'},'b':{}}", "GraphSearch did"),
+    ("method=gui_g1", "reads 'grounding' in Feedback.info, which GraphSearch"),
+    ("method=caprl env.name=charts model.image_size=32", "reads 'questions'"),
+    ("method=vrag env.name=zoom model.image_size=32", "reads 'retrieved'"),
     ("method=rex_rag filter.rounds=2", "Choose one"),
     ("method=rex_rag probes.share=0.5", "at or below loss.clip_high"),
     ("method=ppo_pp rollout.max_turns=1", "whole turns"),
@@ -316,3 +319,14 @@ def test_a_rejected_result_leaves_the_context_and_an_accepted_one_stays(chatml):
 def test_a_recipe_says_what_it_lacks(overrides, message):
   with pytest.raises(InputError, match=message):
     checked(overrides)
+
+
+@pytest.mark.parametrize(
+  "overrides",
+  [
+    "method=dynamic_iou mixture.members={'a':{},'b':{'env.name':'click'}}",
+    "method=caprl env.name=charts env.charts.questions=value,largest,smallest,caption",
+  ],
+)
+def test_a_term_that_leaves_other_tasks_alone_needs_only_some_to_report(overrides):
+  checked(f"{overrides} model.image_size=32")

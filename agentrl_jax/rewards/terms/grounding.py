@@ -6,11 +6,12 @@ They read `rewards.grounding_info` from the last turn, and leave any other episo
 import abc
 from collections.abc import Sequence
 
+from agentrl_jax.core.parts import Needs
 from agentrl_jax.core.records import Episode, Group
 from agentrl_jax.core.settings import NON_NEGATIVE, Rule, setting
 from agentrl_jax.core.step import Step
 from agentrl_jax.rewards.answers import word_f1
-from agentrl_jax.rewards.grounding import Grounding
+from agentrl_jax.rewards.grounding import GROUNDING, Grounding
 from agentrl_jax.rewards.terms import Term, outcome
 
 _THRESHOLDS = Rule(
@@ -23,6 +24,7 @@ _THRESHOLDS = Rule(
 class _GroundingTerm(Term):
   """A subclass gives the reward of an episode that made a guess. Any other earns 0."""
 
+  needs = Needs(reports=(GROUNDING,), from_any_member=True)
   replaces_reward = True
 
   @abc.abstractmethod

@@ -1,14 +1,14 @@
 """These reward terms pay for how a policy looks at images, and for how it describes them."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from agentrl_jax.core.parts import Part, Slot
+from agentrl_jax.core.parts import Needs, Part, Slot
 from agentrl_jax.core.records import Episode, Group
 from agentrl_jax.core.settings import FLAG, PART, setting
 from agentrl_jax.core.step import Step
+from agentrl_jax.rewards.ranks import ndcg
 from agentrl_jax.rewards.terms import Term, is_well_formed, outcome
 
 Reader = Callable[[str, str, Sequence[str]], str | None]
@@ -51,25 +51,21 @@ class Agile(Term):
     return 0.8 * episode.success + 0.2 * is_well_formed(episode) - cost - outcome(episode)
 
 
-def ndcg(retrieved: Sequence[str], relevant: Sequence[str]) -> float:
-  """This scores a ranking without its repeats. A relevant page gains 1 / log2(rank + 1)."""
-  ranks = [rank for rank, page in enumerate(dict.fromkeys(retrieved), 1) if page in relevant]
-  best = sum(1 / math.log2(rank + 1) for rank in range(1, len({*relevant}) + 1))
-  return sum(1 / math.log2(rank + 1) for rank in ranks) / best if best else 0.0
-
-
 class Vrag(Term):
   """The reward is 0.7 if right + 0.2 NDCG + 0.1, or 0 without a search and an answer (VRAG-RL).
 
   The last turn's `info` lists the pages that were "retrieved", in order, and the "relevant" ones.
+  A page counts only at its first rank.
   """
 
+  needs = Needs(reports=("retrieved", "relevant"))
   replaces_reward = True
 
   def value(self, episode: Episode) -> float:
     if not (retrieved := _last_info(episode, "retrieved")) or episode.answer is None:
       return -outcome(episode)
-    ranking = ndcg(retrieved, _last_info(episode, "relevant"))
+    relevant = set(_last_info(episode, "relevant"))
+    ranking = ndcg([page in relevant for page in dict.fromkeys(retrieved)], len(relevant))
     return 0.7 * episode.success + 0.2 * ranking + 0.1 * is_well_formed(episode) - outcome(episode)
 
 
@@ -105,6 +101,7 @@ class CapRl(Term):
     parts={"keyword": _KeywordReader},
     takes=("caption", "question", "choices"),
   ).field()
+  needs = Needs(reports=("questions",), from_any_member=True)
   replaces_reward = calls_user_code = True
 
   def build(self, resources: Any) -> Self:
