@@ -13,9 +13,7 @@ from agentrl_jax.data.messages import warn_once
 from agentrl_jax.data.rows import BinaryText
 from agentrl_jax.data.tables import structured
 
-Sees = Callable[
-  [], bool
-]  # It says whether the policy sees, and is asked only of a row with images.
+Sees = Callable[[], bool]  # It says whether the policy sees. Only a row with images asks.
 COLUMNS = ("images", "image", "image_path", "image_paths", "image_url", "img", "file_name")
 _IMAGE_PATH = re.compile(r"(?is)data:image/.*|[^\n?]{1,200}\.(png|jpe?g|webp|gif|bmp|tiff?)")
 _TAG = "<image>"  # LLaVA's, LLaMA-Factory's and verl's files mark an image's place with this.

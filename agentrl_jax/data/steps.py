@@ -149,9 +149,8 @@ def _saved(place: str, row: Row) -> Example:
       raise InputError(f"{place}: {error}. Keep the run's images folder beside it.") from None
 
   def messages(raw: Any) -> tuple[Message, ...]:
-    saved = tuple(
-      message_from_json(x, image_of) for x in structured(raw)
-    )  # As the policy saw them.
+    """They stay as the policy saw them."""
+    saved = tuple(message_from_json(x, image_of) for x in structured(raw))
     if not saved or not all(isinstance(x, str) for m in saved for x in (m.role, m.content)):
       raise TypeError("a prompt is a list of messages with text")
     return saved

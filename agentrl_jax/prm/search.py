@@ -166,10 +166,8 @@ def a_star(forest: Forest, budget: int, width: int, guide_weight: float) -> None
   while frontiers:
     chosen = []
     for n, frontier in list(frontiers.items()):
-      tree, node = (
-        forest.trees[n],
-        min(frontier, key=lambda x: a_star_cost(x, plans[n], guide_weight)),
-      )
+      tree = forest.trees[n]
+      node = min(frontier, key=lambda x: a_star_cost(x, plans[n], guide_weight))
       if node.runner.episode:
         tree.finished = [node]
         del frontiers[n]

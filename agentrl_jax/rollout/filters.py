@@ -140,10 +140,8 @@ def by_clock(groups: Sequence[Group], step: Step) -> list[Group]:
   """
 
   def thinned(number: int, group: Group) -> Group:
-    rng, durations = (
-      step.rng("clock", number),
-      [sum(reported(e, "seconds")) for e in group.episodes],
-    )
+    rng = step.rng("clock", number)
+    durations = [sum(reported(episode, "seconds")) for episode in group.episodes]
     shortest = min(filter(None, durations), default=0)
     pairs = zip(group.episodes, durations, strict=True)
     return _with_episodes(group, (e for e, own in pairs if rng.random() * own <= shortest))

@@ -8,9 +8,7 @@ import math
 import random
 from collections.abc import Hashable, Sequence
 
-Situation = tuple[
-  Hashable, bool
-]  # It is the last observation, and whether the episode has paid yet.
+Situation = tuple[Hashable, bool]  # It is the last observation, and whether the episode has paid.
 Transition = tuple[Situation, str, float]  # An action was taken there, and earned a reward.
 
 

@@ -14,11 +14,9 @@ from agentrl_jax.text.tokenizer import well_formed
 
 MAX_TOKENS = 512  # The rest of a longer text is not read.
 _BATCH = 32
-_MODELS, _TOKENIZER, _POOLING = (
-  ("onnx/model.onnx", "model.onnx"),
-  "tokenizer.json",
-  "1_Pooling/config.json",
-)
+_MODELS = "onnx/model.onnx", "model.onnx"
+_TOKENIZER, _POOLING = "tokenizer.json", "1_Pooling/config.json"
+_INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
 class _OnnxModel:
@@ -49,13 +47,8 @@ class _OnnxModel:
     results = []
     for start in range(0, len(inputs), _BATCH):
       rows = self._tokenizer.encode_batch(inputs[start : start + _BATCH])
-      columns = {
-        "input_ids": "ids",
-        "attention_mask": "attention_mask",
-        "token_type_ids": "type_ids",
-      }
       feed = {
-        name: np.array([getattr(x, own) for x in rows], np.int64) for name, own in columns.items()
+        name: np.array([getattr(x, own) for x in rows], np.int64) for name, own in _INPUTS.items()
       }
       wanted = {each.name: feed[each.name] for each in self._session.get_inputs()}
       results.append((self._session.run(None, wanted)[0], feed["attention_mask"]))

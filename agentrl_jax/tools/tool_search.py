@@ -18,10 +18,9 @@ _MAX_NEEDS = 8  # A query is split into at most this many parts.
 def _described(schema: Schema) -> str:
   """The arguments' names and descriptions are indexed too, since they say what a tool is for."""
   parameters = schema["parameters"]
+  line = f"{schema['name']} : {schema['description']}"
   arguments = f" Arguments: {json.dumps(parameters, ensure_ascii=False)}"
-  return f"{schema['name']} : {schema['description']}" + arguments * bool(
-    parameters.get("properties")
-  )
+  return line + arguments if parameters.get("properties") else line
 
 
 class FindTools:

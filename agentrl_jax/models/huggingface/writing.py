@@ -95,10 +95,8 @@ def _with_tower(folder: Path, original: Path, tower: Tower, dtype: str) -> Json:
   """This writes the image preprocessor of a model that sees, and returns its whole config."""
   preprocessor = reading.read_json(original / towers.PREPROCESSOR)
   write_json(folder / towers.PREPROCESSOR, preprocessor | towers.preprocessor_keys(tower))
-  config, types = (
-    reading.read_json(original / "config.json"),
-    {"dtype": dtype, "torch_dtype": dtype},
-  )
+  config = reading.read_json(original / "config.json")
+  types = {"dtype": dtype, "torch_dtype": dtype}
   return config | {x: config[x] | types for x in ("text_config", "vision_config") if x in config}
 
 
