@@ -27,12 +27,13 @@ for name in sys.argv[1:]:
 
 import agentrl_jax
 from agentrl_jax.config import loading, validation
+from tests.further_keys import FURTHER_KEYS
 
 assert agentrl_jax.rewards.math_equal("1", "1")
-need_more_keys = {"distill", "ppr", "atom_searcher", "t2mir", "mars2", "muon_clip", "reseek"}
-need_more_keys |= {"agent_evolver", "text2grad", "training_free_grpo", "playbook"}
-for method in set(agentrl_jax.methods.METHODS) - need_more_keys:
-  loading.override(config := agentrl_jax.default_config(), "method", method)
+for method in agentrl_jax.methods.METHODS:
+  config = agentrl_jax.default_config()
+  for text in filter(None, [f"method={method}", FURTHER_KEYS.get(method)]):
+    loading.override(config, *text.split("="))
   validation.choose_parts(validation.resolve(config))
   check(method)
 for command in ("launch --config=smoke", "ablate --study=tricks"):

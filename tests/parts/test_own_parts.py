@@ -23,9 +23,9 @@ from agentrl_jax.parts.tree import Parts
 from agentrl_jax.prm import Assessment, ProcessReward, on_turn_ends
 from agentrl_jax.prm.protocol import Learned, models_read
 from tests import support
+from tests.further_keys import FURTHER_KEYS, JUDGED
 
 HERE = Path(__file__).resolve()
-JUDGED = "ppr", "atom_searcher", "agent_evolver", "text2grad"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -328,12 +328,8 @@ def test_no_bundled_config_or_method_has_an_unread_key():
       for each in files:
         loading.override(config, *each.split("="))
     assert validation.unread_keys(validation.resolve(config)) == [], name
-  more = {"distill": "distill.teacher=a", "spo": f"reward.preference={HERE}:scaled"}
-  more |= dict.fromkeys(JUDGED, f"prm.judge={HERE}:scaled")
+  more = FURTHER_KEYS | {"spo": f"reward.preference={HERE}:scaled"}
   more |= dict.fromkeys(("backward_correction", "forward_correction"), "reward.false_negative=0.1")
-  more |= {"t2mir": "model.task_experts=4", "mars2": "env.team=mars2"}
-  more |= dict.fromkeys(("training_free_grpo", "playbook"), "memory.writer=successes")
-  more |= {"muon_clip": "optimizer.name=muon", "reseek": "env.verdicts=true"}
   for name in METHODS:
     assert unread(f"method={name} {more.get(name, '')}") == [], name
 
