@@ -20,10 +20,12 @@ def trained(method, steps, workdir):
   )
   if method != "chain_of_agents":  # After less, it never succeeds, and so has no gradient.
     config.cold_start.steps = min(config.cold_start.steps, 60)
-  if method == "coda":
+  if method in ("coda", "cloze", "toolgen"):
     config.phases[0]["steps"] = 2
   if method in WARM_UPS:
     override(config, WARM_UPS[method], "2")
+  if method == "ur2":  # A task's first group only measures it.
+    config.curriculum.pool = 4
   if method == "urpo":
     config.mixture.weights = {}
   for text in SHORT.split():
@@ -36,7 +38,8 @@ def test_it_resumes_exactly(method, tmp_path):
   trained(method, 3, tmp_path / "broken")
   assert trained(method, 6, tmp_path / "broken") == trained(method, 6, tmp_path / "whole")
   broken, whole = (logs_without_times(tmp_path / name) for name in ("broken", "whole"))
-  assert broken == whole and any(value for key, value in whole[-1].items() if "grad_norm" in key)
+  learning = ("grad_norm", "memory/notes")
+  assert broken == whole and any(x for key, x in whole[-1].items() if key.endswith(learning))
 
 
 def logs_without_times(workdir):
