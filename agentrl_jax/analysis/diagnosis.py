@@ -82,7 +82,7 @@ class Diagnosis:
     history = History(self._settings, *rows, self._has_moved, self._most_prm_weight)
     on = self._settings.get  # A run that learns only in text has no gradient to judge.
     is_frozen = on("memory.name", "none") != "none" and on("advantage.name") == "none"
-    for rule in (_cut_off, _invalid) if is_frozen else _RULES:
+    for rule in (_cut_off, _invalid, _no_notes) if is_frozen else _RULES:
       if rule not in self._found and (warning := rule(history)):
         self._found[rule] = warning
 
@@ -119,6 +119,21 @@ def _invalid(run: History) -> str | None:
     f"Turns are mostly invalid: {run.when}, the environment did not understand {share:.0%} of "
     f"them. {run.blame_updates if run.at_first('invalid_turns') < share / 2 else advice}"
   )
+
+
+def _no_notes(run: History) -> str | None:
+  is_unusable = all(row.get("memory/unusable_replies") for row in run.window)
+  if not (run.mean("memory/notes") == 0 or (is_unusable and run.mean("memory/new_notes") == 0)):
+    return None
+  cause = "A lesson needs a group whose rewards differ, so raise rollout.temperature."
+  if run.settings.get("memory.writer") == "successes":
+    cause = "The writer notes only successes, and there was none."
+  elif run.mean("memory/unusable_replies") > 0:
+    cause = (
+      "The writer's replies had no whole line of the form `situation => advice`. Choose a more "
+      "capable model, or raise memory.writer_tokens."
+    )
+  return f"No note was written {run.when}, so the agent learned nothing in text. {cause}"
 
 
 def _no_token(run: History) -> str | None:
@@ -334,6 +349,6 @@ def _gate_closed(run: History) -> str | None:
 
 # A cause comes before its effects.
 _RULES = (
-  *(_cut_off, _invalid, _no_token, _no_learning_rate, _apart),
+  *(_cut_off, _invalid, _no_notes, _no_token, _no_learning_rate, _apart),
   *(_collapsed, _tied, _no_gradient, _reward_without_success, _overoptimised, _gate_closed),
 )

@@ -145,7 +145,8 @@ def why_most_failed(episodes: Sequence[Episode]) -> str | None:
   failed = [episode for episode in episodes if episode.failed]
   if 2 * len(failed) <= len(episodes):
     return None
-  too_long = "the prompt leaves no room to reply; raise rollout.max_tokens"
+  with_hint = ", with its hint or notes," * any(episode.hint for episode in failed)
+  too_long = f"the prompt{with_hint} leaves no room to reply; raise rollout.max_tokens"
   [(reason, _)] = collections.Counter(e.error or too_long for e in failed).most_common(1)
   return f"{len(failed)} of {len(episodes)} episodes failed, most often because: {reason}"
 

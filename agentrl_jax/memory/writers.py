@@ -13,7 +13,8 @@ from agentrl_jax.text import shorten
 from agentrl_jax.text.thoughts import without_thoughts
 from agentrl_jax.text.tokenizer import Tokenizer
 
-_FORM = f"Write each note on a line of its own, as: situation {ARROW} advice. Write nothing else."
+_PATTERN = f"situation {ARROW} advice"
+_FORM = f"Write each note on a line of its own, as: {_PATTERN}. Write nothing else."
 _LEAST_TOKENS = 96  # An episode in a prompt gets at least this much room.
 _BULLET = re.compile(r"\s*(?:[-*\u2022]|\d+[.)])\s+")
 
@@ -31,12 +32,12 @@ Writer = Callable[[Sequence[Brief], Step], Sequence[str]]
 
 
 def read_notes(reply: str) -> list[Note]:
-  """This returns the distinct notes in a writer's reply, without any marks of a list."""
+  """This returns the distinct notes in a reply, without a list's marks or an echo of the form."""
   lines = (
     _BULLET.sub("", line, 1) if _BULLET.match(line) else line
     for line in without_thoughts(reply).splitlines()
   )
-  notes = (Note.of(*line.split(ARROW, 1)) for line in lines if ARROW in line)
+  notes = (Note.of(*x.split(ARROW, 1)) for x in lines if ARROW in x and _PATTERN not in x.lower())
   return list(dict.fromkeys(note for note in notes if all(note)))
 
 

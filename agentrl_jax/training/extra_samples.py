@@ -47,9 +47,18 @@ def replies(
   prompts: Sequence[Sequence[Message]],
   step: Step,
 ) -> list[str]:
-  """This returns the policy's reply to each prompt, of up to `most` tokens, without any tools."""
+  """This returns the policy's reply to each prompt, without any tools.
+
+  A reply that is cut off at `most` tokens loses its unfinished line.
+  """
   chat = rollouts.worker.spec.chat
   contexts = [prompt_segment(chat, prompt) for prompt in prompts]
+
+  def text_of(context: Segment, sample: Sample) -> str:
+    text = chat.decode(sample.action.tokens)
+    return chat.open_thought(context.tokens) + (
+      text if sample.stopped else text.rpartition("\n")[0]
+    )
 
   def own(context: RolloutContext) -> list[str]:
     after: dict[Address, Segment] = {
@@ -58,8 +67,7 @@ def replies(
     samples = sample_actions(context, after, most)
     for error in (sample.error for sample in samples if sample.error):
       raise StoppedError(f"The policy could not write its notes: {error}")
-    actions = zip(after.values(), (sample.action for sample in samples), strict=True)
-    return [chat.open_thought(before.tokens) + chat.decode(x.tokens) for before, x in actions]
+    return list(map(text_of, after.values(), samples))
 
   return rollouts.run(step.models[POLICY].params, sampling, own)
 

@@ -59,7 +59,7 @@ def test_a_prompt_shows_the_nearest_notes_and_the_control_mixes_their_advice():
 
 
 def test_a_reply_is_read_as_people_and_models_write_lists():
-  reply = "<think>a => b</think>Here:\r\n1. lost => go back\r\n"
+  reply = "<think>a => b</think>Here, as Situation => Advice:\r\n1. lost => go back\r\n"
   reply += "- won => stop => rest\n\n* lost => go back\n=> x"
   assert writers.read_notes(reply) == [Note("lost", "go back"), Note("won", "stop => rest")]
   assert len(str(writers.read_notes(f"{'a' * 9999} => {'b' * 9999}")[0])) < 820
@@ -150,6 +150,26 @@ def test_a_servers_model_learns_from_notes_and_not_from_shuffled_ones(
   for step, learnt in [(0, False), (8, True)]:
     assert cli.main(["eval", f"{tmp_path}/whole@{step}", "--json", "--samples=1"]) == 0
     assert (json.loads(capsys.readouterr().out)["success"] == 1) is learnt
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize(
+  ("written", "kept"), [("a => 1\nb => never ans", "a => 1\n"), ("a => ", "")]
+)
+def test_a_cut_off_note_is_dropped_and_a_run_without_any_says_so(written, kept, serve, tmp_path):
+  def cut_off(route, body):
+    return (
+      completion(written, 9, "length") if "Write each note" in str(body) else completion("A", 2)
+    )
+
+  config = agentrl_jax.default_config()
+  keys = f"method=playbook env.name=lookup rollout.endpoint={serve(cut_off)}/v1#m steps=1"
+  for text in f"{keys} rollout.tasks=2 rollout.max_tokens=4096 eval.tasks=2".split():
+    override(config, *text.split("=", 1))
+  warnings = agentrl_jax.train(config, tmp_path)["warnings"]
+  assert (tmp_path / "notes.txt").read_text() == kept
+  assert [x.startswith("No note was written") for x in warnings] == [True] * (not kept)
 
 
 @pytest.mark.slow
