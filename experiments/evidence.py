@@ -1,9 +1,9 @@
 """This module says where the recorded studies show that a method's mechanism matters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from agentrl_jax.analysis import tables
-from agentrl_jax.analysis.comparisons import NO_HIGHER, Json
+from agentrl_jax.analysis.comparisons import FASTER, NO_HIGHER, Json
+from agentrl_jax.analysis.runs import AXES
 from agentrl_jax.analysis.verdicts import Outcome
 
 # Each line has a study, the two arms of a comparison in its order, and the methods that it tests.
@@ -101,11 +101,27 @@ LINKS = [
 ]
 
 
-def comparisons_of(results: Json, arm: str, than: str) -> Iterator[tuple[str, Json]]:
-  """This yields a study's comparisons of two arms with their names, but none of its controls."""
-  for name, each in tables.named_comparisons(results)[len(results["controls"]) :]:
-    if (each["arm"], each["than"]) == (arm, than):
-      yield name, each
+def comparisons_of(results: Json, arm: str, than: str) -> list[Json]:
+  """This lists a study's comparisons of two arms, but none of its controls."""
+  return [each for each in results["comparisons"] if (each["arm"], each["than"]) == (arm, than)]
+
+
+def _sentence(comparison: Json, metric: str) -> str:
+  """This says which arm had the higher value, which for a cost or a length is the worse one."""
+  where = f" on {comparison['task']}" * bool(comparison["task"])
+  measure, words = comparison.get("metric", metric), ("higher", "lower")
+  if comparison.get("kind") == FASTER:
+    measure, words = (
+      f"{AXES[comparison['cost']]} to {comparison['threshold']:g}",
+      ("lower", "higher"),
+    )
+  relation = {
+    Outcome.BETTER: f"was {words[0]} than",
+    Outcome.WORSE: f"was {words[1]} than",
+    Outcome.NO_GAIN: f"was not usefully {words[0]} than",
+    Outcome.UNRESOLVED: "is unresolved against",
+  }[comparison["outcome"]]
+  return f"{comparison['arm']} {relation} {comparison['than']} in {measure}{where}"
 
 
 def findings(method: str, studies: Mapping[str, Json]) -> list[str]:
@@ -121,11 +137,9 @@ def findings(method: str, studies: Mapping[str, Json]) -> list[str]:
     if results["uninformative"]:
       lines.append(f"{link} is uninformative.")
       continue
-    metric = results["design"]["metric"]
-    for name, each in comparisons_of(results, arm, than):
+    for each in comparisons_of(results, arm, than):
       shows = each["outcome"] == Outcome.BETTER and each.get("kind") != NO_HIGHER
-      outcome = f"**{each['outcome']}**" if shows else each["outcome"]
-      unit = f" in {metric}" * (metric != "success" and "metric" not in each)
-      lines.append(f"{link}, {name}{unit}: {outcome}.")
+      text = _sentence(each, results["design"]["metric"])
+      lines.append(f"{link}: **{text}**." if shows else f"{link}: {text}.")
       is_shown |= shows
   return ["No study shows a gain."] * (not is_shown) + list(dict.fromkeys(lines))

@@ -27,8 +27,6 @@ _PREDICTING = {
   "cold_start.hint_rate": 0.4,
   "cold_start.hints": "predictions",
   "cold_start.steps": 80,
-}
-_PREDICTING |= {
   "rollout.group_size": 16,
   "rollout.max_tokens": 96,
   "steps": 64,

@@ -20,6 +20,12 @@ from agentrl_jax.parts.tree import Parts
 from agentrl_jax.tools import TOOLS
 
 _WIDTH = 100
+_FAMILY_NEEDS = {
+  "Images": "A policy that sees, and an environment that shows images.",
+  "Self-play": "An environment with several roles, as in the config below.",
+  "In-context RL": "Blocks of episodes, as in the config below.",
+  **dict.fromkeys(("Teams", "Search teams"), "The environment and the team of the config below."),
+}
 
 
 def list_names(args: Namespace) -> None:
@@ -68,6 +74,11 @@ def description_of(name: str) -> dict[str, Any]:
   if name not in METHODS:
     close = difflib.get_close_matches(name.lower().replace("-", "_"), METHODS, n=3)
     hint = f" Did you mean {' or '.join(close)}?" * bool(close)
+    for key, names, page in (
+      ("prm.name", PRMS.parts, "prms"),
+      ("env.name", ENVIRONMENTS, "environments"),
+    ):
+      hint = f" It is a value of {key}, which docs/{page}.md describes." if name in names else hint
     raise InputError(f"There is no method {name!r}.{hint} `agentrl list` names them all.")
   (values, parts), (plain, usual) = _chosen(name), _chosen("grpo")
   stated = {**METHODS["grpo"].settings, **METHODS[name].settings}
@@ -82,15 +93,17 @@ def description_of(name: str) -> dict[str, Any]:
     for key in unstated
     if values[key] is not None and not key.endswith(".options")
   ]
-  evidence = descriptions.evidence()[name]
+  evidence, notes = descriptions.evidence()[name], descriptions.notes()[name]
+  family = next(family for family, members in FAMILIES.items() if name in members)
+  written = filter(None, [_FAMILY_NEEDS.get(family), notes.get("needs")])
   return {
     "name": name,
-    "family": next(family for family, members in FAMILIES.items() if name in members),
+    "family": family,
     "paper": METHODS[name].paper,
-    **descriptions.notes()[name],
+    **notes,
     "changes": changes,
     "settings": settings,
-    "needs": list(dict.fromkeys(_needs([part.needs for _, part in parts]))),
+    "needs": [*written, *dict.fromkeys(_needs([part.needs for _, part in parts]))],
     **evidence,
     "studies": list(map(_plain, evidence["studies"])),
   }

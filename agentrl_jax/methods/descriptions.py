@@ -13,7 +13,7 @@ EVIDENCE = Path(__file__).with_name("evidence.json")  # `experiments.document` w
 
 @functools.cache
 def notes() -> Mapping[str, Mapping[str, str]]:
-  """This returns each method's `summary`, its `departures` and its formula's `source`."""
+  """This returns each method's `summary`, `departures`, `source` and any further `needs`."""
   return tomllib.loads(NOTES.read_text("utf-8"))
 
 

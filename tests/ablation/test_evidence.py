@@ -22,15 +22,25 @@ def cell(monkeypatch, *outcomes, uninformative=False, metric="success", **more):
 
 
 def test_a_better_arm_shows_a_mechanism_and_hides_no_loss(monkeypatch):
-  assert cell(monkeypatch, "better") == f"{LINK}, A > B: **better**."
-  assert cell(monkeypatch, "better", metric="turns") == f"{LINK}, A > B in turns: **better**."
-  both = f"{LINK}, A > B: worse. {LINK}, A > B: **better**."
+  won = f"{LINK}: **A was higher than B in success**."
+  assert cell(monkeypatch, "better") == won
+  assert cell(monkeypatch, "better", metric="turns") == won.replace("success", "turns")
+  sooner = cell(monkeypatch, "better", kind="Faster", cost="episodes", threshold=0.5)
+  assert sooner.startswith(f"{LINK}: **A was lower than B in ") and sooner.endswith(" to 0.5**.")
+  both = f"{LINK}: A was lower than B in success. {won}"
   assert cell(monkeypatch, "worse", "better") == both
 
 
-@pytest.mark.parametrize("outcome", ["worse", "no gain", "unresolved"])
-def test_no_other_outcome_shows_one(monkeypatch, outcome):
-  assert cell(monkeypatch, outcome) == f"{NOT_SHOWN} {LINK}, A > B: {outcome}."
+@pytest.mark.parametrize(
+  ("outcome", "words"),
+  [
+    ("worse", "was lower than"),
+    ("no gain", "was not usefully higher than"),
+    ("unresolved", "is unresolved against"),
+  ],
+)
+def test_no_other_outcome_shows_one(monkeypatch, outcome, words):
+  assert cell(monkeypatch, outcome) == f"{NOT_SHOWN} {LINK}: A {words} B in success."
 
 
 def test_nor_does_a_control_an_uninformative_study_or_a_refuted_denial(monkeypatch):
@@ -57,7 +67,7 @@ def has_mechanism(method, ours, theirs):
 @pytest.mark.parametrize(("study", "arm", "than", "methods"), evidence.LINKS)
 def test_each_link_is_of_a_comparison_that_tests_its_methods(study, arm, than, methods):
   results = document.all_results()[study]
-  assert list(evidence.comparisons_of(results, arm, than))
+  assert evidence.comparisons_of(results, arm, than)
   for arms in results["design"]["settings"].values():
     for name in methods.split():
       assert has_mechanism(name, arms[arm], arms[than]) or has_mechanism(
