@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with garbage.rare_collections():  # This covers the imports too.
       return _COMMANDS[args.command](args) or 0
   except StoppedError as error:
-    print(f"error: {error}\nOnce that is mended, the same command goes on.", file=sys.stderr)
+    after = "Once that is mended, the same command goes on. Most changes of a key start a new run."
+    print(f"error: {error}\n{after}", file=sys.stderr)
     return 3
   except InputError as error:
     print(f"error: {error}", file=sys.stderr)

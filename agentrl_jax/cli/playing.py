@@ -4,6 +4,7 @@ import random
 import sys
 from typing import Any
 
+from agentrl_jax.core import trees
 from agentrl_jax.core.faults import finite
 from agentrl_jax.core.records import Feedback, Message, Task, replaced
 from agentrl_jax.core.seeding import rng_at
@@ -47,11 +48,13 @@ def play(env: Environment[Any], task: Task, player: Player, max_turns: int, seed
       notes = ["not understood"] * (not feedback.valid) + [f"reward {reward:g}"] * bool(reward)
       notes += ["the agent's context is rewritten"] * feedback.rewrites_context
       seen = with_image_words(feedback.observation, vars(feedback))
+      new = [] if seen else trees.last_observations(feedback.context or ())
       lines = [("agent", action * (player is not person)), ("env", seen)]
+      lines += [(message.role, message_text(vars(message))) for message in new]
       for speaker, text in [*lines, ("note", ", ".join(notes))]:
         if text:
           print(format_message(speaker, text))
-      _show(feedback)
+      _show(feedback, *new)
       if feedback.done:
         stop = "max_turns" if feedback.truncated else "done"
         break

@@ -74,8 +74,10 @@ def unread_keys(config: ConfigDict, *, stored: bool = False) -> list[str]:
 
 def warn_of_unread(keys: Iterable[str], place: str = "") -> None:
   """This logs a warning for each unread key, which names the parts that would read it."""
-  for key in keys:
-    readers = readers_of(variants.innermost(key))
+  inner = {key: variants.innermost(key) for key in keys}
+  for key, name in inner.items():
+    if (readers := readers_of(name)) in inner.values():  # Its switch is set, and is unread too.
+      readers = readers_of(readers)
     cause = f"It is only read with {readers}" if readers else "A mixture's members each set it"
     _log.warning(f"{key} has no effect{place}. {cause}.")
 

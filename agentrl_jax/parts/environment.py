@@ -50,7 +50,7 @@ TEAM = Slot(
 )
 _FROM_FILES = "agent", "open_ended", "qa", "verl_tool"  # These always read their tasks from files.
 _READERS = *(f"env.name={name}" for name in _FROM_FILES), "env.sql.databases", "your own env.name"
-_READERS += ("env.name=rewrite/rerank with a corpus",)
+_READERS += ("env.name=rewrite/rerank with tools.search.corpus",)
 _FILE = Setting("", rules.TEXT, "", strict=True, readers=_READERS)
 _COLUMNS = list({**questions.FIELDS.names, **conversations.FIELDS.names, **steps.FIELDS.names})
 _COLUMN_NAMES = Setting(

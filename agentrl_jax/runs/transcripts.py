@@ -135,11 +135,12 @@ def to_text(episode: dict[str, Any]) -> str:
 
 def _dialogue(episode: dict[str, Any], sides: Sequence[bool]) -> str:
   lines = [(message["role"], message_text(message)) for message in episode["prompt"]]
+  lines.append(("hint", episode.get("hint", "")))
   for number, turn in enumerate(episode["turns"], 1):
     lines += [("agent", turn["action"]), ("env", with_image_words(turn["observation"], turn))]
     if back := turn.get("follows"):
       lines.append(("note", f"the next turn goes on from turn {number - back}"))
-    elif sides and turn["context"]:  # A game may show each position as a new context.
+    elif turn.get("context") and (sides or not turn["observation"]):  # Only it shows what is new.
       new = (x for x in turn["context"] if x["role"] != "system" or x not in episode["prompt"])
       lines += [(message["role"], message_text(message)) for message in new]
   outcome = outcome_line(episode["success"], episode["reward"], episode["stop"], sides)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import math
 import re
 import unicodedata
@@ -37,6 +38,7 @@ def _bm25(texts: Sequence[str]) -> Scorer:
   vocabulary: dict[str, int] = {}
   ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in words_of(x)] for x in texts]
   index = plugins.optional("bm25s", "search").BM25(k1=0.9, b=0.4, method="lucene")
+  logging.getLogger("bm25s").setLevel(logging.WARNING)  # Importing it turns on debug messages.
   if vocabulary:
     index.index((ids, dict(vocabulary)), show_progress=False)
 

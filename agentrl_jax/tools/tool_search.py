@@ -49,8 +49,8 @@ class UseTool:
   def __init__(self, toolbox: Toolbox) -> None:
     self._toolbox = toolbox
 
-  def __call__(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
-    call = self._toolbox.run(Request(name, arguments or {}))
+  def __call__(self, name: str, arguments: dict[str, Any] = {}) -> Any:  # noqa: B006
+    call = self._toolbox.run(Request(name, arguments))
     if call.status is CallStatus.UNKNOWN_TOOL:  # Its own message would list all the tools.
       raise ValueError("no such tool")
     if call.status is not CallStatus.OK:

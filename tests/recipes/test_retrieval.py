@@ -3,11 +3,13 @@
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pytest
 
-from agentrl_jax import InputError
+from agentrl_jax import InputError, cli
+from agentrl_jax.config import validation
 from agentrl_jax.core.records import CallStatus, Task
 from agentrl_jax.envs import check_environment
 from agentrl_jax.envs.protocol import players
@@ -209,7 +211,17 @@ def test_a_config_puts_the_tools_of_questions_behind_a_search(files):
   assert "search : Searches" in found.observation and "Title: Peru" in used.observation
 
 
-def test_rewriting_and_reranking_over_a_corpus(files, tmp_path):
+def test_a_person_is_shown_each_passage_to_score(capsys):
+  assert cli.main(["play", "--config=rerank", "--player=oracle"]) == 0
+  assert len(set(re.findall(r"user \| .* \? (.*)", capsys.readouterr().out))) == 4
+
+
+def test_a_warning_names_what_an_unread_switch_needs(caplog):
+  validation.warn_of_unread(["tools.find.results", "tools.find.encoder"])
+  assert caplog.text.count("It is only read with env.name=qa.") == 2
+
+
+def test_rewriting_and_reranking_over_a_corpus(files, tmp_path, caplog):
   env, _ = support.environment("rewrite", files)
   task = env.tasks("train")[0]
   ranks = [support.played(env, task, x)[1][0].info["rank"] for x in ("Lima", "kitten day the", "?")]
@@ -219,6 +231,10 @@ def test_rewriting_and_reranking_over_a_corpus(files, tmp_path):
   for own, others, ndcg in [("5", "4", 1), ("5", "5", 0.5), ("no", "0", 0.5)]:
     last = support.played(env, task, *(own if n == place else others for n in range(3)))[1][-1]
     assert (last.reward, last.success) == ({"ndcg": ndcg}, ndcg == 1)
+  assert "title of no passage" not in caplog.text
+  support.write_rows(tmp_path / "tasks.jsonl", [{"question": "?", "answers": ["Peru", "Cast"]}])
+  support.environment("rewrite", files)
+  assert "1 answer(s), such as 'Cast', are the title of no passage" in caplog.text
   support.write_rows(tmp_path / "tasks.jsonl", [{"question": "Where?", "answer": "Lima"}])
   with pytest.raises(InputError, match=r"no passage .* has such a title"):
     support.environment("rewrite", files)

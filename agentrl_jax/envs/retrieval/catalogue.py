@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,12 +61,19 @@ class Collection(Simulator[State]):
   instructions: bool = True
 
   def __post_init__(self) -> None:
-    for task in (task for tasks in (self.splits or {}).values() for task in tasks):
+    tasks = [task for own in (self.splits or {}).values() for task in own]
+    for task in tasks:
       if not self.need(task).relevant:
         raise InputError(
           f"Task {task.id} has the answers {list(task.data['answers'])!r:.80}, and no passage of "
           f"{self.search.corpus} has such a title. Give the titles of its relevant passages."
         )
+    answers = (answer for task in tasks for answer in task.data["answers"])
+    if unknown := [*dict.fromkeys(x for x in answers if _plain(x) not in self._by_title)]:
+      logging.getLogger(__name__).warning(
+        f"{len(unknown)} answer(s), such as {unknown[0]!r:.60}, are the title of no passage of "
+        f"{self.search.corpus}, so they make none relevant. Check their spelling."
+      )
 
   def tasks(self, split: str) -> Sequence[Task]:
     return self.splits[split] if self.splits else super().tasks(split)
@@ -87,12 +95,16 @@ class Collection(Simulator[State]):
   def _by_title(self) -> Mapping[str, Sequence[int]]:
     found: dict[str, list[int]] = {}
     for index, passage in enumerate(self.passages):
-      found.setdefault(passage.title.strip('"').casefold(), []).append(index)
+      found.setdefault(_plain(passage.title), []).append(index)
     return found
 
   def need(self, task: Task) -> Need:
     """This returns what a task asks for."""
     if not self.splits:
       return Need(request_for(item := requested_item(task)), [item])
-    titles = (answer.strip().strip('"').casefold() for answer in task.data["answers"])
+    titles = dict.fromkeys(map(_plain, task.data["answers"]))
     return Need(task.data["question"], [n for x in titles for n in self._by_title.get(x, ())])
+
+
+def _plain(title: str) -> str:
+  return title.strip().strip('"').casefold()

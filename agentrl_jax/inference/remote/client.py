@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 # OpenAI has a code for this error. vLLM, SGLang and llama.cpp only name the limit.
 _TOO_LONG = re.compile(r"HTTP Error 4\d\d.*context[ _](length|size|window)", re.IGNORECASE)
 
+_KEY_NAME = "--key-variable (roles.key_variable in a config)"
+
 
 class Completion(NamedTuple):
   """A completion is the server's reply to one request."""
@@ -39,14 +41,14 @@ class RemoteModel:
     self, url: str, name: str, seconds: float, key_variable: str, extra_body: Mapping[str, Any]
   ) -> None:
     if re.search(r"^[^/]*//[^/]*@|[?#]", url):  # The address is printed, so it holds no secret.
-      raise InputError("The address must have no password and no query. Use --key-variable.")
+      raise InputError(f"The address must have no password and no query. Use {_KEY_NAME}.")
     try:
       scheme = urllib.parse.urlsplit(url).scheme
     except ValueError as error:
       raise InputError(f"The address {url!r} is not a URL: {error}.") from None
     secret = http.api_key(key_variable) if key_variable else ""
     if key_variable and not secret:  # The message leaves out the name, which may be the key itself.
-      raise InputError("--key-variable must name an environment variable that holds the API key.")
+      raise InputError(f"{_KEY_NAME} must name an environment variable that holds the API key.")
     if secret and scheme == "http" and http.proxy_for(url):
       raise InputError(
         f"The proxy in http_proxy would read the API key for {url}. Add that host to no_proxy, or "
@@ -111,7 +113,7 @@ def _read(reply: Any) -> Completion:
 
 def _hint(error: str) -> str:
   if re.search("HTTP Error 40[13]", error):
-    return ". Put the API key in an environment variable, and name that with --key-variable."
+    return f". Put the API key in an environment variable, and name that with {_KEY_NAME}."
   if "HTTP Error 404" in error:
     return ". Check --model, and the address, which often ends in /v1."
   if re.search("HTTP Error 4(00|22)", error):

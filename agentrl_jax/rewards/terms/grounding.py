@@ -24,7 +24,7 @@ _THRESHOLDS = Rule(
 class _GroundingTerm(Term):
   """A subclass gives the reward of an episode that made a guess. Any other earns 0."""
 
-  needs = Needs(reports=(GROUNDING,), from_any_member=True)
+  needs = Needs(reports=(GROUNDING,), from_any_member=True, otherwise="use env.name=click")
   replaces_reward = True
 
   @abc.abstractmethod

@@ -21,7 +21,7 @@ class Vpo(Term):
   """
 
   draws: int = setting(100, integer(1), "Weightings of a reward vector.", "reward.weightings")
-  needs = Needs(reports=("candidates",))
+  needs = Needs(reports=("candidates",), otherwise="use env.name=recommend")
   replaces_reward = True
 
   def __call__(self, group: Group, step: Step) -> list[float]:
@@ -44,7 +44,12 @@ class ERank(Term):
   without a score earns -1. Tied scores share the worst of their ranks.
   """
 
-  needs = Needs(group_size=2, models=("reference",), reports=("relevant", "score"))
+  needs = Needs(
+    group_size=2,
+    models=("reference",),
+    reports=("relevant", "score"),
+    otherwise="use env.name=rerank",
+  )
   replaces_reward = True
 
   def __call__(self, group: Group, step: Step) -> list[list[float]]:  # type: ignore[override]

@@ -58,7 +58,7 @@ class Vrag(Term):
   A page counts only at its first rank.
   """
 
-  needs = Needs(reports=("retrieved", "relevant"))
+  needs = Needs(reports=("retrieved", "relevant"), otherwise="use the config pages")
   replaces_reward = True
 
   def value(self, episode: Episode) -> float:
@@ -101,7 +101,7 @@ class CapRl(Term):
     parts={"keyword": _KeywordReader},
     takes=("caption", "question", "choices"),
   ).field()
-  needs = Needs(reports=("questions",), from_any_member=True)
+  needs = Needs(reports=("questions",), from_any_member=True, otherwise="use the config captions")
   replaces_reward = calls_user_code = True
 
   def build(self, resources: Any) -> Self:

@@ -93,7 +93,7 @@ class RankReward(Term):
   Up to 100 it is (100 - k) / 90, and beyond that 0. A bad format earns -0.1.
   """
 
-  needs = Needs(reports=("rank",))
+  needs = Needs(reports=("rank",), otherwise="use env.name=rewrite")
   replaces_reward = True
 
   def value(self, episode: Episode) -> float:
