@@ -83,7 +83,9 @@ class EpisodeLog:
 
     def begin() -> None:
       later = [name for name in self._files("*") if int(name[-14:-6]) > resumed_step]
-      store.delete(*later, *store.list(f"episodes/{storage.TEMPORARY_FILES}"))
+      store.delete(*later)
+      for folder in ("episodes", "images"):
+        store.delete(*store.list(f"{folder}/{storage.TEMPORARY_FILES}"))
 
     hosts.on_first(begin)
 

@@ -1,4 +1,4 @@
-"""These tests cover a run's logs, on a store in memory."""
+"""These tests cover a run's logs, mostly on a store in memory."""
 
 import io
 import math
@@ -8,7 +8,7 @@ import pytest
 
 from agentrl_jax import InputError
 from agentrl_jax.core.saved_steps import held_out_scores
-from agentrl_jax.core.store import read_rows
+from agentrl_jax.core.store import RunStore, read_rows
 from agentrl_jax.runs.logs import EpisodeLog, MetricsLog
 from tests.memory_store import MemoryStore
 
@@ -61,6 +61,14 @@ def test_each_split_keeps_its_first_and_newest_transcripts_and_resuming_drops_la
   assert (kept("eval"), kept("train")) == ([0, 5], [1, 10, 11])
   log = EpisodeLog(store, 10, keep=2)
   assert (kept("eval"), kept("train")) == ([0, 5], [1, 10]) and len(store.files) == 4
+
+
+def test_resuming_deletes_what_a_kill_left_of_a_transcript_or_an_image(tmp_path):
+  store = RunStore(tmp_path)
+  for name in ("images/ab.png", "images/.cd.png.7.partial", "episodes/.eval-0.jsonl.7.partial"):
+    store.write_atomic(name, b"")
+  EpisodeLog(store, 0, keep=2)
+  assert store.list("*/*") == ["images/ab.png"]
 
 
 def test_tensorboardx_reads_the_events_and_agrees_with_their_checksums():
