@@ -56,9 +56,8 @@ def images_and_notes(workdir):
   return {path.name: path.read_bytes() for path in paths}
 
 
-def kill(words, workdir, rng, progress):
+def kill(words, workdir, rng, progress, kind):
   """Before `progress` updates are logged, or just after, or in the next save."""
-  kind = rng.choice(["early", "step", "save"])
 
   def reached():
     return lines_in(workdir / "cold_start.jsonl") + lines_in(workdir / "metrics.jsonl") >= progress
@@ -85,10 +84,12 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(method, 
   assert status == 0, message
   in_saves = 0
   moments = [*rng.sample(range(1, COLD_STEPS), 3), *rng.sample(range(COLD_STEPS, 108), kills - 3)]
-  for progress in sorted(moments):
+  # Kinds that were drawn one by one could leave a run with hardly a kill in a save.
+  kinds = rng.sample((["save", "early", "step"] * kills)[:kills], kills)
+  for progress, kind in zip(sorted(moments), kinds, strict=True):
     saves = unfinished(workdir)
     before = {(path, path.stat().st_mtime_ns) for path in saves}
-    kill(command_of(method, workdir), workdir, rng, progress)
+    kill(command_of(method, workdir), workdir, rng, progress, kind)
     in_saves += any((path, path.stat().st_mtime_ns) not in before for path in unfinished(workdir))
   message, status = finish(command_of(method, workdir))
   assert status == 0 and "damaged" not in message and in_saves
