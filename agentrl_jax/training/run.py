@@ -11,8 +11,9 @@ import jax
 from ml_collections import ConfigDict
 
 from agentrl_jax.analysis import collecting, report
-from agentrl_jax.config import validation
+from agentrl_jax.config import method_tasks, validation
 from agentrl_jax.config.identity import Identity
+from agentrl_jax.config.loading import flatten
 from agentrl_jax.core import garbage, storage
 from agentrl_jax.core.errors import InputError
 from agentrl_jax.core.paths import check_url, path_of
@@ -74,6 +75,7 @@ def run(
   with identity.ignoring_changes(), garbage.rare_collections():
     parts, store = validation.choose_parts(config), RunStore(workdir)
     validation.warn_of_unread(validation.unread_keys(config))
+    method_tasks.warn_of_another_task(flatten(config))
     if parts.phases and 0 < parts.steps <= (start := parts.spans[-1].start):
       _log.warning(f"steps={parts.steps} ends the run before its last phase, at step {start + 1}.")
     if parts.eval.search and jax.process_count() > 1:
