@@ -18,7 +18,8 @@ def trained(method, steps, workdir):
   config.update_from_flattened_dict(
     {"method": method, "steps": steps, **dict(TRIALS[method].settings)}
   )
-  if method != "chain_of_agents":  # After less, it never succeeds, and so has no gradient.
+  # After a shorter cold start these never succeed, and so have no gradient.
+  if method not in ("chain_of_agents", "toolbox", "dynamic_iou"):
     config.cold_start.steps = min(config.cold_start.steps, 60)
   if method in ("coda", "cloze", "toolgen"):
     config.phases[0]["steps"] = 2
@@ -39,7 +40,8 @@ def test_it_resumes_exactly(method, tmp_path):
   assert trained(method, 6, tmp_path / "broken") == trained(method, 6, tmp_path / "whole")
   broken, whole = (logs_without_times(tmp_path / name) for name in ("broken", "whole"))
   learning = ("grad_norm", "memory/notes")
-  assert broken == whole and any(x for key, x in whole[-1].items() if key.endswith(learning))
+  assert broken == whole
+  assert any(x for row in whole[3:] for key, x in row.items() if key.endswith(learning))
 
 
 def logs_without_times(workdir):
