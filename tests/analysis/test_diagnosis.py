@@ -25,6 +25,8 @@ SUCCEEDING = {"success": 1, "reward": 1, "tied_groups": 1}
 FLAT = {"grad_norm": 0}
 UNTRAINED = {"trained/tokens": 0, "grad_norm": ...}  # The row lacks a metric that is `...`.
 TEACHER = "distill.weight=1 distill.teacher=runs/teacher"
+PLAYBOOK = "method=playbook memory.writer=successes"
+NO_NOTES = {"memory/notes": 0, "memory/new_notes": 0, "memory/unusable_replies": 0}
 
 
 def rows_of(changes, steps=10):
@@ -51,6 +53,13 @@ CAUSES = [
   ("", {"stop/max_turn_tokens": 0.7, "invalid_turns": 0.7}, "cut off.*rollout.max_turn_tokens"),
   ("", {"stop/max_tokens": 0.6}, r"cut off.*70%.*rollout.max_tokens \(now 256\)"),
   ("", {"invalid_turns": 0.8}, "mostly invalid.*80%.*cold_start.steps"),
+  (PLAYBOOK, NO_NOTES, "No note.*only successes"),
+  (f"{PLAYBOOK} memory.writer=builtins:len", NO_NOTES, "No note.*rollout.temperature"),
+  (
+    f"{PLAYBOOK} memory.writer=builtins:len",
+    NO_NOTES | {"memory/notes": 3, "memory/unusable_replies": 1},
+    "No note.*memory.writer_tokens",
+  ),
   ("", FAILING | FLAT, "tied.*too hard.*cold_start.steps"),
   ("loss.entropy_coef=0.01", FAILING, "tied.*too hard"),
   ("", SUCCEEDING | FLAT, "tied.*too easy.*data.train"),
