@@ -113,11 +113,15 @@ def lowered_for(platform, function, *shapes):
     return jax.jit(function).trace(*shapes).lower(lowering_platforms=(device.platform,)).as_text()
 
 
-def smoke(overrides=""):
-  config = agentrl_jax.load_config("smoke")
-  for text in f"log.progress=false {overrides}".split():
+def config_with(name, overrides):
+  config = agentrl_jax.load_config(name)
+  for text in overrides.split():
     override(config, *text.split("=", 1))
   return config
+
+
+def smoke(overrides=""):
+  return config_with("smoke", f"log.progress=false {overrides}")
 
 
 def parts_of(config):

@@ -5,18 +5,12 @@ import pytest
 import agentrl_jax
 from agentrl_jax.config import method_tasks, validation
 from agentrl_jax.config.filling import filled
-from agentrl_jax.config.loading import flatten, override
+from agentrl_jax.config.loading import flatten
 from agentrl_jax.config.schema import SETTINGS
 from agentrl_jax.envs import ENVIRONMENTS
 from agentrl_jax.methods import METHODS
 from experiments.survey_configs import TRIALS
-
-
-def config_with(name, settings):
-  config = agentrl_jax.load_config(name)
-  for text in settings.split():
-    override(config, *text.split("=", 1))
-  return config
+from tests.support import config_with
 
 
 @pytest.fixture
