@@ -14,6 +14,7 @@ import pytest
 
 from agentrl_jax.analysis import figures
 from agentrl_jax.core import deadlines
+from agentrl_jax.runs import memory_maps
 from agentrl_jax.text.chat import ChatFormat
 from agentrl_jax.tools import Python
 from tests import support
@@ -44,6 +45,13 @@ def pytest_configure(config):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
   jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
   jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_programs():
+  """A worker compiles enough to run out of memory mappings. It frees them earlier than a run would,
+  so that this happens between files, and not within a test that counts compilations."""
+  memory_maps.free_programs(above=0.2)
 
 
 @pytest.fixture(scope="session", autouse=True)

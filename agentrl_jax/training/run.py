@@ -28,7 +28,7 @@ from agentrl_jax.memory.notes import notes_in
 from agentrl_jax.models.compiling import Jit
 from agentrl_jax.parts import requirements
 from agentrl_jax.parts.tree import Parts
-from agentrl_jax.runs import compilation_cache, directory, profiling
+from agentrl_jax.runs import compilation_cache, directory, memory_maps, profiling
 from agentrl_jax.runs.checkpoints import Checkpoints, can_save_after
 from agentrl_jax.runs.lock import locked
 from agentrl_jax.training import console, searching
@@ -71,6 +71,7 @@ def run(
   """
   hosts.connect(distributed=config.mesh.distributed, timeout_seconds=config.mesh.timeout_seconds)
   compilation_cache.enable()
+  memory_maps.free_programs()
   identity = identity or Identity(config)
   with identity.ignoring_changes(), garbage.rare_collections():
     parts, store = validation.choose_parts(config), RunStore(workdir)
