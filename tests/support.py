@@ -113,11 +113,14 @@ def lowered_for(platform, function, *shapes):
     return jax.jit(function).trace(*shapes).lower(lowering_platforms=(device.platform,)).as_text()
 
 
-def config_with(name, overrides):
-  config = agentrl_jax.load_config(name)
+def overridden(config, overrides):
   for text in overrides.split():
     override(config, *text.split("=", 1))
   return config
+
+
+def config_with(name, overrides):
+  return overridden(agentrl_jax.load_config(name), overrides)
 
 
 def smoke(overrides=""):

@@ -7,7 +7,6 @@ import pytest
 
 import agentrl_jax
 from agentrl_jax import InputError, cli
-from agentrl_jax.config.loading import override
 from agentrl_jax.envs import Environment, Feedback, TurnLimits, check_environment
 from agentrl_jax.envs.tool_use import HOW_TO_ANSWER
 from agentrl_jax.rollout.runner import EpisodeSpec
@@ -70,9 +69,7 @@ def configured(overrides="", config=None):
     config = agentrl_jax.default_config()
     config.env.name, config.env.agent.run, config.env.instructions = "agent", clerk, False
     config.data.train, config.data.eval = str(DATA / "train.csv"), str(DATA / "eval.csv")
-  for text in f"log.progress=false rollout.max_turns=2 {SMALL} {overrides}".split():
-    override(config, *text.split("=", 1))
-  return config
+  return support.overridden(config, f"log.progress=false rollout.max_turns=2 {SMALL} {overrides}")
 
 
 @pytest.mark.parametrize("form", ["scratch", "tags", "hermes", "fenced", *NATIVE])

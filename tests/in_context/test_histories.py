@@ -7,11 +7,9 @@ import statistics
 
 import pytest
 
-import agentrl_jax
 from agentrl_jax import InputError, Step
 from agentrl_jax.analysis.blocks import block_metrics
 from agentrl_jax.analysis.metrics import episodes_of
-from agentrl_jax.config.loading import override
 from agentrl_jax.envs import Feedback
 from agentrl_jax.parts.resources import LoopResources
 from agentrl_jax.rollout.histories import Recorder, resampled, usefulness
@@ -23,9 +21,7 @@ ROOMY = "rollout.max_tokens=999 rollout.max_turn_tokens=9"  # The test tokenizer
 
 
 def parts_of(name, overrides=""):
-  config = agentrl_jax.load_config(name)
-  for text in f"{ROOMY} {overrides}".split():
-    override(config, *text.split("=", 1))
+  config = support.config_with(name, f"{ROOMY} {overrides}")
   return support.parts_of(config)
 
 

@@ -11,7 +11,6 @@ import agentrl_jax
 from agentrl_jax import InputError, Step
 from agentrl_jax.algos.critics import turn_gae
 from agentrl_jax.analysis.metrics import episodes_of
-from agentrl_jax.config.loading import override
 from agentrl_jax.core.sampling import Sampling
 from agentrl_jax.core.step import next_step
 from agentrl_jax.learner import batches
@@ -20,6 +19,7 @@ from agentrl_jax.rollout.runner import EpisodeSpec
 from agentrl_jax.rollout.worker import RolloutWorker
 from agentrl_jax.training.in_context import episode_source
 from agentrl_jax.training.rollouts import Rollouts
+from tests import support
 from tests.in_context.test_histories import parts_of
 from tests.scripted import ScriptedEngine
 
@@ -125,9 +125,7 @@ def test_mistakes_are_refused(overrides, reason):
 
 
 def train(name, overrides, workdir):
-  config = agentrl_jax.load_config(name)
-  for text in f"log.progress=false {overrides}".split():
-    override(config, *text.split("=", 1))
+  config = support.config_with(name, f"log.progress=false {overrides}")
   summary = agentrl_jax.train(config, workdir)
   return summary, json.loads((workdir / "evaluations.jsonl").read_text().splitlines()[-1])
 

@@ -8,7 +8,6 @@ import pytest
 
 import agentrl_jax
 from agentrl_jax import InputError, Step, cli
-from agentrl_jax.config.loading import override
 from agentrl_jax.core.records import Feedback, Message, Task
 from agentrl_jax.envs.diagnostics.lookup import KEYS, LETTERS
 from agentrl_jax.memory import learning, writers
@@ -135,8 +134,7 @@ def test_a_servers_model_learns_from_notes_and_not_from_shuffled_ones(
   config = agentrl_jax.default_config()
   keys = f"method={method} env.name=lookup env.lookup.keys=8 rollout.endpoint={serve(model)}/v1#m"
   keys += " rollout.tasks=8 rollout.group_size=4 rollout.max_tokens=4096 eval.tasks=64 steps=2"
-  for text in f"{keys} log.progress=false eval.sets.control.memory.shuffled=true".split():
-    override(config, *text.split("=", 1))
+  support.overridden(config, f"{keys} log.progress=false eval.sets.control.memory.shuffled=true")
   agentrl_jax.train(config, tmp_path / "resumed")
   config.steps = 8
   summary = agentrl_jax.train(config, tmp_path / "resumed")
@@ -165,8 +163,7 @@ def test_a_cut_off_note_is_dropped_and_a_run_without_any_says_so(written, kept, 
 
   config = agentrl_jax.default_config()
   keys = f"method=playbook env.name=lookup rollout.endpoint={serve(cut_off)}/v1#m steps=1"
-  for text in f"{keys} rollout.tasks=2 rollout.max_tokens=4096 eval.tasks=2".split():
-    override(config, *text.split("=", 1))
+  support.overridden(config, f"{keys} rollout.tasks=2 rollout.max_tokens=4096 eval.tasks=2")
   warnings = agentrl_jax.train(config, tmp_path)["warnings"]
   assert (tmp_path / "notes.txt").read_text() == kept
   assert [x.startswith("No note was written") for x in warnings] == [True] * (not kept)

@@ -4,7 +4,6 @@ import pytest
 
 import agentrl_jax
 from agentrl_jax import InputError, Step
-from agentrl_jax.config.loading import override
 from agentrl_jax.core.records import Group
 from agentrl_jax.core.roles import by_seat
 from agentrl_jax.core.sampling import Sampling
@@ -27,10 +26,7 @@ GAMES = Mixture({"x": TwoStones(False), "y": TwoStones(False)})
 
 
 def config_of(overrides=""):
-  config = agentrl_jax.load_config("kuhn_poker")
-  for text in overrides.split():
-    override(config, *text.split("=", 1))
-  return config
+  return support.config_with("kuhn_poker", overrides)
 
 
 @pytest.fixture

@@ -3,16 +3,13 @@
 import pytest
 
 import agentrl_jax
-from agentrl_jax.config.loading import override
 from tests import support
 
 pytestmark = pytest.mark.slow
 
 
 def last_and_first(name, workdir, overrides=""):
-  config = agentrl_jax.load_config(name)
-  for text in f"log.progress=false {overrides}".split():
-    override(config, *text.split("=", 1))
+  config = support.config_with(name, f"log.progress=false {overrides}")
   agentrl_jax.train(config, workdir)
   first, *_, last = support.read_rows(workdir / "evaluations.jsonl")
   return last, first

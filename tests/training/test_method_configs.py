@@ -29,8 +29,7 @@ def trained(method, steps, workdir):
     config.curriculum.pool = 4
   if method == "urpo":
     config.mixture.weights = {}
-  for text in SHORT.split():
-    override(config, *text.split("=", 1))
+  support.overridden(config, SHORT)
   return agentrl_jax.train(config, workdir)["params_sha256"]
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import agentrl_jax
 from agentrl_jax import cli
-from agentrl_jax.config.loading import override
 from agentrl_jax.envs import Mixture
 from agentrl_jax.envs.diagnostics.lookup import Lookup
 from agentrl_jax.records import Group
@@ -28,12 +27,10 @@ def letters(episode):
 
 
 def small_mixture(overrides=""):
-  config = agentrl_jax.load_config("mixture")
   small = "steps=6 rollout.tasks=6 rollout.group_size=4 eval.tasks=12 eval.every=2 model.width=32"
   small += " model.mlp_width=64 learner.micro_batch_tokens=256 log.progress=false checkpoint.keep=9"
-  for text in f"{small} cold_start.steps=30 cold_start.learning_rate=2e-2 {overrides}".split():
-    override(config, *text.split("=", 1))
-  return config
+  small += " cold_start.steps=30 cold_start.learning_rate=2e-2"
+  return support.config_with("mixture", f"{small} {overrides}")
 
 
 def logs_of(run):
